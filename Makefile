@@ -1,0 +1,44 @@
+PYTHON ?= python3
+BIN := .venv/bin
+# The development environment pins torch. The package itself takes a range.
+TORCH := torch==2.13.0
+DEVICE ?= cpu
+
+.PHONY: demo test test-all lint format bench notebooks
+
+demo: .venv/.dev
+	$(BIN)/python examples/demo.py
+
+test: lint
+	$(BIN)/pytest -n 2
+
+test-all: test .venv/.heavy
+	PATH="$(CURDIR)/$(BIN):$$PATH" $(BIN)/pytest -m heavy
+
+lint: .venv/.dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/lint-imports
+	$(BIN)/mypy
+
+format: .venv/.dev
+	$(BIN)/ruff format .
+	$(BIN)/ruff check --fix .
+
+bench: .venv/.dev
+	$(BIN)/python -m benchmarks.step_time --device $(DEVICE) --chart docs/images/overhead.png
+	$(BIN)/python -m benchmarks.norms --device $(DEVICE)
+	$(BIN)/python -m benchmarks.history
+
+notebooks: .venv/.dev
+	PATH="$(CURDIR)/$(BIN):$$PATH" $(BIN)/jupyter execute --inplace notebooks/*.ipynb
+
+.venv/.dev: pyproject.toml
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet $(TORCH)
+	$(BIN)/pip install --quiet $(TORCH) --editable ".[dev]"
+	touch $@
+
+.venv/.heavy: .venv/.dev
+	$(BIN)/pip install --quiet $(TORCH) transformers peft deepspeed
+	touch $@

@@ -1,0 +1,76 @@
+"""Per-layer gradient and activation norms for Lightning, and a guard that stops a bad step and names its cause."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from lightning_gradwatch import plot
+    from lightning_gradwatch.diagnosis.diagnoser import diagnose
+    from lightning_gradwatch.integrations.callback import GradWatch
+    from lightning_gradwatch.integrations.capture import TensorCapture
+    from lightning_gradwatch.integrations.loop import watch_loop
+    from lightning_gradwatch.integrations.reproduce import reproduce
+    from lightning_gradwatch.measure.checks import Norms, find_nonfinite, grad_norms
+    from lightning_gradwatch.measure.metric import GradNorms
+    from lightning_gradwatch.measure.tracker import Stash, Tracker, track
+    from lightning_gradwatch.origin.replay import find_origin
+    from lightning_gradwatch.records.events import Finding, Incident, NonFiniteError, Origin
+    from lightning_gradwatch.records.history import History
+    from lightning_gradwatch.records.problems import GradWatchWarning, HistoryError
+    from lightning_gradwatch.report.page import write_report
+
+__all__ = [
+    "Finding",
+    "GradNorms",
+    "GradWatch",
+    "GradWatchWarning",
+    "History",
+    "HistoryError",
+    "Incident",
+    "NonFiniteError",
+    "Norms",
+    "Origin",
+    "Stash",
+    "TensorCapture",
+    "Tracker",
+    "diagnose",
+    "find_nonfinite",
+    "find_origin",
+    "grad_norms",
+    "plot",
+    "reproduce",
+    "track",
+    "watch_loop",
+    "write_report",
+]
+
+# Names are imported on first use, so that reading a history never pays for torch or Lightning.
+_HOMES = {
+    "diagnosis.diagnoser": ("diagnose",),
+    "integrations.callback": ("GradWatch",),
+    "integrations.capture": ("TensorCapture",),
+    "integrations.loop": ("watch_loop",),
+    "integrations.reproduce": ("reproduce",),
+    "measure.checks": ("Norms", "find_nonfinite", "grad_norms"),
+    "measure.metric": ("GradNorms",),
+    "measure.tracker": ("Stash", "Tracker", "track"),
+    "origin.replay": ("find_origin",),
+    "records.events": ("Finding", "Incident", "NonFiniteError", "Origin"),
+    "records.history": ("History",),
+    "records.problems": ("GradWatchWarning", "HistoryError"),
+    "report.page": ("write_report",),
+}
+
+if not TYPE_CHECKING:  # a checker that saw __getattr__ would accept any misspelt name
+
+    def __getattr__(name: str) -> Any:
+        if name == "plot":
+            return import_module(f"{__name__}.plot")
+        for home, names in _HOMES.items():
+            if name in names:
+                return getattr(import_module(f"{__name__}.{home}"), name)
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return list(__all__)

@@ -1,0 +1,1 @@
+"""Plain data: options, statistics, rows, incidents, and the history that stores them."""

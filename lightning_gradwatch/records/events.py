@@ -1,0 +1,103 @@
+"""What a run reports: incidents with their origins, and findings."""
+
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any, Literal
+
+Phase = Literal["input", "forward", "backward", "optimizer"]
+Action = Literal["raised", "stopped", "skipped", "warned"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Origin:
+    """Where the non-finite value that did the harm was born.
+
+    Attributes:
+        phase: ``"input"``, ``"forward"``, ``"backward"`` or ``"optimizer"``.
+        op: The operator as a user would write it, the optimizer's name, or ``""`` for an input.
+        layer: The innermost module whose forward ran the operator, or ``""`` for the root's own code.
+        file: The file of the innermost frame outside torch, Lightning and this package, if there is one.
+        line: The line in that file. For ``"backward"`` it is the line of the forward operator.
+        reason: Which value was at fault, how many there were, and where.
+    """
+
+    phase: Phase
+    op: str
+    layer: str
+    file: str | None
+    line: int | None
+    reason: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class Incident:
+    """A non-finite step or a gradient spike. It is the same on every rank.
+
+    Attributes:
+        step: The step at which it was seen, with its ``epoch`` and ``batch_idx``.
+        rank: The rank on which it began, if that is known.
+        kind: ``"nonfinite"`` or ``"spike"``.
+        action: ``"raised"``, ``"stopped"``, ``"skipped"`` or ``"warned"``.
+        layers: The layers that hold the bad values.
+        origin: Where they were born, if that was found.
+        repro: The folder to give to ``reproduce``, if one was saved.
+        message: All of this in words; also ``str(incident)``.
+    """
+
+    step: int
+    epoch: int
+    batch_idx: int
+    rank: int | None
+    kind: Literal["nonfinite", "spike"]
+    action: Action
+    layers: tuple[str, ...]
+    origin: Origin | None
+    repro: Path | None
+    message: str
+
+    def __str__(self) -> str:
+        return self.message
+
+
+@dataclass(frozen=True, kw_only=True)
+class Finding:
+    """One reason why a run does not learn.
+
+    Attributes:
+        kind: The name of the rule, such as ``"vanishing_gradients"``.
+        layers: The layers that are affected.
+        step: The first step that showed it.
+        message: The evidence in numbers, and what to try; also ``str(finding)``.
+    """
+
+    kind: str
+    layers: tuple[str, ...]
+    step: int
+    message: str
+
+    def __str__(self) -> str:
+        return self.message
+
+
+class NonFiniteError(RuntimeError):
+    """Training met a NaN or an infinity. ``incident`` has the details."""
+
+    def __init__(self, incident: Incident) -> None:
+        super().__init__(incident.message)
+        self.incident = incident
+
+    def __reduce__(self) -> tuple[type, tuple[Incident]]:
+        return type(self), (self.incident,)
+
+
+def incident_to_json(incident: Incident) -> dict[str, Any]:
+    return asdict(incident) | {"repro": incident.repro and str(incident.repro)}
+
+
+def incident_from_json(data: dict[str, Any]) -> Incident:
+    restored: dict[str, Any] = {
+        "layers": tuple(data["layers"]),
+        "origin": data["origin"] and Origin(**data["origin"]),
+        "repro": data["repro"] and Path(data["repro"]),
+    }
+    return Incident(**(data | restored))

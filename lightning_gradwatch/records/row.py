@@ -1,0 +1,62 @@
+"""Everything that is known about one measured step."""
+
+from dataclasses import dataclass, field
+from enum import IntFlag
+from typing import Literal, NamedTuple
+
+import numpy as np
+
+Holds = Literal["nothing", "vectors", "matrix", "embedding"]
+
+
+class Layer(NamedTuple):
+    name: str
+    type: str
+    holds: Holds
+    """The most telling kind of parameter in the layer. Only matrices have gradients that compare across layers."""
+
+
+class Flag(IntFlag):
+    """What was true of a layer at a step. The values are part of the stored format."""
+
+    TRAINABLE = 1
+    IN_OPTIMIZER = 2
+    STEPPED = 4  # an optimizer that holds a trainable parameter of it came to its step
+    LEFT_OUT = 8  # a parameter of it has a gradient and no optimizer
+    RAN = 16
+    HELD_STILL = 32  # it ran in eval mode with gradients switched off, which people do on purpose
+    RATE_LOWERED = 64  # a scheduler holds its learning rate below the initial one
+
+
+class Column(NamedTuple):
+    """One statistic for every layer. An absent cell holds NaN, and only ``present`` tells it from a real NaN."""
+
+    values: np.ndarray
+    present: np.ndarray
+
+    @classmethod
+    def where(cls, present: np.ndarray, values: np.ndarray) -> "Column":
+        return cls(np.where(present, values, np.nan), present)
+
+    def take(self, indices: np.ndarray) -> "Column":
+        return Column(self.values[indices], self.present[indices])
+
+
+class Position(NamedTuple):
+    step: int
+    epoch: int
+    batch_idx: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class Row:
+    step: int
+    epoch: int
+    layers: tuple[Layer, ...]
+    """In the order in which they run. Every array below follows it."""
+    stats: dict[str, Column]
+    histograms: dict[str, np.ndarray] = field(default_factory=dict)
+    """By source: counts of shape (layers, bins)."""
+    summary: dict[str, float] = field(default_factory=dict)
+    loss: float | None = None
+    learning_rates: tuple[float, ...] = ()
