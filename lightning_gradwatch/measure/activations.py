@@ -1,0 +1,142 @@
+"""The hooks that feed module outputs and their gradients into a step's pools."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils.hooks import RemovableHandle
+
+from lightning_gradwatch.measure.nonlinearities import RECTIFIERS, Nonlinearities
+from lightning_gradwatch.measure.outputs import as_view, floating_outputs, gradient_carrier, view_geometry
+from lightning_gradwatch.measure.pool import Pool
+from lightning_gradwatch.measure.units import Activity, UnitKey, makes_maps, note_activity
+from lightning_gradwatch.model import private
+from lightning_gradwatch.model.hooks import Hook, keep_fast_paths, takes_hooks
+from lightning_gradwatch.model.host import Host
+from lightning_gradwatch.model.layers import Layers
+from lightning_gradwatch.model.layout import is_partial_sum, local_part
+from lightning_gradwatch.records.problems import Failures
+
+
+class Activations:
+    """Watches the forward and backward passes of one measured step.
+
+    Attributes:
+        calls: The layers, in the order in which they were called.
+        held_still: The layers that ran in eval mode with gradients switched off.
+        activity: Which units were ever on.
+        in_backward: Set by a host that says when the loss's own backward runs. Other gradients, such as those of a
+            gradient penalty, are not the activation gradients.
+    """
+
+    def __init__(
+        self,
+        host: Host,
+        layers: Layers,
+        nonlinearities: Nonlinearities,
+        outputs: Pool | None,
+        gradients: Pool | None,
+        failures: Failures,
+    ) -> None:
+        self.calls: list[int] = []
+        self.held_still: set[int] = set()
+        self.activity: dict[UnitKey, Activity] = {}
+        self.in_backward = False
+        self._sees_batches = host.sees_batches
+        self._layers, self._nonlinearities, self._failures = layers, nonlinearities, failures
+        self._outputs, self._gradients = outputs, gradients
+        self._is_map: bool | None = None
+        self._undo: ExitStack | None = None
+
+    @contextmanager
+    def attached(self) -> Iterator[None]:
+        handles: dict[int, list[RemovableHandle]] = {}
+        with ExitStack() as self._undo:
+            try:
+                with self._failures.contained("watch the activations"):
+                    self._attach(handles, self._undo)
+                yield
+            finally:
+                self._undo = None
+                for module_handles in handles.values():
+                    for handle in module_handles:
+                        handle.remove()
+
+    def _attach(self, handles: dict[int, list[RemovableHandle]], undo: ExitStack) -> None:
+        for index, entry in enumerate(self._layers.entries):
+            target = entry.hook_target
+            if target is not None and entry.selected:
+                handle = target.register_forward_hook(Hook(self._on_output, index), with_kwargs=True)
+                handles[id(target)] = [handle]
+                if private.own_children(target):  # it is called before the layers inside it, and returns after them
+                    handles[id(target)].append(target.register_forward_pre_hook(Hook(self._on_call, index)))
+        root = self._layers.root
+        if not self._sees_batches and takes_hooks(root):  # a loop has no loss from which to walk the graph
+            handles.setdefault(id(root), []).append(root.register_forward_hook(Hook(self._on_result)))
+        keep_fast_paths(self._layers.modules, handles, undo)
+
+    def _counts(self) -> bool:
+        return (self._sees_batches or private.gradients_wanted()) and not private.in_function_transform()
+
+    def _on_call(self, index: int, *_: Any) -> None:
+        if self._counts():
+            self.calls.append(index)
+
+    def _on_result(self, _: nn.Module, args: Any, output: Any) -> None:
+        with self._failures.contained("measure an activation"):
+            self._nonlinearities.learn(floating_outputs(output))
+
+    def _on_output(self, index: int, module: nn.Module, args: Any, kwargs: Any, output: Any) -> None:
+        try:
+            if self._counts():
+                with private.outside_modes():
+                    self._take_output(index, module, (args, kwargs), output)
+        except Exception as error:
+            self._failures.report("measure an activation", error)
+
+    def _take_output(self, index: int, module: nn.Module, inputs: Any, output: Any) -> None:
+        tensors = floating_outputs(output)
+        inner = self._layers.entries[index].module
+        if self._layers.entries[index].parameters and (is_map := makes_maps(inner)) is not None:
+            self._is_map = is_map
+        # Checkpointing runs a forward twice. Its values count once, but either run may be the one to get gradients.
+        first_run = not private.in_backward()
+        if first_run and (not tensors or tensors[0].numel()):  # an expert that was given no tokens did not run
+            self.calls.append(index)
+            if not module.training and not private.gradients_wanted():
+                self.held_still.add(index)
+        for tensor in tensors:
+            if first_run and self._outputs is not None and (values := _local_values(tensor)) is not None:
+                self._nonlinearities.note_output(index, tensor)
+                self._outputs.add(index, values, 1.0, copy=True)
+                if isinstance(inner, RECTIFIERS):
+                    note_activity(self.activity, index, values, self._is_map, signed=False)
+            if self._gradients is not None and tensor.requires_grad and self._undo is not None:
+                carrier = gradient_carrier(tensor, tensors, inputs)
+                handle = carrier.register_hook(
+                    partial(self._on_gradient, index, view_geometry(tensor, carrier), self._is_map)
+                )
+                if carrier.is_leaf:  # the others end with their graph
+                    self._undo.enter_context(handle)
+
+    def _on_gradient(self, index: int, geometry: Any, is_map: bool | None, gradient: Tensor | None) -> None:
+        counts = self.in_backward if self._sees_batches else not torch.is_grad_enabled()
+        if not counts or gradient is None or self._undo is None or self._gradients is None:
+            return
+        try:
+            if (values := _local_values(gradient)) is not None:
+                self._gradients.add(index, values, 1.0, copy=True)
+                if index in self._nonlinearities.feed_relu:
+                    note_activity(self.activity, index, as_view(values, geometry), is_map, signed=True)
+        except Exception as error:
+            self._failures.report("measure an activation", error)
+
+
+def _local_values(tensor: Tensor) -> Tensor | None:
+    """``None`` for one rank's term of a sum, since it would take a collective for each layer to add those up."""
+    if type(tensor) is Tensor:
+        return tensor.detach()
+    return None if is_partial_sum(tensor) else local_part(tensor)

@@ -1,0 +1,81 @@
+"""One-line checks for notebooks and hand-written loops."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from lightning_gradwatch.measure import moments
+from lightning_gradwatch.measure.bundle import Bundle
+from lightning_gradwatch.measure.gradients import look_at
+from lightning_gradwatch.measure.moments import Depth
+from lightning_gradwatch.measure.reduce import reduce
+from lightning_gradwatch.model.layers import Layers
+from lightning_gradwatch.model.layout import is_sharded, layout_of, local_part
+from lightning_gradwatch.model.names import device_of, named_state, require_module
+from lightning_gradwatch.model.private import plain_arithmetic
+from lightning_gradwatch.model.ranks import Ranks
+from lightning_gradwatch.records.problems import warn
+from lightning_gradwatch.records.selection import Blocks, clean_patterns
+
+
+class Norms(NamedTuple):
+    l2: float
+    inf: float
+
+
+def grad_norms(module: nn.Module, blocks: Blocks = None) -> dict[str, Norms]:
+    """The norms of each layer's gradients as they are now. A layer without a gradient is left out.
+
+    On a sharded model it is a collective, which every rank must call.
+
+    Args:
+        module: The model, after a backward pass.
+        blocks: Module classes, class names or regular expressions. A module that matches counts as one layer.
+
+    Example::
+
+        loss.backward()
+        grad_norms(model)["encoder.0"].l2
+    """
+    layers = Layers(require_module(module), blocks=clean_patterns("blocks", blocks, classes=True))
+    for complaint in layers.complaints():
+        warn(complaint)
+    names, table = layer_norms(layers)
+    (values,) = moments.read([table], table.device)
+    norms = zip(names, moments.l2_norms(values).tolist(), values.tolist(), strict=False)
+    return {name: Norms(l2, row[moments.PEAK]) for name, l2, row in norms if row[moments.COUNT]}
+
+
+def layer_norms(layers: Layers) -> tuple[list[str], Tensor]:
+    """The names of the layers, and the partial sums of their gradients over the whole model, left on the device."""
+    parameters = [parameter for entry in layers.entries for parameter in entry.parameters]
+    sharded = is_sharded(layers.root)
+    ranks = (Ranks.of_process_group if sharded else Ranks)(device_of(layers.root))
+    table = look_at(layers, layout_of(layers.root, ranks), parameters, None, Depth.PEAK).table
+    merged = moments.merge_tables(ranks.gather(table.flatten()).unflatten(1, table.shape))
+    return [entry.name for entry in layers.entries], merged
+
+
+def find_nonfinite(module: nn.Module) -> list[str]:
+    """The names of the parameters, gradients and buffers that hold a NaN or an infinity.
+
+    Infinities in buffers are left out, since masks and observers hold them by design, except in a norm layer's running
+    statistics. Of a sharded model it sees this rank's part.
+
+    Example::
+
+        find_nonfinite(model)  # ["fc2.weight.grad", "bn.running_mean"]
+    """
+    statistics = ("running_mean", "running_var")
+    named: list[tuple[str, Tensor, bool]] = []
+    for name, tensor in named_state(require_module(module)):
+        is_parameter = isinstance(tensor, nn.Parameter)
+        named.append((name, tensor, is_parameter or name.rpartition(".")[2] in statistics))
+        if is_parameter and tensor.grad is not None:
+            named.append((f"{name}.grad", tensor.grad, True))
+    with plain_arithmetic():
+        bundle = Bundle().extend(range(len(named)), [(local_part(tensor), 1.0) for _, tensor, _ in named])
+        rms = reduce(bundle, Depth.NORM, device_of(module)).merged(len(named))[:, moments.RMS]
+    states = zip(named, rms.isnan().tolist(), torch.isinf(rms).tolist(), strict=True)
+    return [name for (name, _, strict), is_nan, is_infinite in states if is_nan or (strict and is_infinite)]

@@ -1,0 +1,86 @@
+"""Keeps the guard's readings between measured steps, and builds the summary and the row."""
+
+import math
+from collections.abc import Mapping
+
+import numpy as np
+
+from lightning_gradwatch.measure import moments
+from lightning_gradwatch.measure.gradients import Reading
+from lightning_gradwatch.measure.meter import Measured
+from lightning_gradwatch.model.host import Host
+from lightning_gradwatch.model.layers import Layers
+from lightning_gradwatch.model.layout import learning_rate
+from lightning_gradwatch.records.row import Column, Position, Row
+from lightning_gradwatch.records.stats import SUMMARY
+
+_ABSENT = -1.0
+
+
+class Ledger:
+    def __init__(self, host: Host, layers: Layers, keeps_peaks: bool) -> None:
+        self._host, self._layers, self._keeps_peaks = host, layers, keeps_peaks
+        self._layer_peaks: dict[int, np.ndarray] = {}
+        self._total_peaks: dict[int, float] = {}
+        self._clipping: set[int] = set()
+
+    def note(self, optimizer: int, reading: Reading, clips: bool) -> None:
+        """``np.maximum`` keeps a NaN, where Python's ``max`` may drop it."""
+        if not reading.present.any():
+            return
+        self._total_peaks[optimizer] = float(np.maximum(self._total_peaks.get(optimizer, 0.0), reading.total))
+        norms = np.where(reading.present, reading.norms, _ABSENT)[:-1]
+        self._layer_peaks[optimizer] = np.maximum(self._padded(self._layer_peaks.get(optimizer)), norms)
+        applied = reading.total_applied
+        if applied is not None and (clips or abs(applied - reading.total) > 1e-5 * reading.total):
+            self._clipping.add(optimizer)
+
+    def totals(self, readings: Mapping[int, Reading]) -> dict[str, float]:
+        totals: dict[str, float] = {}
+        for optimizer, reading in readings.items():
+            if reading.present.any():
+                values = {"grad_l2": reading.total, "grad_l2_peak": self._total_peaks[optimizer]}
+                if reading.table.shape[1] > moments.PEAK:
+                    values["grad_inf"] = float(reading.table[:, moments.PEAK].max())
+                elif not math.isfinite(reading.total):
+                    values["grad_inf"] = reading.total
+                if optimizer in self._clipping and reading.total_applied is not None:
+                    values["grad_l2_clipped"] = reading.total_applied
+                suffix = f"/opt{optimizer}" if len(self._host.optimizers()) > 1 else ""
+                totals |= {f"{SUMMARY}{name}{suffix}": value for name, value in values.items()}
+        return totals
+
+    def row(
+        self,
+        position: Position,
+        measured: Measured,
+        optimizers: list[int],
+        summary: dict[str, float],
+        loss: float | None,
+    ) -> Row:
+        """Builds the row, and starts new peaks for the optimizers that are in it."""
+        peaks = self._padded(None)
+        for optimizer in optimizers:
+            self._total_peaks.pop(optimizer, None)
+            peaks = np.maximum(peaks, self._padded(self._layer_peaks.pop(optimizer, None)))
+        stats = measured.stats | ({"grad_l2_peak": Column.where(peaks != _ABSENT, peaks)} if self._keeps_peaks else {})
+        layers, order = self._layers.table()
+        columns = {stat: column.take(order) for stat, column in stats.items()}
+        groups = [group for optimizer in self._host.optimizers() for group in optimizer.param_groups]
+        return Row(
+            step=position.step,
+            epoch=position.epoch,
+            layers=layers,
+            stats={stat: column for stat, column in columns.items() if column.present.any()},
+            histograms={source: counts[order] for source, counts in measured.histograms.items()},
+            summary=summary,
+            loss=loss,
+            learning_rates=tuple(map(learning_rate, groups)),
+        )
+
+    def _padded(self, peaks: np.ndarray | None) -> np.ndarray:
+        """Layers can be added in mid-run."""
+        if peaks is None:
+            return np.full(self._layers.outside, _ABSENT)
+        missing = self._layers.outside - len(peaks)
+        return np.pad(peaks, (0, missing), constant_values=_ABSENT) if missing else peaks

@@ -1,0 +1,39 @@
+"""Which tensors of a module's output are measured, and where their gradients can be caught."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from torch import Tensor
+
+from lightning_gradwatch.model.nested import tensors_in
+from lightning_gradwatch.model.private import view_base
+
+
+def floating_outputs(output: Any) -> list[Tensor]:
+    """Each floating-point or complex tensor of an output, once."""
+    if isinstance(output, Tensor):
+        return [output] if output.is_floating_point() or output.is_complex() else []
+    return list({id(t): t for t in tensors_in(output) if t.is_floating_point() or t.is_complex()}.values())
+
+
+def gradient_carrier(tensor: Tensor, outputs: Sequence[Tensor], inputs: Any) -> Tensor:
+    """The tensor to hook for the gradient of ``tensor``.
+
+    A hook on a view never fires if the view is later changed in place, as a Linear's 3-D output is by an in-place ReLU.
+    One on its base does. But the base's gradient is the view's only if nothing else can use the base.
+    """
+    base = view_base(tensor)
+    if base is None or base.is_leaf or base.numel() != tensor.numel() or base.dtype != tensor.dtype:
+        return tensor
+    others = (*tensors_in(inputs), *(other for other in outputs if other is not tensor))
+    shared = any(other is base or view_base(other) is base for other in others)
+    return tensor if shared or not base.is_contiguous() or 0 in tensor.stride() else base
+
+
+def view_geometry(tensor: Tensor, carrier: Tensor) -> tuple[Any, Any] | None:
+    return None if carrier is tensor else (tensor.shape, tensor.stride())
+
+
+def as_view(gradient: Tensor, geometry: tuple[Any, Any] | None) -> Tensor:
+    """The carrier's gradient in the shape of the output."""
+    return gradient if geometry is None else gradient.contiguous().as_strided(*geometry)

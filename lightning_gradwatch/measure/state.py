@@ -1,0 +1,184 @@
+"""Checks of weights, buffers and optimizer state for values that were not there when training began."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from itertools import chain
+from typing import Any, Literal, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from lightning_gradwatch.measure import moments
+from lightning_gradwatch.measure.bundle import Bundle, as_real, dense_parts, has_values
+from lightning_gradwatch.measure.moments import Depth
+from lightning_gradwatch.measure.reduce import reduce
+from lightning_gradwatch.model import private
+from lightning_gradwatch.model.layers import Layers
+from lightning_gradwatch.model.layout import Layout, local_part
+from lightning_gradwatch.model.names import is_real, tensor_name
+from lightning_gradwatch.model.nested import find_tensors, tensors_in
+from lightning_gradwatch.records.problems import Failures
+
+Part = Literal["weight", "buffer", "optimizer"]
+_MUST_BE_FINITE, _MAY_BE_INFINITE = 0, 1
+
+
+class Poison(NamedTuple):
+    """One tensor that holds non-finite values."""
+
+    part: Part
+    name: str
+    layer: str | None
+    nan: int
+    infinite: int
+    size: int
+    dtype: str
+    optimizer: str | None
+    """The class of the optimizer that holds it, unless something else is known to write to it."""
+
+
+class _Held(NamedTuple):
+    part: Part
+    name: str
+    layer: str | None
+    tensor: Tensor
+    rule: int
+    optimizer: str | None = None
+
+    @property
+    def key(self) -> tuple[Part, str]:
+        return self.part, self.name
+
+
+class StateCheck:
+    def __init__(self, layers: Layers, layout: Layout, failures: Failures) -> None:
+        self._layers, self._layout, self._failures = layers, layout, failures
+        self._excused: dict[tuple[Part, str], Tensor] = {}
+        self._optimized: dict[int, tuple[Sequence[Tensor], list[int]]] = {}
+        self._written_elsewhere: set[int] = set()
+
+    def excuse_present_values(self, optimizers: Sequence[Any]) -> list[str]:
+        """Never count the values that are non-finite now. Returns the tensors that have NaN among them."""
+        with_nan = []
+        if self.screen(optimizers).item():
+            with self._contained():
+                for held in self._walk(optimizers, buffers_only=False):
+                    if held.tensor.layout is torch.strided and _poison(held):
+                        self._excused[held.key] = ~as_real(held.tensor).isfinite()
+                        with_nan += [held.name] if held.tensor.isnan().any() else []
+        return with_nan
+
+    def screen(self, optimizers: Sequence[Any], buffers_only: bool = False) -> Tensor:
+        """Whether anything on this rank is poisoned, as a flag on the device."""
+        device = self._layout.ranks.device
+        with self._contained():
+            bundle = Bundle()
+            if self._excused or buffers_only:
+                for held in self._walk(optimizers, buffers_only):
+                    bundle.add(held.rule, held.tensor)
+            else:
+                self._add_all(bundle, optimizers)
+            rms = reduce(bundle, Depth.NORM, device).merged(2)[:, moments.RMS]
+            return ~rms[_MUST_BE_FINITE].isfinite() | rms[_MAY_BE_INFINITE].isnan()
+        return torch.zeros((), dtype=torch.bool, device=device)
+
+    def local(self, optimizers: Sequence[Any], buffers_only: bool = False) -> list[Poison]:
+        return self._locate(optimizers, buffers_only) if self.screen(optimizers, buffers_only).item() else []
+
+    def everywhere(self, optimizers: Sequence[Any], buffers_only: bool = False) -> list[Poison]:
+        """What is poisoned on any rank. Every rank must call it."""
+        ranks = self._layout.ranks
+        if not ranks.gather(self.screen(optimizers, buffers_only).float().reshape(1)).any().item():
+            return []
+        return [poison for found in ranks.share(self._locate(optimizers, buffers_only)) for poison in found]
+
+    def note_optimizer_done(self, optimizer: int, parameters: Sequence[Tensor]) -> None:
+        self._optimized[optimizer] = parameters, private.write_counts(parameters)
+
+    def note_other_writes(self) -> None:
+        """Remember the weights that changed since their optimizer's step, so that it is not blamed for them."""
+        for parameters, counts in self._optimized.values():
+            now = private.write_counts(parameters)
+            if now != counts:
+                self._written_elsewhere.update(id(p) for p, a, b in zip(parameters, counts, now, strict=True) if a != b)
+        self._optimized.clear()
+
+    @contextmanager
+    def _contained(self) -> Iterator[None]:
+        task = "read the weights and their state, so the guard does NOT check them"
+        with self._failures.contained(task), private.plain_arithmetic():
+            yield
+
+    def _locate(self, optimizers: Sequence[Any], buffers_only: bool) -> list[Poison]:
+        """It reads each tensor, so it is for after the screen has failed."""
+        self.note_other_writes()
+        with self._contained():
+            return [poison for held in self._walk(optimizers, buffers_only) if (poison := _poison(held))]
+        return []
+
+    def _add_all(self, bundle: Bundle, optimizers: Sequence[Any]) -> None:
+        """The tensors of ``_walk`` when nothing is excused, without the cost of naming them."""
+        modules = self._layers.modules
+        parameters = [p for module in modules for p in private.own_parameters(module).values() if p is not None]
+        bundle.extend([_MUST_BE_FINITE] * len(parameters), self._layout.weights(parameters))
+        for module in filter(private.own_buffers, modules):
+            for buffer in filter(is_real, private.own_buffers(module).values()):
+                bundle.add(_buffer_rule(module), local_part(buffer))
+        for optimizer in optimizers:
+            for state in _states(optimizer).values():
+                for value in state.values() if type(state) is dict else (state,):
+                    if type(value) is Tensor:
+                        bundle.add(_MUST_BE_FINITE, value)
+                    else:
+                        for tensor in tensors_in(value):
+                            bundle.add(_MUST_BE_FINITE, local_part(tensor))
+
+    def _walk(self, optimizers: Sequence[Any], buffers_only: bool) -> Iterator[_Held]:
+        for held in chain(self._walk_model(optimizers, buffers_only), self._walk_states(optimizers)):
+            excused = self._excused.get(held.key)
+            if excused is not None and excused.shape == held.tensor.shape:
+                held = held._replace(tensor=held.tensor.masked_fill(excused.to(held.tensor.device), 0))
+            yield held
+
+    def _walk_model(self, optimizers: Sequence[Any], buffers_only: bool) -> Iterator[_Held]:
+        holders = {id(p): type(o).__name__ for o in optimizers for p in self._layout.parameters(o) if p.requires_grad}
+        for prefix, module in self._layers.root.named_modules():
+            layer = self._layers.layer_of(prefix)
+            for name, buffer in private.own_buffers(module).items():
+                if is_real(buffer):
+                    yield _Held("buffer", tensor_name(prefix, name), layer, local_part(buffer), _buffer_rule(module))
+            for name, parameter in () if buffers_only else private.own_parameters(module).items():
+                if parameter is not None and (shard := self._layout.weights([parameter])[0]):
+                    holder = None if id(parameter) in self._written_elsewhere else holders.get(id(parameter))
+                    yield _Held("weight", tensor_name(prefix, name), layer, shard[0], _MUST_BE_FINITE, holder)
+
+    def _walk_states(self, optimizers: Sequence[Any]) -> Iterator[_Held]:
+        names = self._layers.parameter_names() if optimizers else {}
+        for optimizer in optimizers:
+            for parameter, state in _states(optimizer).items():
+                slot = self._layers.owners.get(id(parameter))
+                layer = None if slot is None else self._layers.entries[slot].name
+                for path, tensor in find_tensors(state):
+                    name = f"{names.get(id(parameter), 'a parameter')}: {'.'.join(map(str, path))}"
+                    yield _Held("optimizer", name, layer, local_part(tensor), _MUST_BE_FINITE, type(optimizer).__name__)
+
+
+def _buffer_rule(module: nn.Module) -> int:
+    """Masks and quantization observers hold infinities by design. Running statistics never do."""
+    return _MUST_BE_FINITE if private.is_norm_with_statistics(module) else _MAY_BE_INFINITE
+
+
+def _states(optimizer: Any) -> Any:
+    # ZeroRedundancyOptimizer keeps this rank's state in an inner optimizer.
+    return getattr(getattr(optimizer, "optim", optimizer), "state", {})
+
+
+def _poison(held: _Held) -> Poison | None:
+    parts = [as_real(part) for part, _ in dense_parts(held.tensor, 1.0) if has_values(part)]
+    if all(part.sum().isfinite() for part in parts):
+        return None
+    nan, infinite = sum(int(part.isnan().sum()) for part in parts), sum(int(part.isinf().sum()) for part in parts)
+    if not nan and not (infinite and held.rule == _MUST_BE_FINITE):
+        return None
+    dtype = str(held.tensor.dtype).removeprefix("torch.")
+    return Poison(held.part, held.name, held.layer, nan, infinite, held.tensor.numel(), dtype, held.optimizer)

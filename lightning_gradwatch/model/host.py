@@ -1,0 +1,44 @@
+"""All that the core asks of a trainer."""
+
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
+from typing import Any, Protocol
+
+from torch import Tensor, nn
+
+from lightning_gradwatch.model.layout import Layout
+from lightning_gradwatch.records.row import Position
+
+
+class Rerun(Protocol):
+    """Runs the user's training step again, without logging and without stepping an optimizer."""
+
+    def __call__(self, arguments: tuple[Any, ...], backward: Callable[..., None]) -> None:
+        """``backward(loss, *args, **kwargs)`` is to be called in place of each backward pass."""
+
+
+class Host(Protocol):
+    module: nn.Module
+    layout: Layout
+    sees_batches: bool
+    """Whether the host says when the training step and its backward run. A plain loop does not."""
+    cannot_replay: str | None
+    """Why a step cannot be run again, in words that follow "because"."""
+
+    def position(self) -> Position: ...
+
+    def optimizers(self) -> Sequence[Any]: ...
+
+    def loss_scale(self) -> Tensor | None:
+        """What the loss is multiplied by, without a host read; ``None`` if there is no scaler."""
+
+    def replaying(self) -> AbstractContextManager[Rerun]: ...
+
+    def setting(self) -> dict[str, Any]:
+        """What another process needs to run the step the same way, as JSON."""
+
+    def remarks(self) -> list[str]:
+        """Sentences on what dropping this step does not undo."""
+
+    def stop(self) -> None:
+        """End training normally after this batch."""

@@ -1,0 +1,204 @@
+"""A model as a list of layers: their names, parameters and running order."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+from torch import Tensor, nn
+
+from lightning_gradwatch.model.hooks import opaque_kind, takes_hooks
+from lightning_gradwatch.model.names import ancestors, called_modules, clean_name, is_real, tensor_name
+from lightning_gradwatch.model.private import own_children, own_parameters
+from lightning_gradwatch.records.row import Holds, Layer
+from lightning_gradwatch.records.selection import is_selected, matches
+from lightning_gradwatch.records.wording import listing
+
+
+@dataclass
+class Entry:
+    name: str
+    selected: bool
+    module: nn.Module | None = None
+    """The module inside any wrappers; ``None`` if it was removed, or exists only on another rank."""
+    hook_target: nn.Module | None = None
+    parameters: list[Tensor] = field(default_factory=list)
+
+
+class Layers:
+    """The layers of a model. A layer keeps its index for good, whatever is added or replaced later.
+
+    Partial sums have one slot for each layer, and a last one for optimized tensors that are not part of the model.
+    """
+
+    def __init__(
+        self, root: nn.Module, include: Sequence[Any] = (), exclude: Sequence[Any] = (), blocks: Sequence[Any] = ()
+    ) -> None:
+        self.root = root
+        self.entries: list[Entry] = []
+        self.modules: list[nn.Module] = []
+        self.owners: dict[int, int] = {}
+        """The layer of each parameter, by ``id``."""
+        self.opaque: dict[str, str] = {}
+        """The modules with layers that hooks cannot see, each with the reason."""
+        self.waiting = False
+        """Whether there are new layers that have no slot yet."""
+        self._include, self._exclude, self._blocks = include, exclude, blocks
+        self._indices: dict[str, int] = {}
+        self._module_layers: dict[str, str] = {}
+        self._closed = False
+        self._called: dict[int, None] = {}
+        self._table: tuple[tuple[Layer, ...], np.ndarray] | None = None
+        self._scan(grow=True)
+
+    @property
+    def slots(self) -> int:
+        return len(self.entries) + 1
+
+    @property
+    def outside(self) -> int:
+        return len(self.entries)
+
+    def refresh(self, grow: bool = False) -> None:
+        """Notice modules and parameters that were added or replaced. New layers wait for ``grow``, between steps."""
+        grow = grow and not self._closed
+        if (grow and self.waiting) or self._contents() != self._scanned:
+            self._scan(grow)
+
+    def agree_on(self, names_by_rank: Sequence[Sequence[str]]) -> None:
+        """Give every rank the same slots, for good: collectives of different sizes would hang."""
+        self.entries, self._indices = [], {}
+        for names in names_by_rank:
+            for name in names:
+                self._entry(name, grow=True)
+        self._closed = True
+        self._scan(grow=False)
+
+    def layer_of(self, module_name: str) -> str:
+        return self._module_layers.get(module_name, clean_name(module_name))
+
+    def parameter_names(self) -> dict[int, str]:
+        names: dict[int, str] = {}
+        for prefix, module in self.root.named_modules():
+            for name, parameter in own_parameters(module).items():
+                names.setdefault(id(parameter), tensor_name(prefix, name))
+        return names
+
+    def complaints(self) -> Iterator[str]:
+        """One sentence for each choice of layers that cannot be what the user meant."""
+        names = [entry.name for entry in self.entries]
+        chains = called_modules(self.root) if self._blocks else {}
+        for pattern in self._include:
+            if not any(matches([pattern], name) for name in names):
+                yield f"`include` has {pattern!r}, which matches no layer. The layers are {listing(names, 8)}."
+        for block in self._blocks:
+            if not any(_is_block([block], name, chain) for name, chain in chains.items()):
+                classes = dict.fromkeys(type(chain[-1]).__name__ for chain in chains.values())
+                yield (
+                    f"`blocks` has {block!r}, which matches no module. The modules are "
+                    f"{listing(filter(None, chains), 8)}, of the classes {listing(classes, 8)}."
+                )
+
+    def was_called(self, index: int) -> bool:
+        return index in self._called
+
+    def note_calls(self, calls: Sequence[int]) -> None:
+        """Place each layer that ran for the first time behind the one that ran just before it."""
+        followers: dict[int | None, list[int]] = {}
+        known = None
+        for index in dict.fromkeys(calls):
+            if index in self._called:
+                known = index
+            else:
+                followers.setdefault(known, []).append(index)
+        if followers:
+            self._called = dict.fromkeys(_weave(list(self._called), followers))
+            self._table = None
+
+    def table(self) -> tuple[tuple[Layer, ...], np.ndarray]:
+        """The selected layers in running order, and the index of each."""
+        if self._table is None:
+            # A layer that never ran follows its neighbour in the definition.
+            followers: dict[int | None, list[int]] = {}
+            neighbour = None
+            for index in range(len(self.entries)):
+                if index in self._called:
+                    neighbour = index
+                else:
+                    followers.setdefault(neighbour, []).append(index)
+            order = [index for index in _weave(list(self._called), followers) if self.entries[index].selected]
+            self._table = tuple(_describe(self.entries[index]) for index in order), np.array(order, int)
+        return self._table
+
+    def _contents(self) -> list[int]:
+        tables = [table for module in self.modules for table in (own_children(module), own_parameters(module)) if table]
+        return [id(item) for table in tables for item in table.values()]
+
+    def _entry(self, name: str, grow: bool) -> Entry | None:
+        if name not in self._indices:
+            if not grow:
+                self.waiting = not self._closed
+                return None
+            self._indices[name] = len(self.entries)
+            self.entries.append(Entry(name, is_selected(name, self._include, self._exclude)))
+        return self.entries[self._indices[name]]
+
+    def _scan(self, grow: bool) -> None:
+        named = list(self.root.named_modules())
+        chains = called_modules(self.root)
+        blocks = {name for name, chain in chains.items() if _is_block(self._blocks, name, chain)}
+        opaque = {name: kind for name, chain in chains.items() if (kind := opaque_kind(chain))}
+        lineage = {name: ancestors(name) for name in chains}
+        parents = {above[-1] for above in lineage.values() if above}
+        homes = {name: next((a for a in above if a in blocks), name) for name, above in lineage.items()}
+        self._module_layers = {name: homes[clean_name(name)] for name, _ in named}
+        owning = {self._module_layers[name] for name, module in named if _has_parameters(module)}
+
+        self.modules = [module for _, module in named]
+        self.owners, self.opaque, self._table, self.waiting = {}, {}, None, False
+        for old in self.entries:
+            old.module, old.hook_target, old.parameters = None, None, []
+        for name, chain in chains.items():
+            is_layer = homes[name] == name and (name in blocks or name in owning or name not in parents)
+            if is_layer and (entry := self._entry(name, grow)):
+                entry.module = chain[-1]
+                hidden_by = next((a for a in lineage[name] if a in opaque), None if takes_hooks(chain[0]) else name)
+                if hidden_by is None:
+                    entry.hook_target = chain[0]
+                elif entry.selected:
+                    self.opaque[hidden_by] = opaque[hidden_by]
+        for name, module in named:
+            index = self._indices.get(self._module_layers[name])
+            for parameter in own_parameters(module).values():
+                if index is not None and parameter is not None and id(parameter) not in self.owners:
+                    self.owners[id(parameter)] = index
+                    self.entries[index].parameters.append(parameter)
+        self._scanned = self._contents()
+
+
+def _has_parameters(module: nn.Module) -> bool:
+    return any(parameter is not None for parameter in own_parameters(module).values())
+
+
+def _is_block(blocks: Sequence[Any], name: str, chain: Sequence[nn.Module]) -> bool:
+    if not blocks:
+        return False
+    classes = [cls for module in chain for cls in type(module).__mro__]
+    patterns = [block for block in blocks if not isinstance(block, type)]
+    return any(cls in blocks or cls.__name__ in blocks for cls in classes) or (bool(name) and matches(patterns, name))
+
+
+def _weave(order: list[int], followers: dict[int | None, list[int]]) -> list[int]:
+    """``order``, with the followers of each index behind it, and those of ``None`` in front."""
+    return [*followers.get(None, ()), *(i for index in order for i in (index, *followers.get(index, ())))]
+
+
+def _describe(entry: Entry) -> Layer:
+    holds: Holds = "vectors" if entry.parameters else "nothing"
+    # Sharding flattens parameters, so a module's own word on its shape counts too.
+    shaped = any(hasattr(entry.module, name) for name in ("in_features", "in_channels", "embed_dim", "hidden_size"))
+    if entry.parameters and isinstance(entry.module, nn.Embedding | nn.EmbeddingBag):
+        holds = "embedding"
+    elif any(shaped or not is_real(p) or sum(size > 1 for size in p.shape) > 1 for p in entry.parameters):
+        holds = "matrix"
+    return Layer(entry.name, "" if entry.module is None else type(entry.module).__name__, holds)

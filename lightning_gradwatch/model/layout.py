@@ -1,0 +1,138 @@
+"""Which part of each parameter and gradient this rank holds."""
+
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+from lightning_gradwatch.model.names import is_real
+from lightning_gradwatch.model.ranks import Ranks
+
+Shard = tuple[Tensor, float]
+"""A plain local tensor, and how much each of its values counts: one over the number of ranks that hold it."""
+
+_PLAIN = (Tensor, nn.Parameter)
+
+
+class Layout:
+    """Plain tensors are replicated on all ranks, and a ``DTensor`` says for itself how it is spread."""
+
+    def __init__(self, ranks: Ranks) -> None:
+        self.ranks = ranks
+
+    def groups(self, optimizer: Any) -> Iterator[tuple[dict[str, Any], Sequence[Tensor]]]:
+        """Each of the optimizer's groups, with the model's parameters that it stands for."""
+        for group in optimizer.param_groups:
+            yield group, group["params"]
+
+    def parameters(self, optimizer: Any) -> list[Tensor]:
+        return list({id(p): p for _, parameters in self.groups(optimizer) for p in parameters}.values())
+
+    def weights(self, parameters: Sequence[Tensor]) -> list[Shard | None]:
+        return self._shards(parameters)
+
+    def gradients(self, parameters: Sequence[Tensor]) -> list[Shard | None]:
+        return self._shards([parameter.grad for parameter in parameters])
+
+    def clear_gradients(self, parameters: Sequence[Tensor]) -> None:
+        """Zeros and not ``None``, because user code reads ``p.grad`` after the step."""
+        with torch.no_grad():
+            for parameter in parameters:
+                if parameter.grad is not None:
+                    parameter.grad.zero_()
+
+    def _shards(self, tensors: Sequence[Any]) -> list[Shard | None]:
+        weight = 1 / self.ranks.size
+        shards = [(t, weight) if type(t) in _PLAIN else self._special_shard(t) for t in tensors]
+        if self.ranks.size > 1:
+            _finish_partial_sums(tensors, shards)
+        return shards
+
+    def _special_shard(self, tensor: Any) -> Shard | None:
+        if not is_real(tensor):
+            return None
+        if not is_distributed(tensor):
+            return tensor, 1 / self.ranks.size
+        placements = zip(tensor.device_mesh.shape, tensor.placements, strict=True)
+        pieces = math.prod(size for size, place in placements if not (place.is_replicate() or place.is_partial()))
+        return local_part(tensor), pieces / self.ranks.size
+
+
+class FlatShardLayout(Layout):
+    """``FullyShardedDataParallel``, whose parameters are plain 1-D slices that do not say that they are shards."""
+
+    def __init__(self, ranks: Ranks, model: nn.Module) -> None:
+        from torch.distributed.fsdp import FullyShardedDataParallel, ShardingStrategy
+
+        super().__init__(ranks)
+        self._weights: dict[int, float] = {}
+        for unit in FullyShardedDataParallel.fsdp_modules(model):
+            flat = unit._flat_param  # private, but nothing public lists the parameters that one unit shards
+            if flat is not None and unit.sharding_strategy is not ShardingStrategy.NO_SHARD:
+                for parameter in (flat, *(flat._params or ())):
+                    self._weights[id(parameter)] = unit.world_size / ranks.size
+
+    def weights(self, parameters: Sequence[Tensor]) -> list[Shard | None]:
+        return self._reweighted(parameters, super().weights(parameters))
+
+    def gradients(self, parameters: Sequence[Tensor]) -> list[Shard | None]:
+        return self._reweighted(parameters, super().gradients(parameters))
+
+    def _reweighted(self, parameters: Sequence[Tensor], shards: list[Shard | None]) -> list[Shard | None]:
+        return [s and (s[0], self._weights.get(id(p), s[1])) for p, s in zip(parameters, shards, strict=True)]
+
+
+def layout_of(module: nn.Module, ranks: Ranks) -> Layout:
+    return FlatShardLayout(ranks, module) if any(map(is_flat_sharded, module.modules())) else Layout(ranks)
+
+
+def is_flat_sharded(module: nn.Module) -> bool:
+    return any(cls.__name__ == "FullyShardedDataParallel" for cls in type(module).__mro__)
+
+
+def learning_rate(group: dict[str, Any], key: str = "lr") -> float:
+    """NaN if there is none, or if it lives on an accelerator, where asking would cost a host read."""
+    rate = group.get(key)
+    return math.nan if rate is None or (isinstance(rate, Tensor) and not rate.is_cpu) else float(rate)
+
+
+def is_distributed(tensor: Any) -> bool:
+    return hasattr(tensor, "device_mesh")
+
+
+def is_partial_sum(tensor: Any) -> bool:
+    return is_distributed(tensor) and any(place.is_partial() for place in tensor.placements)
+
+
+def local_part(tensor: Any) -> Tensor:
+    """This rank's values, outside any graph."""
+    tensor = tensor.detach()
+    if is_distributed(tensor):
+        tensor = tensor.to_local()
+    return tensor.wait() if hasattr(tensor, "trigger_wait") else tensor  # the result of a collective in flight
+
+
+def _finish_partial_sums(tensors: Sequence[Any], shards: list[Shard | None]) -> None:
+    """Sequence parallelism leaves each rank one term of a norm layer's gradient, and a norm needs their sum."""
+    pending: dict[Any, list[int]] = {}
+    for index, tensor in enumerate(tensors):
+        if type(tensor) not in _PLAIN and is_partial_sum(tensor):
+            pending.setdefault((tensor.device_mesh, tensor.placements, tensor.dtype), []).append(index)
+    for (mesh, placements, _), indices in pending.items():
+        terms: list[Any] = [shards[index] for index in indices]
+        total = torch.cat([term.flatten() for term, _ in terms])
+        for dim, place in enumerate(placements):
+            if place.is_partial():
+                dist.all_reduce(total, group=mesh.get_group(dim))
+                total /= mesh.size(dim) if place.reduce_op == "avg" else 1
+        parts = total.split([term.numel() for term, _ in terms])
+        for index, part, (_, weight) in zip(indices, parts, terms, strict=True):
+            shards[index] = part, weight
+
+
+def is_sharded(module: nn.Module) -> bool:
+    classes = {cls.__name__ for kind in {type(part) for part in module.modules()} for cls in kind.__mro__}
+    return bool(classes & {"FullyShardedDataParallel", "FSDPModule"}) or any(map(is_distributed, module.parameters()))

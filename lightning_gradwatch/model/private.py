@@ -1,0 +1,111 @@
+"""Every private name of torch that we rely on. Each has no public equivalent, and a test that fails when it moves."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.autograd.graph import Node
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+
+__all__ = ["TorchDispatchMode"]
+
+
+def own_parameters(module: nn.Module) -> dict[str, Any]:
+    """The module's own table: 20 times faster than ``named_parameters(recurse=False)``, and it can be written to."""
+    return module._parameters
+
+
+def own_buffers(module: nn.Module) -> dict[str, Any]:
+    return module._buffers
+
+
+def own_children(module: nn.Module) -> dict[str, Any]:
+    return module._modules
+
+
+def is_norm_with_statistics(module: nn.Module) -> bool:
+    return isinstance(module, nn.modules.batchnorm._NormBase)
+
+
+def is_convolution(module: nn.Module) -> bool:
+    return isinstance(module, nn.modules.conv._ConvNd)
+
+
+def foreach_norm(tensors: Sequence[Tensor], dtype: torch.dtype) -> Sequence[Tensor]:
+    return torch._foreach_norm(list(tensors), 2, dtype=dtype)
+
+
+def foreach_copy(targets: list[Tensor], sources: list[Tensor]) -> None:
+    torch._foreach_copy_(targets, sources)
+
+
+def view_base(tensor: Tensor) -> Tensor | None:
+    return tensor._base
+
+
+def write_counts(tensors: Sequence[Tensor]) -> list[int]:
+    """How often each tensor has been changed in place. Writes through ``.data`` are not counted."""
+    return [tensor._version for tensor in tensors]
+
+
+def stored_sparse_values(tensor: Tensor) -> Tensor:
+    """The values as they are stored. ``values()`` refuses an uncoalesced tensor."""
+    return tensor._values() if tensor.is_sparse else tensor.values()
+
+
+def in_backward() -> bool:
+    """True in a forward that activation checkpointing runs for the second time."""
+    return torch._C._current_graph_task_id() != -1
+
+
+def current_node() -> Node | None:
+    return torch._C._current_autograd_node()
+
+
+def in_function_transform() -> bool:
+    """True under ``vmap`` or ``torch.func.grad``, whose tensors must not leave the transform."""
+    return torch._C._functorch.peek_interpreter_stack() is not None
+
+
+def gradients_wanted() -> bool:
+    """Like ``is_grad_enabled``, but also true in the first pass of reentrant checkpointing.
+
+    That pass runs inside an ``autograd.Function``, which unlike ``no_grad`` switches forward-mode gradients off too.
+    """
+    return torch.is_grad_enabled() or not (torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
+
+
+def outside_modes() -> AbstractContextManager[Any]:
+    """Hide our operators from selective checkpointing, which expects both passes to run the same ones."""
+    return _disable_current_modes() if torch._C._len_torch_dispatch_stack() else nullcontext()
+
+
+@contextmanager
+def plain_arithmetic() -> Iterator[None]:
+    """No graph, and no autocast on any device."""
+    with torch.no_grad(), torch._C._DisableAutocast():
+        yield
+
+
+def is_unscaled(scaler: torch.amp.GradScaler, optimizer: Any) -> bool:
+    """Whether ``unscale_`` has been called for this optimizer since the last ``update``."""
+    state = scaler._per_optimizer_states.get(id(optimizer))
+    return state is not None and state["stage"].name != "READY"
+
+
+def is_compiled_module(module: nn.Module) -> bool:
+    """True for what ``torch.compile(module)`` returns, and after ``module.compile()``."""
+    return "_orig_mod" in module._modules or getattr(module, "_compiled_call_impl", None) is not None
+
+
+def compiled_original(value: object) -> Any:
+    """The function that ``torch.compile`` wrapped to make ``value``, or ``None``."""
+    marks = getattr(value, "__dict__", {})
+    return None if marks.get("_torchdynamo_disable") else marks.get("_torchdynamo_orig_callable")
+
+
+def operator_arguments(operator: Any) -> list[Any]:
+    """The arguments in an ATen operator's schema, with their names and whether they are written to."""
+    return list(operator._schema.arguments)

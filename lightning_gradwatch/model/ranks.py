@@ -1,0 +1,51 @@
+"""The processes of a run, and the only two collectives that we use."""
+
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from lightning_gradwatch.model.nested import map_tensors
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Ranks:
+    """Every rank must make the same calls in the same order, whatever has gone wrong on it.
+
+    Attributes:
+        device: Where this rank's partial sums are collected.
+        tensor_parallel: How many neighbouring ranks work on the same batch.
+    """
+
+    device: torch.device
+    rank: int = 0
+    size: int = 1
+    tensor_parallel: int = 1
+
+    @classmethod
+    def of_process_group(cls, device: torch.device, tensor_parallel: int = 1) -> "Ranks":
+        return cls(device, dist.get_rank(), dist.get_world_size(), tensor_parallel)
+
+    @property
+    def data_parallel(self) -> int:
+        return self.size // self.tensor_parallel
+
+    def gather(self, vector: Tensor) -> Tensor:
+        """Every rank's vector, as rows. Unlike gloo's ``all_reduce(MAX)``, this never drops a NaN."""
+        if self.size == 1:
+            return vector[None]
+        rows = vector.new_empty(self.size, len(vector))
+        dist.all_gather(list(rows), vector)
+        return rows
+
+    def share(self, value: T) -> list[T]:
+        """Every rank's object. With several ranks, the tensors in it arrive on the CPU."""
+        if self.size == 1:
+            return [value]
+        values: list[Any] = [None] * self.size
+        dist.all_gather_object(values, map_tensors(Tensor.cpu, value))
+        return values
