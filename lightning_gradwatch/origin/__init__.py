@@ -1,0 +1,1 @@
+"""Replays a failing step, finds where its bad value was born, and words the message."""

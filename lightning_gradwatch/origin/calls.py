@@ -1,0 +1,92 @@
+"""One call of an ATen operator, which can be looked at and made again with other values."""
+
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from lightning_gradwatch.model import private
+from lightning_gradwatch.model.nested import map_tensors, tensors_in
+from lightning_gradwatch.model.randomness import random_state_kept
+
+# The names under which ATen's schemas take a number to write into the result, and one to compute with.
+_FILL_ARGUMENTS = ("value", "fill_value", "s")
+_OPERAND_ARGUMENTS = ("other", "exponent", "self", "alpha")
+# Stands in for values that are not being followed. Nearly every function is finite here.
+HARMLESS = 0.5
+
+
+class Call(NamedTuple):
+    operator: Any
+    arguments: dict[str, Any]
+    """By name, in the order of the schema."""
+    positional: int
+    written: frozenset[str]
+
+    @classmethod
+    def of(cls, operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> "Call":
+        schema = private.operator_arguments(operator)
+        arguments = {argument.name: value for argument, value in zip(schema, args, strict=False)} | kwargs
+        written = frozenset(a.name for a in schema if a.alias_info is not None and a.alias_info.is_write)
+        return cls(operator, arguments, len(args), written)
+
+    @property
+    def is_pointwise(self) -> bool:
+        return torch.Tag.pointwise in self.operator.tags
+
+    def tensors(self) -> list[Tensor]:
+        return tensors_in(list(self.arguments.values()))
+
+    def targets(self) -> list[Tensor]:
+        return tensors_in([value for name, value in self.arguments.items() if name in self.written])
+
+    def operands(self) -> dict[str, Any]:
+        """The tensors and numbers that it computes with."""
+        return {
+            name: value
+            for name, value in self.arguments.items()
+            if name != "out" and (isinstance(value, Tensor) or (name in _OPERAND_ARGUMENTS and name != "alpha"))
+        }
+
+    def constants(self) -> dict[str, float]:
+        """Non-finite numbers among the arguments that are data. A norm's order or a clamp's bound is not."""
+        return {
+            name: value
+            for name, value in self.arguments.items()
+            if name in _FILL_ARGUMENTS + _OPERAND_ARGUMENTS and isinstance(value, float) and not math.isfinite(value)
+        }
+
+    def fills_with_constant(self) -> bool:
+        return self.operator is torch.ops.aten.lift_fresh.default or any(n in _FILL_ARGUMENTS for n in self.constants())
+
+    def as_it_was(self) -> "Call":
+        """A copy that keeps the present values of what the operator is about to overwrite."""
+        kept = {name: map_tensors(Tensor.clone, self.arguments[name]) for name in self.written & self.arguments.keys()}
+        return self._replace(arguments=self.arguments | kept)
+
+    def outputs(self, result: Any) -> list[Tensor]:
+        return list({id(tensor): tensor for tensor in (*tensors_in(result), *self.targets())}.values())
+
+    def again(self, change: Callable[[Tensor], Tensor]) -> list[Tensor] | None:
+        """The outputs for other floating-point inputs, or ``None`` if the operator refuses those.
+
+        ``change`` must give a new tensor. Nothing that the first call could see is touched.
+        """
+
+        def changed(tensor: Tensor) -> Tensor:
+            return change(tensor) if tensor.is_floating_point() or tensor.is_complex() else tensor.clone()
+
+        arguments = {name: map_tensors(changed, value) for name, value in self.arguments.items()}
+        arguments |= dict.fromkeys(self.constants(), HARMLESS)
+        arguments |= {name: None for name, value in arguments.items() if isinstance(value, torch.Generator)}
+        items = list(arguments.items())
+        try:
+            with random_state_kept(next((t.device for t in self.tensors()), torch.device("cpu"))):
+                result = self.operator(
+                    *(value for _, value in items[: self.positional]), **dict(items[self.positional :])
+                )
+        except (RuntimeError, TypeError, ValueError):
+            return None
+        return self._replace(arguments=arguments).outputs(result)

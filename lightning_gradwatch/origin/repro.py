@@ -1,0 +1,174 @@
+"""Format 1 of a saved reproduction: writing the folder, and reading it without running code from it."""
+
+import itertools
+import json
+import pickle
+import shutil
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from lightning_gradwatch.model.names import called_modules, device_of, is_real, named_state
+from lightning_gradwatch.model.nested import map_tensors
+from lightning_gradwatch.model.randomness import get_generator_state, is_generator
+from lightning_gradwatch.origin.window import Moment
+from lightning_gradwatch.records.problems import describe_error, warn
+from lightning_gradwatch.records.wording import listing
+
+FORMAT = 1
+MOST_WEIGHT_BYTES = 10**9
+_INDEX, _BATCHES, _WEIGHTS = "repro.json", "batches.pt", "weights.pt"
+_PLAIN = (bool, int, float, str, type(None), Tensor)
+
+
+class UnsafeBatchError(Exception):
+    """The batch holds objects that only unpickling arbitrary code could bring back."""
+
+
+class Saved(NamedTuple):
+    folder: Path
+    has_weights: bool
+
+
+def save(
+    parent: Path, step: int, module: nn.Module, moments: Sequence[Moment], setting: dict[str, Any], sharded: bool
+) -> Saved:
+    """Write a new folder, or leave nothing behind. The buffers must be as they were when the step began."""
+    parent.mkdir(parents=True, exist_ok=True)
+    names = (f"step_{step}" + (f"_{n}" if n else "") for n in itertools.count())
+    folder = next(parent / name for name in names if not (parent / name).exists())
+    folder.mkdir()
+    try:
+        torch.save([_stored(moment, module) for moment in moments], folder / _BATCHES)
+        try:
+            torch.load(folder / _BATCHES, map_location="meta", weights_only=True)
+        except pickle.UnpicklingError as error:
+            classes = torch.serialization.get_unsafe_globals_in_checkpoint(folder / _BATCHES)
+            raise UnsafeBatchError(listing(sorted(classes))) from error
+        state = {name: tensor.detach() for name, tensor in named_state(module)}
+        has_weights = not sharded and sum(t.numel() * t.element_size() for t in state.values()) <= MOST_WEIGHT_BYTES
+        if has_weights:
+            torch.save(state, folder / _WEIGHTS)
+        (folder / _INDEX).write_text(json.dumps({"format": FORMAT, "weights": has_weights, **setting}, indent=2) + "\n")
+    except BaseException as error:
+        shutil.rmtree(folder, ignore_errors=True)
+        if isinstance(error, pickle.PicklingError | AttributeError | TypeError):  # not even pickle can store it
+            raise UnsafeBatchError(f"an object that cannot be pickled ({describe_error(error)})") from error
+        raise
+    return Saved(folder, has_weights)
+
+
+def read_setting(folder: Path) -> dict[str, Any]:
+    if not (folder / _INDEX).is_file():
+        raise FileNotFoundError(f"{folder} is not a saved reproduction: it has no {_INDEX}. Pass `incident.repro`.")
+    try:
+        setting = json.loads((folder / _INDEX).read_bytes())
+        newer = setting["format"] > FORMAT
+    except (ValueError, KeyError, TypeError) as error:
+        raise ValueError(f"{folder / _INDEX} is damaged: {describe_error(error)}.") from error
+    if newer:
+        raise ValueError(
+            f"{folder} has the newer format {setting['format']}, and this version reads up to {FORMAT}. "
+            "Upgrade lightning-gradwatch."
+        )
+    return dict(setting)
+
+
+def load_into(folder: Path, module: nn.Module, has_weights: bool) -> list[Moment]:
+    """Give the module the saved state, and return the saved batches. The caller must keep the module ``untouched``."""
+    if has_weights:
+        _load_weights(_read(folder / _WEIGHTS), module)
+    else:
+        warn(f"{folder} holds no weights, so the module's own are used. Load the run's checkpoint into it first.")
+    return [_restored(stored, module) for stored in _read(folder / _BATCHES)]
+
+
+def _read(file: Path) -> Any:
+    try:
+        return torch.load(file, map_location="cpu", weights_only=True)
+    except (pickle.UnpicklingError, RuntimeError, EOFError, OSError) as error:
+        raise ValueError(
+            f"{file} is damaged, or holds more than tensors and plain values, so it was not loaded."
+        ) from error
+
+
+def _load_weights(state: dict[str, Tensor], module: nn.Module) -> None:
+    own, device = dict(named_state(module)), device_of(module)
+    lazy = [name for name, tensor in (*module.named_parameters(), *module.named_buffers()) if not is_real(tensor)]
+    if lazy:
+        raise ValueError(f"The module has lazy tensors ({listing(lazy)}). Run one batch through it first.")
+    wrong = [n for n, t in own.items() if isinstance(t, nn.Parameter) and (n not in state or state[n].shape != t.shape)]
+    if wrong := wrong + [name for name in state if name not in own]:
+        raise ValueError(f"The module is not the one that was saved: they differ in {listing(wrong)}.")
+    for name, saved in state.items():
+        own[name].data = saved.to(device)
+
+
+def _stored(moment: Moment, module: nn.Module) -> dict[str, Any]:
+    attributes = {id(owner): kept for owner, kept in moment.attributes}
+    generators = {id(generator): state for generator, state in moment.generators}
+    trainable = {id(parameter): flag for parameter, flag in moment.trainable}
+    modules = {name: attributes.get(id(chain[-1]), vars(chain[-1])) for name, chain in called_modules(module).items()}
+    return {
+        "arguments": _plain(moment.arguments),
+        "batch_idx": moment.batch_idx,
+        "random": _without_arrays(moment.random),
+        "attributes": {
+            name: {key: _plain(value) for key, value in kept.items() if _is_plain(value) and not key.startswith("_")}
+            for name, kept in modules.items()
+        },
+        "generators": {
+            (name, key): _without_arrays(generators.get(id(value), get_generator_state(value)))
+            for name, kept in modules.items()
+            for key, value in kept.items()
+            if is_generator(value)
+        },
+        "trainable": {
+            n: trainable.get(id(t), t.requires_grad) for n, t in named_state(module) if isinstance(t, nn.Parameter)
+        },
+    }
+
+
+def _restored(stored: dict[str, Any], module: nn.Module) -> Moment:
+    def here(value: Any) -> Any:
+        return map_tensors(lambda tensor: tensor.to(device_of(module)), value)
+
+    modules = {name: chain[-1] for name, chain in called_modules(module).items()}
+    state = dict(named_state(module))
+    generators = [(getattr(modules.get(name), key, None), s) for (name, key), s in stored["generators"].items()]
+    return Moment(
+        arguments=here(stored["arguments"]),
+        batch_idx=stored["batch_idx"],
+        random=stored["random"],
+        attributes=[
+            (modules[n], vars(modules[n]) | here(kept)) for n, kept in stored["attributes"].items() if n in modules
+        ],
+        generators=[(generator, saved) for generator, saved in generators if is_generator(generator)],
+        trainable=[(state[name], flag) for name, flag in stored["trainable"].items() if name in state],
+    )
+
+
+def _is_plain(value: Any) -> bool:
+    return all(map(_is_plain, value)) if type(value) in (tuple, list) else type(value) in _PLAIN
+
+
+def _plain(value: Any) -> Any:
+    """Mapping classes, such as a tokenizer's, are stored as the dicts that they act like."""
+    if isinstance(value, Mapping):
+        return {key: _plain(item) for key, item in value.items()}
+    if type(value) in (tuple, list):
+        return type(value)(map(_plain, value))
+    return value.detach().requires_grad_(value.requires_grad) if isinstance(value, Tensor) else value
+
+
+def _without_arrays(value: Any) -> Any:
+    """NumPy takes its generators' state back as lists."""
+    if isinstance(value, dict):
+        return {key: _without_arrays(item) for key, item in value.items()}
+    if isinstance(value, tuple):
+        return tuple(map(_without_arrays, value))
+    return value.tolist() if isinstance(value, np.ndarray) else value

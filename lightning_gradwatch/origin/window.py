@@ -1,0 +1,98 @@
+"""What is kept of a step, so that it can be undone and run again."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from lightning_gradwatch.model.buffers import BufferCopy
+from lightning_gradwatch.model.nested import map_tensors
+from lightning_gradwatch.model.randomness import (
+    RandomState,
+    get_generator_state,
+    get_random_state,
+    is_generator,
+    set_generator_state,
+    set_random_state,
+)
+
+# An accumulation window can be a whole epoch long.
+_MOST_BYTES = 2**30
+
+
+class Moment(NamedTuple):
+    """One call of the training step, and the state that it began in."""
+
+    arguments: tuple[Any, ...]
+    batch_idx: int
+    random: RandomState
+    attributes: list[tuple[nn.Module, dict[str, Any]]]
+    generators: list[tuple[Any, Any]]
+    trainable: list[tuple[Tensor, bool]]
+
+    def rewind(self, device: torch.device) -> None:
+        set_random_state(self.random, device)
+        for module, attributes in self.attributes:
+            vars(module).clear()
+            vars(module).update(attributes)
+        for generator, state in self.generators:
+            set_generator_state(generator, state)
+        for parameter, requires_grad in self.trainable:
+            parameter.requires_grad_(requires_grad)
+
+    def fresh_arguments(self) -> tuple[Any, ...]:
+        return tuple(map_tensors(_copy, self.arguments, objects=True))
+
+
+class Window:
+    """The buffers at the start of the current step, and each of its batches as it arrived."""
+
+    def __init__(self, device: torch.device) -> None:
+        self.device = device
+        self.buffers = BufferCopy()
+        self.moments: list[Moment] = []
+        self.incomplete: str | None = None
+        """Why the batches were not kept, in words that follow "because"."""
+        self._bytes = 0
+        self._modules: Sequence[nn.Module] = ()
+        self._custom: list[nn.Module] = []
+        self._generators: list[Any] = []
+
+    def open(self, modules: Sequence[nn.Module]) -> None:
+        if modules is not self._modules:
+            # Only the user's own classes keep counters and carried state, and copying the others' attributes costs.
+            self._modules = modules
+            self._custom = [module for module in modules if not type(module).__module__.startswith("torch.")]
+            self._generators = [v for module in self._custom for v in vars(module).values() if is_generator(v)]
+        self.close()
+        self.buffers.take(modules)
+
+    def close(self) -> None:
+        self.moments, self.incomplete, self._bytes = [], None, 0
+
+    def keep(self, arguments: tuple[Any, ...], batch_idx: int, toggled: Sequence[Tensor]) -> None:
+        """``toggled`` are the parameters whose ``requires_grad`` the training step may switch."""
+        if self.incomplete:
+            return
+        self.incomplete = "its batch could not be copied"  # stands if the next statement raises
+        moment = Moment(
+            arguments=map_tensors(self._count_and_copy, arguments, objects=True),
+            batch_idx=batch_idx,
+            random=get_random_state(self.device),
+            attributes=[(module, vars(module).copy()) for module in self._custom],
+            generators=[(generator, get_generator_state(generator)) for generator in self._generators],
+            trainable=[(parameter, parameter.requires_grad) for parameter in toggled],
+        )
+        self.moments.append(moment)
+        self.incomplete = None
+        if len(self.moments) > 1 and self._bytes > _MOST_BYTES:
+            self.moments, self.incomplete = [], "its accumulated batches take over 1 GB, and were not kept"
+
+    def _count_and_copy(self, tensor: Tensor) -> Tensor:
+        self._bytes += tensor.numel() * tensor.element_size()
+        return _copy(tensor)
+
+
+def _copy(tensor: Tensor) -> Tensor:
+    return tensor.detach().clone().requires_grad_() if tensor.requires_grad else tensor.clone()
