@@ -1,0 +1,54 @@
+"""``gradwatch show`` and ``gradwatch report``."""
+
+import argparse
+import os
+import sys
+from collections.abc import Sequence
+from importlib.metadata import version
+from pathlib import Path
+
+from lightning_gradwatch.records.history import History
+from lightning_gradwatch.records.problems import HistoryError
+from lightning_gradwatch.records.schema import FILE_NAME
+from lightning_gradwatch.records.wording import printable
+from lightning_gradwatch.report.digest import Digest
+from lightning_gradwatch.report.page import write_report
+from lightning_gradwatch.report.terminal import as_json, as_text
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    arguments = _parser().parse_args(argv)
+    try:
+        history = History.load(_newest_run(arguments.run))
+        if arguments.command == "report":
+            output = f"Wrote the report of {history.path} to {write_report(history, arguments.output)}."
+        else:
+            output = (as_json if arguments.json else as_text)(Digest.of(history), history.path)
+        encoding = sys.stdout.encoding or "utf-8"
+        print(output.encode(encoding, "replace").decode(encoding), flush=True)
+    except BrokenPipeError:  # the reader, such as `head`, has what it wanted
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    except (HistoryError, ImportError, OSError, ValueError) as error:
+        print(f"gradwatch: {printable(str(error))}", file=sys.stderr)
+        return 1
+    return 0
+
+
+def _newest_run(run: str) -> Path:
+    path = Path(run).expanduser()
+    if not path.is_dir() or (path / FILE_NAME).exists():
+        return path
+    return max(path.rglob(FILE_NAME), key=lambda file: file.stat().st_mtime_ns, default=path)
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="gradwatch", description="Read what GradWatch recorded of a run.")
+    parser.add_argument("--version", action="version", version=f"%(prog)s {version('lightning-gradwatch')}")
+    commands = parser.add_subparsers(dest="command", required=True)
+    show = commands.add_parser("show", help="print the findings, the incidents and a table of the layers")
+    report = commands.add_parser("report", help="write one HTML file that works offline")
+    for command in (show, report):
+        command.add_argument("run", metavar="RUN", help="history.db, its folder, or a folder above it (the newest run)")
+    show.add_argument("--json", action="store_true", help="print JSON")
+    report.add_argument("-o", "--output", metavar="FILE", default="gradwatch-report.html", help="default: %(default)s")
+    return parser

@@ -1,0 +1,1 @@
+"""Rules that fold over rows in bounded state, the same live and offline."""

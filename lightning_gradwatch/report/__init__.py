@@ -1,0 +1,1 @@
+"""A history as a terminal table or an offline page."""
