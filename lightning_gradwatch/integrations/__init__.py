@@ -1,0 +1,1 @@
+"""Connects the core to Lightning, plain loops and loggers."""

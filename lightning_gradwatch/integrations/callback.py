@@ -1,0 +1,174 @@
+"""The callback."""
+
+import os
+from collections.abc import Sequence
+from multiprocessing.context import get_spawning_popen
+from pathlib import Path
+from typing import Any
+
+import torch
+from typing_extensions import override
+
+from lightning_gradwatch.integrations import internals
+from lightning_gradwatch.integrations.fit import STATE_FORMAT, Fit
+from lightning_gradwatch.integrations.folders import given_folder, new_version
+from lightning_gradwatch.integrations.results import HasResults, Mailbox, Results
+from lightning_gradwatch.records.options import DEFAULT_LOG_STATS, OnNonFinite, check_options
+from lightning_gradwatch.records.stats import SOURCES
+
+
+class GradWatch(HasResults, internals.BothCallbacks):
+    """Logs per-layer norms, keeps a bad step from doing damage, and names the line that caused it.
+
+    A statistic is logged as ``<statistic>/<layer>``, such as ``grad_l2/encoder.0``. The summary is
+    ``gradwatch/grad_l2``, ``gradwatch/grad_inf``, ``gradwatch/grad_l2_peak``, ``gradwatch/nonfinite_steps`` and
+    ``gradwatch/skipped_steps``, and where they apply ``gradwatch/grad_l2_clipped``, ``gradwatch/loss_scale`` and
+    ``gradwatch/scaler_overflows``. It is also in ``trainer.callback_metrics``.
+
+    Args:
+        every_n_steps: Measure every so many steps, and on the first. ``None`` follows the Trainer's
+            ``log_every_n_steps``. ``0`` leaves only the guard, which runs on every step.
+        sources: What to measure, of ``"grad"``, ``"weight"``, ``"act"`` and ``"act_grad"``.
+        log_stats: The per-layer statistics to send to the loggers. The history gets all of them.
+        histograms: Whether to record histograms, and log them where the logger can show them.
+        include: Regular expressions searched in layer names. Only layers that match are measured.
+        exclude: Regular expressions for layers not to measure. Neither narrows the guard or the totals.
+        blocks: Module classes, class names or regular expressions. A module that matches counts as one layer.
+        on_nonfinite: ``"raise"``, ``"stop"`` or ``"skip"`` drop the step; ``"warn"`` changes nothing.
+        max_skips: How many non-finite steps in a row may be skipped. The next one raises.
+        spike_threshold: Skip a step whose gradient norm is this many robust standard deviations above normal.
+            Healthy runs reach 7, so 10 is a good choice.
+        explain: Whether to replay a failing step to find its origin.
+        save_repro: Whether to save the batch and the weights of the first incident and of the last.
+        diagnose: Whether to warn about reasons why the run does not learn.
+        log_figures: Whether to send the gradient-flow figure to loggers that take images.
+        dirpath: The folder for the history and saved incidents. By default it is in the logger's folder.
+
+    Raises:
+        ValueError: If an argument has a wrong value.
+
+    Example::
+
+        watch = GradWatch()
+        Trainer(callbacks=[watch]).fit(model, loader)
+        watch.history["grad_l2"].values
+    """
+
+    def __init__(
+        self,
+        *,
+        every_n_steps: int | None = None,
+        sources: str | Sequence[str] = SOURCES,
+        log_stats: str | Sequence[str] = DEFAULT_LOG_STATS,
+        histograms: bool = False,
+        include: str | Sequence[str] | None = None,
+        exclude: str | Sequence[str] | None = None,
+        blocks: str | type | Sequence[str | type] | None = None,
+        on_nonfinite: OnNonFinite = "raise",
+        max_skips: int = 10,
+        spike_threshold: float | None = None,
+        explain: bool = True,
+        save_repro: bool = True,
+        diagnose: bool = True,
+        log_figures: bool = True,
+        dirpath: str | os.PathLike | None = None,
+    ) -> None:
+        self._options = check_options(locals())
+        self._results = Results()
+        self._state: dict[str, Any] = {}
+        self._mailbox = Mailbox()
+        self._fit: Fit | None = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        # Only the copy that is sent to a spawned process reports back to this one.
+        mailbox = self._mailbox if get_spawning_popen() else None
+        state = self.state_dict()
+        return super().__getstate__() | {"_state": state, "_fit": None, "_mailbox": mailbox}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, _mailbox=state["_mailbox"] or Mailbox())
+
+    @override
+    def state_dict(self) -> dict[str, Any]:
+        self._latest()
+        return dict(self._state) if self._fit is None else self._fit.state()
+
+    @override
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        if state_dict.get("format", STATE_FORMAT) > STATE_FORMAT:
+            raise ValueError(
+                f"The checkpoint's GradWatch state has the newer format {state_dict['format']}, and this version "
+                f"reads up to {STATE_FORMAT}. Upgrade lightning-gradwatch."
+            )
+        self._state = dict(state_dict)
+
+    @override
+    def on_fit_start(self, trainer: Any, pl_module: Any) -> None:
+        folder = self._choose_folder(trainer) if trainer.is_global_zero and not trainer.fast_dev_run else None
+        self._results = Results(folder=trainer.strategy.broadcast(folder and str(folder)))
+
+    @override
+    def on_train_start(self, trainer: Any, pl_module: Any) -> None:
+        state = self._state if self._goes_on(trainer) else {}
+        reports = trainer.is_global_zero
+        self._fit = Fit(trainer, self, self._options, self._results, state, lambda final: self._end(final, reports))
+        self._fit.start()
+
+    @override
+    def on_train_batch_start(self, trainer: Any, pl_module: Any, batch: Any, batch_idx: int) -> None:
+        if self._fit is not None:
+            self._fit.begin_batch(batch_idx)
+
+    @override
+    def on_after_backward(self, trainer: Any, pl_module: Any) -> None:
+        if self._fit is not None:
+            self._fit.after_backward()
+
+    @override
+    @torch.compiler.disable
+    def on_before_optimizer_step(self, trainer: Any, pl_module: Any, optimizer: Any) -> None:
+        if self._fit is not None:
+            self._fit.before_clipping(optimizer)
+
+    @override
+    def on_train_batch_end(self, trainer: Any, pl_module: Any, outputs: Any, batch: Any, batch_idx: int) -> None:
+        if self._fit is not None:
+            self._fit.end_batch()
+
+    @override
+    def on_validation_start(self, trainer: Any, pl_module: Any) -> None:
+        if self._fit is not None:
+            self._fit.before_validation()
+
+    @override
+    def on_train_end(self, trainer: Any, pl_module: Any) -> None:
+        if self._fit is not None:
+            self._fit.finish()
+
+    @override
+    def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
+        if self._fit is not None:
+            self._fit.interrupt()
+
+    def _goes_on(self, trainer: Any) -> bool:
+        """Whether the steps continue those of the state. Lightning's count can lag by one after an interruption."""
+        step = internals.logging_step(trainer)
+        return (
+            bool(self._state) and (step > 0 or trainer.ckpt_path is not None) and step >= self._state["next_step"] - 1
+        )
+
+    def _choose_folder(self, trainer: Any) -> Path:
+        is_second_fit = trainer.ckpt_path is None and self._goes_on(trainer)
+        given = given_folder(self._options.dirpath, trainer.loggers)
+        return given or (self.dirpath if is_second_fit else None) or new_version(trainer.default_root_dir)
+
+    def _end(self, state: dict[str, Any], reports: bool) -> None:
+        self._fit, self._state = None, state
+        if reports:
+            self._mailbox.post(self._results, state)
+
+    @override
+    def _latest(self) -> Results:
+        if letter := self._mailbox.collect():
+            self._results, self._state = letter
+        return self._results

@@ -1,0 +1,113 @@
+"""DeepSpeed, which keeps gradients in its own buffers. Every DeepSpeed name that we rely on is in this file."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from lightning_gradwatch.integrations.internals import is_a
+from lightning_gradwatch.integrations.trainer_host import TrainerHost
+from lightning_gradwatch.model.layout import Layout, Shard
+from lightning_gradwatch.model.patching import replaced
+
+
+class _PartitionedGradients(Layout):
+    """ZeRO 1 and 2: the weights are whole on every rank, and each rank has a slice of the reduced gradients."""
+
+    def groups(self, optimizer: Any) -> Iterator[tuple[dict[str, Any], Sequence[Tensor]]]:
+        return zip(optimizer.param_groups, optimizer.bit16_groups, strict=True)
+
+    def gradients(self, parameters: Sequence[Any]) -> list[Shard | None]:
+        return [None if p._hp_mapping is None else (self._fragment(p), 1.0) for p in parameters]
+
+    @staticmethod
+    def _fragment(parameter: Any) -> Tensor:
+        gradient = parameter._hp_mapping.get_lp_grad_fragment(parameter._index_in_param_group).flatten()
+        address = parameter._hp_mapping.lp_fragment_address
+        return gradient.narrow(0, address.start, address.numel) if len(gradient) == parameter.numel() else gradient
+
+
+class _PartitionedEverything(Layout):
+    """ZeRO 3: each rank has a slice of each parameter and of its gradient, padded to the same length."""
+
+    def groups(self, optimizer: Any) -> Iterator[tuple[dict[str, Any], Sequence[Tensor]]]:
+        for index, parameters in enumerate(optimizer.fp16_groups):
+            yield optimizer.param_groups[optimizer.sub_group_to_group_id[index]], parameters
+
+    def weights(self, parameters: Sequence[Any]) -> list[Shard | None]:
+        return [self._unpadded(p, p.ds_tensor) for p in parameters]
+
+    def gradients(self, parameters: Sequence[Any]) -> list[Shard | None]:
+        from deepspeed.utils import safe_get_local_grad
+
+        return [self._unpadded(p, safe_get_local_grad(p)) for p in parameters]
+
+    def _unpadded(self, parameter: Any, part: Tensor | None) -> Shard | None:
+        if part is None:
+            return None
+        return part.flatten()[: max(parameter.ds_numel - self.ranks.rank * part.numel(), 0)], 1.0
+
+
+class _Unreadable(Layout):
+    """The wrappers that DeepSpeed uses for 16-bit training without ZeRO."""
+
+    def groups(self, optimizer: Any) -> Iterator[tuple[dict[str, Any], Sequence[Tensor]]]:
+        return iter(())
+
+
+class DeepSpeedHost(TrainerHost):
+    def __init__(self, trainer: Any, undo: ExitStack) -> None:
+        super().__init__(trainer, undo)
+        self._engine = trainer.strategy.model
+        self._optimizer = self._engine.optimizer
+        self.cannot_replay = "a step cannot be replayed under DeepSpeed, whose hooks take collectives on every rank"
+        self.layout = _layout_class(self._optimizer)(self.layout.ranks)
+
+    def limits(self) -> Iterator[str]:
+        if isinstance(self.layout, _Unreadable):
+            yield (
+                f"DeepSpeed's {type(self._optimizer).__name__} keeps the gradients where GradWatch cannot read them. "
+                "They are neither measured nor checked; the loss and the weights are. ZeRO 1 to 3 are supported."
+            )
+
+    def loss_scale(self) -> Tensor | None:
+        return (
+            torch.tensor(float(self._optimizer.loss_scale), dtype=torch.float32)
+            if self._engine.fp16_enabled()
+            else None
+        )
+
+    def gradients_are_ready(self) -> bool:
+        return bool(self._engine.is_gradient_accumulation_boundary())
+
+    def step_is_over(self) -> bool:
+        # The engine counts micro-batches across epochs, and Lightning within each.
+        return bool(self._engine.micro_steps % self._engine.gradient_accumulation_steps() == 0)
+
+    def after_refusal(self) -> None:
+        """Only ZeRO's own way of skipping an overflow clears its buffers, so its step is told that there was one."""
+        optimizer = self._optimizer
+        if type(self.layout) not in (_PartitionedGradients, _PartitionedEverything):
+            return
+
+        def overflow(*_: Any, **__: Any) -> None:
+            optimizer.overflow = True
+
+        with ExitStack() as undo:
+            if isinstance(self.layout, _PartitionedEverything):
+                undo.enter_context(replaced(optimizer, "_overflow_check_and_loss_scale_update", overflow))
+            else:
+                undo.enter_context(replaced(optimizer, "check_overflow", overflow))
+                undo.enter_context(replaced(optimizer, "check_grad_overflow", True))
+            undo.enter_context(replaced(optimizer, "_update_scale", lambda *_: None))
+            type(optimizer).step(optimizer)
+
+
+def _layout_class(optimizer: Any) -> Any:
+    if is_a(optimizer, "DeepSpeedZeroOptimizer_Stage3"):
+        return _PartitionedEverything
+    if is_a(optimizer, "DeepSpeedZeroOptimizer"):
+        return _PartitionedGradients
+    return Layout if isinstance(optimizer, torch.optim.Optimizer) else _Unreadable

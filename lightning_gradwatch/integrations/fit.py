@@ -1,0 +1,208 @@
+"""Connects a Watcher to one call of ``Trainer.fit``."""
+
+from collections.abc import Callable
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.parallel import DistributedDataParallel
+
+from lightning_gradwatch.guard.policy import Policy
+from lightning_gradwatch.integrations import internals
+from lightning_gradwatch.integrations.deepspeed import DeepSpeedHost
+from lightning_gradwatch.integrations.gate import Gate
+from lightning_gradwatch.integrations.recorder import Earlier, Recorder
+from lightning_gradwatch.integrations.results import Results
+from lightning_gradwatch.integrations.trainer_host import TrainerHost
+from lightning_gradwatch.model.names import named_state
+from lightning_gradwatch.model.patching import wrapped
+from lightning_gradwatch.model.private import is_unscaled
+from lightning_gradwatch.records.options import Options
+from lightning_gradwatch.records.problems import Failures, warn
+from lightning_gradwatch.records.wording import listing
+from lightning_gradwatch.watcher import Watcher
+
+STATE_FORMAT = 1
+
+
+class Fit:
+    """Lightning has no hooks around the training step, the update or every checkpoint, so this wraps them.
+
+    The wrappers of a batch last for that batch only: users replace optimizers in mid-run, and the Tuner runs batches
+    of its own with the callbacks taken away.
+
+    Args:
+        state: What an earlier fit or a checkpoint left, if this one goes on from there.
+        on_end: Is called with the final state, when the fit is over in any way.
+    """
+
+    def __init__(
+        self,
+        trainer: Any,
+        callback: object,
+        options: Options,
+        results: Results,
+        state: dict[str, Any],
+        on_end: Callable[[dict[str, Any]], None],
+    ) -> None:
+        self._trainer, self._module, self._results, self._on_end = trainer, trainer.lightning_module, results, on_end
+        self._undo, self._batch_undo = ExitStack(), ExitStack()
+        host_class = DeepSpeedHost if internals.is_a(trainer.strategy, "DeepSpeedStrategy") else TrainerHost
+        self._host = host_class(trainer, self._undo)
+        self._policy = Policy(options, state.get("policy"))
+        self._first_step = state.get("next_step", 0)
+        earlier = Earlier(Path(state["history"]), state["run"], state["next_step"]) if state.get("history") else None
+        self._recorder = Recorder(options, results, self._host.layout.ranks, trainer.loggers, earlier, self._publish)
+        self._undo.callback(self._recorder.close)
+        self._undo.enter_context(wrapped(trainer.strategy, "teardown", self._teardown))
+        every = trainer.log_every_n_steps if options.every_n_steps is None else options.every_n_steps
+        folder = None if results.folder is None else Path(results.folder)
+        self._watcher = Watcher(self._host, options, every, self._policy, self._recorder, folder)
+        self._gate = Gate(self._admit, self._after_step)
+        self._failures = Failures()
+        self._unused: list[str] = []
+        later = trainer.callbacks[trainer.callbacks.index(callback) + 1 :] if callback in trainer.callbacks else []
+        self._may_alter_gradients = (
+            not self._module.automatic_optimization
+            or internals.overrides(self._module, "configure_gradient_clipping")
+            or any(internals.overrides(other, "on_before_optimizer_step") for other in (*later, self._module))
+        )
+        self._undo.enter_context(wrapped(trainer, "save_checkpoint", self._save_checkpoint))
+        self._undo.enter_context(wrapped(trainer.strategy, "on_exception", self._name_unused_parameters))
+
+    def start(self) -> None:
+        for notice in (*self._host.limits(), *self._watcher.start()):
+            self._recorder.tell(notice)
+
+    def state(self) -> dict[str, Any]:
+        return {
+            "format": STATE_FORMAT,
+            "next_step": self._watcher.next_step or self._first_step,
+            "history": self._results.file,
+            "run": self._results.run,
+            "policy": self._policy.state(),
+        }
+
+    def begin_batch(self, batch_idx: int) -> None:
+        self._batch_undo.close()
+        self._host.batch_idx = batch_idx
+        for name, around in (
+            ("on_train_batch_start", self._gate_optimizers),
+            ("training_step", self._training_step),
+            ("backward", self._backward),
+        ):
+            self._batch_undo.enter_context(wrapped(self._trainer.strategy, name, around))
+
+    def after_backward(self) -> None:
+        """Under manual optimization the user clips before the next hook fires, so this is the time to look."""
+        if not self._module.automatic_optimization and self._host.gradients_are_ready():
+            for index, optimizer in enumerate(self._host.optimizers()):
+                if any(parameter.requires_grad for parameter in self._host.layout.parameters(optimizer)):
+                    self._watcher.note_gradients(index, self._host.loss_scale())
+
+    def before_clipping(self, optimizer: Any) -> None:
+        if self._module.automatic_optimization and self._host.gradients_are_ready():
+            self._watcher.note_gradients(0, self._remaining_scale(optimizer))
+
+    def end_batch(self) -> None:
+        self._batch_undo.close()
+        self._watcher.end_forward()
+        if self._host.step_is_over():
+            self._watcher.close_step()
+
+    def before_validation(self) -> None:
+        self._watcher.protect_buffers()
+
+    def finish(self) -> None:
+        self._batch_undo.close()
+        self._watcher.abandon()
+        self._watcher.check_state()
+        self._recorder.close()
+
+    def interrupt(self) -> None:
+        """The loggers are finalized next. Checkpoints may still be written, so those stay watched until teardown."""
+        self._batch_undo.close()
+        self._watcher.abandon()
+        self._recorder.close()
+
+    def _teardown(self, teardown: Callable[[], None]) -> None:
+        self._batch_undo.close()
+        self._undo.close()
+        if hasattr(self, "_watcher"):
+            self._on_end(self.state())
+        teardown()
+
+    def _gate_optimizers(self, hook: Callable[..., None], *args: Any) -> None:
+        """The strategy's hook is the last before the step, so the module has had its chance to replace them."""
+        hook(*args)
+        self._gate.install(self._batch_undo, self._host.optimizers(), self._host.scaler)
+
+    def _training_step(self, training_step: Callable[..., Any], *arguments: Any) -> Any:
+        self._watcher.begin_forward(arguments if self._host.gets_batch else None)
+        output = training_step(*arguments)
+        if output is None or not self._module.automatic_optimization:
+            self._watcher.end_forward()
+        return output
+
+    @torch.compiler.disable
+    def _backward(self, backward: Callable[..., Any], loss: Tensor, *args: Any, **kwargs: Any) -> Any:
+        with self._watcher.backward(loss):
+            result = backward(loss, *args, **kwargs)
+        if self._module.automatic_optimization:
+            self._watcher.end_forward()
+        return result
+
+    def _remaining_scale(self, optimizer: Any) -> Tensor | None:
+        scaler = self._host.scaler
+        return None if scaler is not None and is_unscaled(scaler, optimizer) else self._host.loss_scale()
+
+    def _admit(self, index: int, scaled: bool) -> bool:
+        self._note_unused_parameters()
+        scale = self._host.loss_scale() if scaled or self._host.scaler is None else None
+        clipped = bool(self._trainer.gradient_clip_val) and not isinstance(self._host, DeepSpeedHost)
+        admitted = self._watcher.admit(index, scale, clipped, self._may_alter_gradients)
+        if not admitted:
+            self._host.after_refusal()
+        return admitted
+
+    def _after_step(self, index: int, asked: bool) -> None:
+        if not asked:
+            name = type(self._host.optimizers()[index]).__name__
+            self._failures.report(f"guard the steps of {name}", "its `step` does not call the closure that it is given")
+        self._watcher.note_update(index)
+
+    def _publish(self, summary: dict[str, float]) -> None:
+        values = {key: torch.tensor(value, dtype=torch.float64) for key, value in summary.items()}
+        self._trainer.callback_metrics.update(values)
+
+    def _save_checkpoint(self, save: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+        """``on_save_checkpoint`` would miss the checkpoints that hold only weights."""
+        if not self._trainer.interrupted:
+            self._watcher.protect_buffers()
+            self._watcher.check_state()
+        elif not self._watcher.is_clean():  # raising here would replace the exception that is under way
+            self._recorder.tell("The checkpoint was not written, because the model holds non-finite values.")
+            return
+        save(*args, **kwargs)
+
+    def _note_unused_parameters(self) -> None:
+        """DDP fails on its next forward, or hangs first, so they are named as soon as they are seen."""
+        model = self._trainer.strategy.model
+        if isinstance(model, DistributedDataParallel) and not (model.find_unused_parameters or model.static_graph):
+            unused = {id(p) for p in self._module.parameters() if p.requires_grad and p.grad is None}
+            names = [name for name, tensor in named_state(self._module) if id(tensor) in unused] if unused else []
+            names = [name for name in names if name not in model.parameters_to_ignore]
+            if names and not self._unused and len(self._trainer.optimizers) == 1:
+                warn(f"{self._unused_sentence(names)} DDP needs one for each, unless find_unused_parameters=True.")
+            self._unused = names or self._unused
+
+    def _unused_sentence(self, names: list[str]) -> str:
+        return f"These parameters got no gradient on rank {self._trainer.global_rank}: {listing(names, 20)}."
+
+    def _name_unused_parameters(self, on_exception: Callable[[BaseException], None], error: BaseException) -> None:
+        is_ddp_error = "Expected to have finished reduction" in str(error)
+        on_exception(error)  # it rewrites that error's text
+        if is_ddp_error and self._unused:
+            error.args = (f"{error.args[0]}\n{self._unused_sentence(self._unused)}", *error.args[1:])

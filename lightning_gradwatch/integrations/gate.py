@@ -1,0 +1,98 @@
+"""Stands in front of ``optimizer.step`` and ``scaler.step``, and lets a step through or leaves it out.
+
+Leaving the call out is the one way to skip that holds for every optimizer. Zeroed gradients still move the weights
+and the state, and gradients set to ``None`` crash clipping, fused steps and users' hooks.
+"""
+
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from functools import partial
+from typing import Any
+
+import torch
+
+from lightning_gradwatch.model.patching import wrapped
+from lightning_gradwatch.model.private import is_unscaled
+
+
+class _Refused(BaseException):
+    """Unwinds ``optimizer.step`` from the end of its closure, before it has changed anything."""
+
+    def __init__(self, loss: Any) -> None:
+        self.loss = loss
+
+
+class Gate:
+    """Args:
+    admit: Is given the optimizer's index and whether its gradients are still scaled. Returns whether it may step.
+    done: Is given the index after each call of ``step``, however it ended, and whether the guard was asked.
+    """
+
+    def __init__(self, admit: Callable[[int, bool], bool], done: Callable[[int, bool], None]) -> None:
+        # A compiled training step may call the optimizer, and must not take the guard into its graphs.
+        self._admit, self._done = torch.compiler.disable(admit), torch.compiler.disable(done)
+        self._in_scaler: set[int] = set()
+
+    def install(self, undo: ExitStack, optimizers: Sequence[Any], scaler: Any) -> None:
+        for index, optimizer in enumerate(optimizers):
+            undo.enter_context(wrapped(optimizer, "step", partial(self._optimizer_step, index)))
+        if scaler is not None:
+            undo.enter_context(wrapped(scaler, "step", partial(self._scaler_step, scaler, optimizers)))
+
+    def _optimizer_step(self, index: int, step: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        if index in self._in_scaler:
+            return step(*args, **kwargs)
+        positional = bool(args) and callable(args[0])
+        closure = args[0] if positional else kwargs.get("closure")
+        asked = closure is None
+
+        def checked() -> Any:
+            nonlocal asked
+            asked = True
+            loss = closure()  # type: ignore[misc]
+            if not self._admit(index, False):
+                raise _Refused(loss)
+            return loss
+
+        try:
+            if closure is None:
+                return step(*args, **kwargs) if self._admit(index, False) else None
+            return step(checked, *args[1:], **kwargs) if positional else step(*args, **kwargs | {"closure": checked})
+        except _Refused as refusal:
+            return refusal.loss
+        finally:
+            self._done(index, asked)
+
+    def _scaler_step(
+        self,
+        scaler: Any,
+        optimizers: Sequence[Any],
+        step: Callable[..., Any],
+        optimizer: Any,
+        *args: Any,
+        **kwargs: Any,
+    ) -> Any:
+        inner = getattr(optimizer, "optimizer", optimizer)
+        index = next((at for at, watched in enumerate(optimizers) if watched in (optimizer, inner)), None)
+        if index is None:
+            return step(optimizer, *args, **kwargs)
+        scaled = not is_unscaled(scaler, optimizer)
+        try:
+            if self._admit(index, scaled):
+                self._in_scaler.add(index)
+                return step(optimizer, *args, **kwargs)
+            if scaled:
+                scaler.unscale_(optimizer)  # `update` insists that something was checked
+            return None
+        finally:
+            self._in_scaler.discard(index)
+            self._done(index, True)
+
+
+def active_scaler(scaler: Any) -> Any:
+    return scaler if scaler is not None and scaler.is_enabled() else None
+
+
+def scale_of(scaler: Any, device: torch.device) -> torch.Tensor | None:
+    """``get_scale`` would wait for the device."""
+    return None if scaler is None else scaler.scale(torch.ones((), dtype=torch.float32, device=device))

@@ -1,0 +1,149 @@
+"""Hands a run's rows and incidents to the history, the loggers, the diagnosis and the user."""
+
+import time
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from lightning_gradwatch.diagnosis.diagnoser import Diagnoser
+from lightning_gradwatch.integrations.folders import WRITING, open_store
+from lightning_gradwatch.integrations.loggers import Loggers
+from lightning_gradwatch.integrations.results import Results
+from lightning_gradwatch.model.randomness import random_state_kept
+from lightning_gradwatch.model.ranks import Ranks
+from lightning_gradwatch.records.events import Incident
+from lightning_gradwatch.records.history import History, find_run
+from lightning_gradwatch.records.options import Options
+from lightning_gradwatch.records.problems import Failures, HistoryError, warn
+from lightning_gradwatch.records.row import Position, Row
+from lightning_gradwatch.records.schema import FILE_NAME
+from lightning_gradwatch.records.store import Store
+
+FIGURE_INTERVAL_S = 600
+# After this many incidents, only the 16th, the 32nd and so on are warned about.
+_EVERY_WARNING_UNTIL = 10
+
+
+class Earlier(NamedTuple):
+    """The history that a run goes on from."""
+
+    file: Path
+    run: str
+    next_step: int
+
+
+class Recorder:
+    """Only rank zero writes, logs and warns. Every rank keeps the incidents and gets the summary.
+
+    Args:
+        results: Is kept up to date. Its folder is where the history goes; with none, nothing is written.
+        on_summary: Is given each summary.
+    """
+
+    def __init__(
+        self,
+        options: Options,
+        results: Results,
+        ranks: Ranks,
+        loggers: Sequence[Any],
+        earlier: Earlier | None = None,
+        on_summary: Callable[[dict[str, float]], None] = lambda summary: None,
+    ) -> None:
+        self._options, self._results, self._ranks, self._on_summary = options, results, ranks, on_summary
+        self._failures = Failures()
+        self._leads = ranks.rank == 0
+        self._loggers = Loggers(loggers if self._leads else [], options.log_stats, self._failures)
+        self._diagnoser = Diagnoser() if options.diagnose and self._leads else None
+        self._store: Store | None = None
+        self._undrawn_step: int | None = None
+        self._drawn_at = time.monotonic()
+        self._incident_count = 0
+        if self._leads and results.folder is not None:
+            self._open(Path(results.folder), earlier)
+        shared = ranks.share((results.folder, results.file, results.run, results.incidents))[0]
+        results.folder, results.file, results.run, results.incidents = shared
+
+    def tell(self, message: str) -> None:
+        if self._leads:
+            warn(message)
+
+    def on_incident(self, incident: Incident) -> None:
+        self._results.incidents.append(incident)
+        self._write(incident)
+        self._incident_count = count = self._incident_count + 1
+        if incident.action == "stopped" or (incident.action != "raised" and count <= _EVERY_WARNING_UNTIL):
+            self.tell(incident.message)
+        elif incident.action != "raised" and count.bit_count() == 1:
+            self.tell(f"{incident.message}\nThis is incident {count}. The next warning is at {2 * count}.")
+
+    def on_step(self, position: Position, summary: dict[str, float], row: Row | None) -> None:
+        self._on_summary(summary)
+        if not self._leads:
+            return
+        if row is not None:
+            self._write(row)
+            self._undrawn_step = row.step
+        with random_state_kept(self._ranks.device):  # a logger's client may draw from the global generators
+            epoch = {"epoch": position.epoch} if position.batch_idx >= 0 else {}
+            self._loggers.log_step(position.step, summary | epoch, row)
+            if time.monotonic() - self._drawn_at >= FIGURE_INTERVAL_S:
+                self._draw()
+        if row is not None and self._diagnoser is not None:
+            with self._failures.contained("diagnose the run"):
+                news = self._diagnoser.update(row)
+                self._results.findings[:] = self._diagnoser.findings
+                for finding in news:
+                    self.tell(finding.message)
+
+    def close(self) -> None:
+        store, self._store = self._store, None
+        if store is not None:
+            with self._failures.contained(WRITING):
+                store.close()
+        with random_state_kept(self._ranks.device):
+            self._draw()
+            self._loggers.flush()
+
+    def _open(self, folder: Path, earlier: Earlier | None) -> None:
+        source = earlier and self._locate(earlier, folder)
+        self._store = open_store(folder, source, earlier.next_step if earlier and source else 0, self._failures)
+        if self._store is None:
+            return
+        results, file = self._results, self._store.file
+        results.folder, results.file, results.run = str(file.parent), str(file), self._store.run
+        if source is not None:
+            with self._failures.contained("read the earlier history"):
+                history = History(file)
+                results.incidents = history.incidents
+                if self._diagnoser is not None:
+                    results.findings[:] = self._diagnoser.catch_up(history)
+
+    def _locate(self, earlier: Earlier, folder: Path) -> Path | None:
+        """Where the checkpoint says it is, or in this run's folder, in case the two were moved together."""
+        for file in (earlier.file, folder / FILE_NAME):
+            try:
+                return find_run(file, earlier.run)
+            except HistoryError:
+                continue
+        warn(f"The history of the resumed run cannot be read at {earlier.file}, so a new one starts at this step.")
+        return None
+
+    def _write(self, record: Row | Incident) -> None:
+        if self._store is not None:
+            with self._failures.contained(WRITING):
+                self._store.append(record)
+
+    def _draw(self) -> None:
+        step, self._undrawn_step, self._drawn_at = self._undrawn_step, None, time.monotonic()
+        if step is None or self._results.file is None or not (self._options.log_figures and self._loggers.take_images):
+            return
+        with self._failures.contained("draw the gradient flow"):
+            from lightning_gradwatch import plot
+
+            history = History(Path(self._results.file))
+            if stat := next((stat for stat in history.stats if stat.endswith("_l2")), None):
+                canvas: Any = plot.flow(history, stat).canvas
+                canvas.draw()
+                self._loggers.log_image(np.array(canvas.buffer_rgba())[:, :, :3].copy(), step)

@@ -1,0 +1,78 @@
+"""Runs a saved incident again."""
+
+import logging
+import os
+import warnings
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any
+
+import lightning.pytorch
+import pytorch_lightning
+from torch import nn
+
+from lightning_gradwatch.integrations import internals
+from lightning_gradwatch.integrations.trainer_host import TrainerHost
+from lightning_gradwatch.model.names import called_modules, device_of, require_module
+from lightning_gradwatch.model.snapshot import untouched
+from lightning_gradwatch.origin import repro
+from lightning_gradwatch.origin.replay import replay
+from lightning_gradwatch.records.events import Origin
+
+
+def reproduce(path: str | os.PathLike[str], module: nn.Module) -> Origin | None:
+    """Run the step that an incident saved, and find its origin again. Nothing in the folder can run code.
+
+    Args:
+        path: The incident's ``repro`` folder.
+        module: A LightningModule of the same class and shape, on the device to run on. It is left as it was.
+
+    Returns:
+        The origin, or ``None`` if the step does not fail, as after a fix.
+
+    Raises:
+        FileNotFoundError: If the folder is not a saved reproduction.
+        ValueError: If it is damaged or of a newer format, or the module does not fit the weights.
+    """
+    if path is None:
+        raise ValueError("`path` is None. The incident's message says why nothing was saved.")
+    folder = Path(path).expanduser()
+    setting = repro.read_setting(folder)
+    module = called_modules(require_module(module))[""][-1]
+    if not internals.is_a(module, "LightningModule"):
+        raise TypeError(f"`module` must be a LightningModule, but got a {type(module).__name__}.")
+    with untouched(module, device_of(module)), ExitStack() as undo:
+        trainer = _idle_trainer(module, setting)
+        moments = repro.load_into(folder, module, setting["weights"])
+        if not setting["weights"]:
+            trainer.precision_plugin.convert_module(module)
+        found = replay(module, moments, TrainerHost(trainer, undo).replaying)
+    return found[0].origin if found else None
+
+
+def _idle_trainer(module: Any, setting: dict[str, Any]) -> Any:
+    """A training step may ask its Trainer anything, so it gets a real one, which never fits."""
+    namespace: Any = pytorch_lightning if isinstance(module, pytorch_lightning.LightningModule) else lightning.pytorch
+    device = device_of(module)
+    precision: dict[str, Any] = {"precision": setting["precision"]}
+    if setting["precision"] == "16-mixed":  # on the CPU, that name alone would be turned into bfloat16
+        precision = {"plugins": [namespace.plugins.MixedPrecision("16-mixed", device.type)]}
+    with warnings.catch_warnings(), ExitStack() as undo:
+        warnings.simplefilter("ignore")
+        undo.callback(logging.disable, logging.root.manager.disable)
+        logging.disable(logging.INFO)  # its greeting
+        trainer = namespace.Trainer(
+            accelerator=device.type,
+            devices=[device.index] if device.type == "cuda" else 1,
+            logger=namespace.loggers.logger.DummyLogger(),
+            accumulate_grad_batches=setting["accumulate_grad_batches"],
+            enable_checkpointing=False,
+            enable_progress_bar=False,
+            **precision,
+        )
+    trainer.strategy.connect(module)
+    module.trainer = trainer
+    internals.set_progress(trainer, setting["global_step"], setting["epoch"])
+    if not module.automatic_optimization:
+        trainer.strategy.setup_optimizers(trainer)
+    return trainer

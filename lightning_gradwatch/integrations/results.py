@@ -1,0 +1,82 @@
+"""What a run leaves for the user, and how that gets from a spawned process back to its parent."""
+
+import json
+import os
+import tempfile
+import uuid
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any
+
+from lightning_gradwatch.records.events import Finding, Incident, incident_from_json, incident_to_json
+from lightning_gradwatch.records.history import History
+
+
+@dataclass
+class Results:
+    """Plain values only, so that whatever holds it can be pickled and dumped."""
+
+    folder: str | None = None
+    file: str | None = None
+    run: str | None = None
+    incidents: list[Incident] = field(default_factory=list)
+    findings: list[Finding] = field(default_factory=list)
+
+
+class HasResults:
+    """The attributes that ``GradWatch`` and ``watch_loop`` share."""
+
+    _results: Results
+
+    @property
+    def history(self) -> History:
+        """Every statistic of every measured step. It is empty before training, and after ``fast_dev_run``."""
+        results = self._latest()
+        return History(None if results.file is None else Path(results.file), results.run)
+
+    @property
+    def incidents(self) -> list[Incident]:
+        """The non-finite steps and spikes so far."""
+        return self._latest().incidents
+
+    @property
+    def findings(self) -> list[Finding]:
+        """What the diagnosis has found so far."""
+        return self._latest().findings
+
+    @property
+    def dirpath(self) -> Path | None:
+        """The folder of the history and the saved incidents, once training has begun."""
+        folder = self._latest().folder
+        return None if folder is None else Path(folder)
+
+    def _latest(self) -> Results:
+        return self._results
+
+
+@dataclass
+class Mailbox:
+    """``ddp_spawn`` hands no callback state back to the parent, and nothing at all after an error. So a file does."""
+
+    name: str = field(default_factory=lambda: uuid.uuid4().hex)
+    owner: int = field(default_factory=os.getpid)
+
+    def post(self, results: Results, state: dict[str, Any]) -> None:
+        if os.getpid() != self.owner:
+            letter = asdict(results) | {"incidents": [incident_to_json(i) for i in results.incidents], "state": state}
+            self._file.touch(0o600)
+            self._file.write_text(json.dumps(letter))
+
+    def collect(self) -> tuple[Results, dict[str, Any]] | None:
+        if os.getpid() != self.owner or not self._file.exists():
+            return None
+        letter = json.loads(self._file.read_text())
+        self._file.unlink()
+        state = letter.pop("state")
+        letter["incidents"] = [incident_from_json(incident) for incident in letter["incidents"]]
+        letter["findings"] = [Finding(**found | {"layers": tuple(found["layers"])}) for found in letter["findings"]]
+        return Results(**letter), state
+
+    @property
+    def _file(self) -> Path:
+        return Path(tempfile.gettempdir(), f"gradwatch-{self.name}.json")

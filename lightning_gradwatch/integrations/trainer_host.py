@@ -1,0 +1,146 @@
+"""A Lightning Trainer, as the core sees it."""
+
+import inspect
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from lightning.pytorch.loggers.logger import DummyLogger
+from torch import Tensor
+
+from lightning_gradwatch.integrations import internals
+from lightning_gradwatch.integrations.gate import active_scaler, scale_of
+from lightning_gradwatch.model.host import Rerun
+from lightning_gradwatch.model.layout import Layout, is_sharded, layout_of
+from lightning_gradwatch.model.patching import replaced, silenced
+from lightning_gradwatch.model.ranks import Ranks
+from lightning_gradwatch.records.row import Position
+from lightning_gradwatch.records.wording import listing
+
+SHARDED = "the model is sharded, and its step cannot be replayed without collectives on every rank"
+
+
+class TrainerHost:
+    """Args:
+    trainer: A Trainer of either namespace, with its model set up.
+    undo: Takes what must be put back when the fit ends.
+    """
+
+    sees_batches = True
+
+    def __init__(self, trainer: Any, undo: ExitStack) -> None:
+        self.trainer, self._undo = trainer, undo
+        self.module = trainer.lightning_module
+        self.batch_idx = 0
+        device = trainer.strategy.root_device
+        ranks = Ranks(device)
+        if trainer.world_size > 1 and dist.is_initialized():
+            ranks = Ranks.of_process_group(device, internals.tensor_parallel_size(trainer.strategy))
+        self.layout: Layout = layout_of(self.module, ranks)
+        # Under manual optimization some people bring a scaler of their own.
+        own = (value for value in vars(self.module).values() if isinstance(value, torch.amp.GradScaler))
+        self.scaler = active_scaler(getattr(trainer.precision_plugin, "scaler", None) or next(own, None))
+        self.gets_batch = "dataloader_iter" not in inspect.signature(self.module.training_step).parameters
+        self.cannot_replay: str | None = None
+        if not self.gets_batch:
+            self.cannot_replay = "a training_step that takes `dataloader_iter` has no batch that could be replayed"
+        elif is_sharded(self.module):
+            self.cannot_replay = SHARDED
+
+    def limits(self) -> Iterator[str]:
+        """What cannot work in this run, to be said at its start."""
+        if self.trainer.world_size > self.layout.ranks.size:
+            yield (
+                f"{type(self.trainer.strategy).__name__} does not use torch.distributed, so each process is measured "
+                "and guarded on its own, and a step that only one of them drops makes the replicas differ."
+            )
+        if any("_flat_param" in name for name, _ in self.module.named_parameters()):
+            yield (
+                "With use_orig_params=False, FSDP shows only flat parameters, so gradients and weights are measured "
+                "for each FSDP unit and not for each layer."
+            )
+
+    def position(self) -> Position:
+        return Position(internals.logging_step(self.trainer), self.trainer.current_epoch, self.batch_idx)
+
+    def optimizers(self) -> Sequence[Any]:
+        return list(self.trainer.optimizers)
+
+    def loss_scale(self) -> Tensor | None:
+        return scale_of(self.scaler, self.layout.ranks.device)
+
+    def gradients_are_ready(self) -> bool:
+        """Whether ``on_before_optimizer_step`` is firing for a real step."""
+        return True
+
+    def step_is_over(self) -> bool:
+        return not internals.is_accumulating(self.trainer)
+
+    def after_refusal(self) -> None:
+        """Tidy up after an optimizer step that was left out."""
+
+    def stop(self) -> None:
+        loop = self.trainer.fit_loop
+        self.trainer.should_stop = True
+        # Either minimum would override it.
+        self._undo.enter_context(replaced(loop, "min_epochs", 0))
+        self._undo.enter_context(replaced(loop.epoch_loop, "min_steps", None))
+
+    def setting(self) -> dict[str, Any]:
+        trainer = self.trainer
+        return {
+            "precision": str(trainer.precision),
+            "global_step": trainer.global_step,
+            "epoch": trainer.current_epoch,
+            "accumulate_grad_batches": trainer.accumulate_grad_batches,
+        }
+
+    def remarks(self) -> list[str]:
+        spoiled = [name for name, value in internals.logged_values(self.trainer) if not value.isfinite().all()]
+        if not spoiled:
+            return []
+        keys = {name + suffix for name in spoiled for suffix in ("", "_step", "_epoch")}
+        watchers = [(callback, getattr(callback, "monitor", None)) for callback in self.trainer.callbacks]
+        watchers += [(config.scheduler, config.monitor) for config in self.trainer.lr_scheduler_configs]
+        return [
+            f"Logging is not undone: {listing(spoiled)} took a non-finite value, and so will its epoch mean.",
+            *(
+                f"{type(who).__name__} monitors {key!r}."
+                for who, key in watchers
+                if isinstance(key, str) and key in keys
+            ),
+        ]
+
+    @contextmanager
+    def replaying(self) -> Iterator[Rerun]:
+        trainer = self.trainer
+        with ExitStack() as undo:
+            for owner, name in ((self.module, "log"), (self.module, "log_dict"), (trainer, "save_checkpoint")):
+                undo.enter_context(silenced(owner, name))
+            undo.callback(setattr, trainer, "loggers", trainer.loggers)
+            trainer.loggers = [DummyLogger() for _ in trainer.loggers]
+            for optimizer in (*internals.optimizer_wrappers(trainer), *trainer.optimizers):
+                undo.enter_context(replaced(optimizer, "step", lambda closure=None, **_: closure and closure()))
+            for config in trainer.lr_scheduler_configs:
+                undo.enter_context(silenced(config.scheduler, "step"))
+            if self.scaler is not None:  # it then passes everything through, and keeps its state
+                for name, passing in (("scale", lambda loss: loss), ("step", lambda optimizer, **_: optimizer.step())):
+                    undo.enter_context(replaced(self.scaler, name, passing))
+                for name in ("unscale_", "update"):
+                    undo.enter_context(silenced(self.scaler, name))
+            yield self._rerun
+
+    def _rerun(self, arguments: tuple[Any, ...], backward: Callable[..., None]) -> None:
+        def manual_backward(loss: Tensor, _optimizer: Any, *args: Any, **kwargs: Any) -> None:
+            backward(loss, *args, **kwargs)
+
+        with (
+            replaced(self.trainer.strategy, "backward", manual_backward),
+            self.trainer.precision_plugin.train_step_context(),
+        ):
+            output = self.module.training_step(*arguments)
+        loss = output.get("loss") if isinstance(output, Mapping) else output
+        if self.module.automatic_optimization and loss is not None:
+            backward(loss / self.trainer.accumulate_grad_batches)
