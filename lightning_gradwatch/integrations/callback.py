@@ -110,8 +110,7 @@ class GradWatch(HasResults, internals.BothCallbacks):
     @override
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
         state = self._state if self._goes_on(trainer) else {}
-        reports = trainer.is_global_zero
-        self._fit = Fit(trainer, self, self._options, self._results, state, lambda final: self._end(final, reports))
+        self._fit = Fit(trainer, self, self._options, self._results, state, self._post, self._end)
         self._fit.start()
 
     @override
@@ -162,10 +161,12 @@ class GradWatch(HasResults, internals.BothCallbacks):
         given = given_folder(self._options.dirpath, trainer.loggers)
         return given or (self.dirpath if is_second_fit else None) or new_version(trainer.default_root_dir)
 
-    def _end(self, state: dict[str, Any], reports: bool) -> None:
-        self._fit, self._state = None, state
-        if reports:
-            self._mailbox.post(self._results, state)
+    def _post(self) -> None:
+        if self._mailbox.is_away:
+            self._mailbox.post(self._results, self.state_dict())
+
+    def _end(self) -> None:
+        self._state, self._fit = self.state_dict(), None
 
     @override
     def _latest(self) -> Results:

@@ -35,7 +35,8 @@ class Fit:
 
     Args:
         state: What an earlier fit or a checkpoint left, if this one goes on from there.
-        on_end: Is called with the final state, when the fit is over in any way.
+        on_news: Is called whenever the results have changed.
+        on_end: Is called when the fit is over, in any way.
     """
 
     def __init__(
@@ -45,9 +46,11 @@ class Fit:
         options: Options,
         results: Results,
         state: dict[str, Any],
-        on_end: Callable[[dict[str, Any]], None],
+        on_news: Callable[[], None],
+        on_end: Callable[[], None],
     ) -> None:
-        self._trainer, self._module, self._results, self._on_end = trainer, trainer.lightning_module, results, on_end
+        self._trainer, self._module, self._results = trainer, trainer.lightning_module, results
+        self._on_news, self._failures = on_news, Failures()
         self._undo, self._batch_undo = ExitStack(), ExitStack()
         host_class = DeepSpeedHost if internals.is_a(trainer.strategy, "DeepSpeedStrategy") else TrainerHost
         self._host = host_class(trainer, self._undo)
@@ -61,7 +64,6 @@ class Fit:
         folder = None if results.folder is None else Path(results.folder)
         self._watcher = Watcher(self._host, options, every, self._policy, self._recorder, folder)
         self._gate = Gate(self._admit, self._after_step)
-        self._failures = Failures()
         self._unused: list[str] = []
         later = trainer.callbacks[trainer.callbacks.index(callback) + 1 :] if callback in trainer.callbacks else []
         self._may_alter_gradients = (
@@ -71,8 +73,10 @@ class Fit:
         )
         self._undo.enter_context(wrapped(trainer, "save_checkpoint", self._save_checkpoint))
         self._undo.enter_context(wrapped(trainer.strategy, "on_exception", self._name_unused_parameters))
+        self._undo.callback(on_end)
 
     def start(self) -> None:
+        self._announce()
         for notice in (*self._host.limits(), *self._watcher.start()):
             self._recorder.tell(notice)
 
@@ -120,6 +124,7 @@ class Fit:
         self._watcher.abandon()
         self._watcher.check_state()
         self._recorder.close()
+        self._announce()
 
     def interrupt(self) -> None:
         """The loggers are finalized next. Checkpoints may still be written, so those stay watched until teardown."""
@@ -130,8 +135,6 @@ class Fit:
     def _teardown(self, teardown: Callable[[], None]) -> None:
         self._batch_undo.close()
         self._undo.close()
-        if hasattr(self, "_watcher"):
-            self._on_end(self.state())
         teardown()
 
     def _gate_optimizers(self, hook: Callable[..., None], *args: Any) -> None:
@@ -176,6 +179,12 @@ class Fit:
     def _publish(self, summary: dict[str, float]) -> None:
         values = {key: torch.tensor(value, dtype=torch.float64) for key, value in summary.items()}
         self._trainer.callback_metrics.update(values)
+        self._announce()
+
+    def _announce(self) -> None:
+        if self._trainer.is_global_zero:
+            with self._failures.contained("pass the results to the parent process"):
+                self._on_news()
 
     def _save_checkpoint(self, save: Callable[..., None], *args: Any, **kwargs: Any) -> None:
         """``on_save_checkpoint`` would miss the checkpoints that hold only weights."""

@@ -56,19 +56,26 @@ class HasResults:
 
 @dataclass
 class Mailbox:
-    """``ddp_spawn`` hands no callback state back to the parent, and nothing at all after an error. So a file does."""
+    """``ddp_spawn`` hands no callback state back to the parent, so a file does.
+
+    A spawned process that fails runs no hook on its way out, which is why the file is kept up to date as it goes.
+    """
 
     name: str = field(default_factory=lambda: uuid.uuid4().hex)
     owner: int = field(default_factory=os.getpid)
 
+    @property
+    def is_away(self) -> bool:
+        return os.getpid() != self.owner
+
     def post(self, results: Results, state: dict[str, Any]) -> None:
-        if os.getpid() != self.owner:
-            letter = asdict(results) | {"incidents": [incident_to_json(i) for i in results.incidents], "state": state}
-            self._file.touch(0o600)
-            self._file.write_text(json.dumps(letter))
+        letter = asdict(results) | {"incidents": [incident_to_json(i) for i in results.incidents], "state": state}
+        with tempfile.NamedTemporaryFile("w", delete=False) as draft:
+            json.dump(letter, draft)
+        os.replace(draft.name, self._file)
 
     def collect(self) -> tuple[Results, dict[str, Any]] | None:
-        if os.getpid() != self.owner or not self._file.exists():
+        if self.is_away or not self._file.exists():
             return None
         letter = json.loads(self._file.read_text())
         self._file.unlink()

@@ -7,14 +7,13 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils.hooks import RemovableHandle
 
 from lightning_gradwatch.measure.nonlinearities import RECTIFIERS, Nonlinearities
 from lightning_gradwatch.measure.outputs import as_view, floating_outputs, gradient_carrier, view_geometry
 from lightning_gradwatch.measure.pool import Pool
 from lightning_gradwatch.measure.units import Activity, UnitKey, makes_maps, note_activity
 from lightning_gradwatch.model import private
-from lightning_gradwatch.model.hooks import Hook, keep_fast_paths, takes_hooks
+from lightning_gradwatch.model.hooks import Hooks, takes_hooks
 from lightning_gradwatch.model.host import Host
 from lightning_gradwatch.model.layers import Layers
 from lightning_gradwatch.model.layout import is_partial_sum, local_part
@@ -49,34 +48,38 @@ class Activations:
         self._layers, self._nonlinearities, self._failures = layers, nonlinearities, failures
         self._outputs, self._gradients = outputs, gradients
         self._is_map: bool | None = None
+        self._hooks = Hooks()
         self._undo: ExitStack | None = None
 
     @contextmanager
     def attached(self) -> Iterator[None]:
-        handles: dict[int, list[RemovableHandle]] = {}
         with ExitStack() as self._undo:
-            try:
-                with self._failures.contained("watch the activations"):
-                    self._attach(handles, self._undo)
-                yield
-            finally:
-                self._undo = None
-                for module_handles in handles.values():
-                    for handle in module_handles:
-                        handle.remove()
+            self._undo.callback(setattr, self, "_undo", None)
+            self._undo.callback(self._hooks.close)
+            with self._failures.contained("watch the activations"):
+                self._attach()
+            yield
 
-    def _attach(self, handles: dict[int, list[RemovableHandle]], undo: ExitStack) -> None:
+    def unseen(self) -> list[str]:
+        """The layers with parameters that a compiled function may have hidden from the hooks in this step."""
+        if not self._hooks.saw_compile or (self._outputs is None and self._gradients is None):
+            return []
+        entries = self._layers.entries
+        seen = {entries[index].name for index in self.calls}
+        hooked = (
+            entry.name for entry in entries if entry.hook_target is not None and entry.selected and entry.parameters
+        )
+        return [name for name in hooked if name and name not in seen and name.rpartition(".")[0] not in seen - {""}]
+
+    def _attach(self) -> None:
         for index, entry in enumerate(self._layers.entries):
-            target = entry.hook_target
-            if target is not None and entry.selected:
-                handle = target.register_forward_hook(Hook(self._on_output, index), with_kwargs=True)
-                handles[id(target)] = [handle]
-                if private.own_children(target):  # it is called before the layers inside it, and returns after them
-                    handles[id(target)].append(target.register_forward_pre_hook(Hook(self._on_call, index)))
-        root = self._layers.root
-        if not self._sees_batches and takes_hooks(root):  # a loop has no loss from which to walk the graph
-            handles.setdefault(id(root), []).append(root.register_forward_hook(Hook(self._on_result)))
-        keep_fast_paths(self._layers.modules, handles, undo)
+            if entry.hook_target is not None and entry.selected:
+                self._hooks.after(entry.hook_target, self._on_output, index)
+                if private.own_children(entry.hook_target):  # it is called before its children, and returns after them
+                    self._hooks.before(entry.hook_target, self._on_call, index)
+        if not self._sees_batches and takes_hooks(self._layers.root):  # a loop has no loss from which to walk the graph
+            self._hooks.after(self._layers.root, self._on_result)
+        self._hooks.keep_fast_paths(self._layers.modules)
 
     def _counts(self) -> bool:
         return (self._sees_batches or private.gradients_wanted()) and not private.in_function_transform()
@@ -85,7 +88,7 @@ class Activations:
         if self._counts():
             self.calls.append(index)
 
-    def _on_result(self, _: nn.Module, args: Any, output: Any) -> None:
+    def _on_result(self, _: nn.Module, args: Any, kwargs: Any, output: Any) -> None:
         with self._failures.contained("measure an activation"):
             self._nonlinearities.learn(floating_outputs(output))
 

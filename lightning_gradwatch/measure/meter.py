@@ -26,6 +26,7 @@ from lightning_gradwatch.records import stats
 from lightning_gradwatch.records.options import Options
 from lightning_gradwatch.records.problems import Failures
 from lightning_gradwatch.records.row import Column, Flag
+from lightning_gradwatch.records.wording import listing
 
 _TASK = "measure a step"
 
@@ -188,6 +189,8 @@ class Measurement:
 
     def _local_sums(self, overflowed: bool) -> dict[str, Tensor]:
         self._meter.nonlinearities.learn()
+        if not self._meter.knows_order and self._activations and (unseen := self._activations.unseen()):
+            self._meter.failures.report("see the activations inside a compiled function", listing(unseen))
         if self._whole and "weight" in self._sources:
             self._weigh(self._all_parameters())
         if overflowed:

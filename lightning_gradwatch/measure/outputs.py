@@ -25,7 +25,10 @@ def gradient_carrier(tensor: Tensor, outputs: Sequence[Tensor], inputs: Any) -> 
     base = view_base(tensor)
     if base is None or base.is_leaf or base.numel() != tensor.numel() or base.dtype != tensor.dtype:
         return tensor
-    others = (*tensors_in(inputs), *(other for other in outputs if other is not tensor))
+    others = [other for other in outputs if other is not tensor]
+    # An input that was itself changed in place has no other use left: all its aliases now hold this output.
+    was_overwritten = base.grad_fn is not None and base.grad_fn.name().endswith("CopySlices")
+    others += [other for other in tensors_in(inputs) if not (was_overwritten and other is tensor)]
     shared = any(other is base or view_base(other) is base for other in others)
     return tensor if shared or not base.is_contiguous() or 0 in tensor.stride() else base
 

@@ -13,7 +13,7 @@ from torch.utils.hooks import RemovableHandle
 
 from lightning_gradwatch.measure.outputs import as_view, gradient_carrier, view_geometry
 from lightning_gradwatch.model import private
-from lightning_gradwatch.model.hooks import Hook, keep_fast_paths, opaque_kind, takes_hooks
+from lightning_gradwatch.model.hooks import Hooks, opaque_kind, takes_hooks
 from lightning_gradwatch.model.names import ancestors, called_modules, require_module
 from lightning_gradwatch.model.nested import map_tensors, tensors_in
 from lightning_gradwatch.records.options import check_flag
@@ -78,20 +78,18 @@ class Tracker(Sequence[Stash]):
     def __init__(self, module: nn.Module | None, options: TrackOptions) -> None:
         self.stashes: list[Stash] = []
         self._module, self._options = module, options
-        self._handles: dict[int, list[RemovableHandle]] = {}
+        self._hooks = Hooks()
         self._undo = ExitStack()
 
     def __enter__(self) -> "Tracker":
-        if self._module is None or self._handles:
+        if self._module is None:
             raise RuntimeError("A Tracker is entered once. Call `track` again for another.")
         root, self._module = self._module, None  # the stashes must not keep the model alive
         with ExitStack() as undo:
-            undo.callback(self._handles.clear)
+            undo.callback(self._hooks.close)
             for name, chain in _trackable(root, self._options).items():
-                hook = Hook(self._on_output, name, type(chain[-1]))
-                handle = undo.enter_context(chain[0].register_forward_hook(hook, with_kwargs=True))
-                self._handles[id(chain[0])] = [handle]
-            keep_fast_paths(list(root.modules()), self._handles, undo)
+                self._hooks.after(chain[0], self._on_output, name, type(chain[-1]))
+            self._hooks.keep_fast_paths(list(root.modules()))
             self._undo = undo.pop_all()
         return self
 
@@ -119,7 +117,7 @@ class Tracker(Sequence[Stash]):
         return iter(self.stashes)
 
     def __repr__(self) -> str:
-        return f"Tracker(stashes={len(self)}, tracking={sum(map(len, self._handles.values()))})"
+        return f"Tracker(stashes={len(self)}, tracking={len(self._hooks)})"
 
     def clear(self) -> None:
         self.stashes.clear()

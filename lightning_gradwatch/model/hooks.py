@@ -13,31 +13,106 @@ from lightning_gradwatch.model import private
 from lightning_gradwatch.model.nested import tensors_in
 
 
-class Hook:
-    """A hook that stays behind when its module is copied or saved, and that ``torch.compile`` traces as nothing."""
+class _Hook:
+    """A hook that stays behind when its module is copied or saved."""
 
     muted = False
-    """Set during a replay, which must not be measured."""
 
     def __init__(self, function: Callable[..., None] | None = None, *bound: object) -> None:
         self._function = function
         self._bound = bound
 
     def __call__(self, *args: Any) -> None:
-        if not torch.compiler.is_compiling() and self._function is not None and not Hook.muted:
+        if not torch.compiler.is_compiling() and self._function is not None and not _Hook.muted:
             self._function(*self._bound, *args)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Hook, ()
+        return _Hook, ()
+
+
+class Hooks:
+    """Forward hooks that leave a run's results and its compiled graphs as they are. ``close`` takes them off.
+
+    Attributes:
+        saw_compile: Whether ``torch.compile`` traced something while they were attached.
+    """
+
+    def __init__(self) -> None:
+        self.saw_compile = False
+        self._handles: dict[int, list[RemovableHandle]] = {}
+        self._uncompiled: dict[Callable[..., None], Callable[..., None]] = {}
+        self._hidden: list[tuple[dict[int, Any], int, Any]] = []
+        self._undo = ExitStack()
+
+    def __len__(self) -> int:
+        return sum(map(len, self._handles.values()))
+
+    def after(self, module: nn.Module, function: Callable[..., None], *bound: object) -> None:
+        """Calls ``function(*bound, module, args, kwargs, output)``."""
+        self._keep(module, module.register_forward_hook(self._hook(function, bound), with_kwargs=True))
+
+    def before(self, module: nn.Module, function: Callable[..., None], *bound: object) -> None:
+        """Calls ``function(*bound, module, args, kwargs)``."""
+        self._keep(module, module.register_forward_pre_hook(self._hook(function, bound), with_kwargs=True))
+
+    def keep_fast_paths(self, modules: Sequence[nn.Module]) -> None:
+        """Step aside when an encoder layer is about to run in eval mode without gradients.
+
+        There torch uses a fused kernel, but only if the layer has no hooks, and that kernel rounds differently.
+        """
+        for layer in modules:
+            if isinstance(layer, nn.TransformerEncoderLayer) and any(id(m) in self._handles for m in layer.modules()):
+                self.before(layer, self._step_aside)
+
+    def close(self) -> None:
+        self._undo.close()
+        self._remove(list(self._handles))
+        self._uncompiled.clear()
+
+    def _hook(self, function: Callable[..., None], bound: tuple[object, ...]) -> _Hook:
+        if not self._uncompiled:
+            self._undo.enter_context(private.around_compiles(self._hide, self._show))
+        if function not in self._uncompiled:  # between two graphs a hook does run, and must not become a third
+            self._uncompiled[function] = torch.compiler.disable(function)
+        return _Hook(self._uncompiled[function], *bound)
+
+    def _keep(self, module: nn.Module, handle: RemovableHandle) -> None:
+        self._handles.setdefault(id(module), []).append(handle)
+
+    def _remove(self, module_ids: list[int]) -> None:
+        for module_id in module_ids:
+            for handle in self._handles.pop(module_id, ()):
+                handle.remove()
+
+    def _step_aside(self, layer: Any, args: Any, kwargs: Any) -> None:
+        if not layer.training and layer.self_attn.batch_first:
+            inputs = (*tensors_in((args, kwargs)), *layer.parameters())
+            if not (torch.is_grad_enabled() and any(tensor.requires_grad for tensor in inputs)):
+                self._remove([id(module) for module in layer.modules()])
+
+    def _hide(self, *_: object) -> None:
+        """Nothing on a module shows that a compiled function calls it. A graph traced with our hooks would be guarded
+        on them, and compiled again when they are gone."""
+        self.saw_compile = True
+        for handle in (handle for handles in self._handles.values() for handle in handles):
+            for reference in (handle.hooks_dict_ref, *handle.extra_dict_ref):
+                if (table := reference()) is not None and handle.id in table:
+                    self._hidden.append((table, handle.id, table.pop(handle.id)))
+
+    def _show(self, *_: object) -> None:
+        for table, key, hook in self._hidden:
+            table[key] = hook
+        self._hidden.clear()
 
 
 @contextmanager
 def hooks_muted() -> Iterator[None]:
-    before, Hook.muted = Hook.muted, True
+    """For a replay, which must not be measured."""
+    before, _Hook.muted = _Hook.muted, True
     try:
         yield
     finally:
-        Hook.muted = before
+        _Hook.muted = before
 
 
 def opaque_kind(chain: Sequence[nn.Module]) -> str | None:
@@ -59,38 +134,12 @@ def takes_hooks(module: nn.Module) -> bool:
     return not (compiled_in_place or isinstance(module, torch.jit.ScriptModule))
 
 
-def keep_fast_paths(modules: Sequence[nn.Module], handles: dict[int, list[RemovableHandle]], undo: ExitStack) -> None:
-    """Take our hooks off an encoder layer that is about to run without gradients in eval mode.
-
-    There torch uses a fused kernel, but only if the layer has no hooks, and that kernel rounds differently.
-
-    Args:
-        modules: All modules of the model.
-        handles: Our hooks, by the ``id`` of their module.
-        undo: Takes the hooks that this adds.
-    """
-
-    def step_aside(layer: nn.Module, args: Any, kwargs: Any) -> None:
-        inputs = (*tensors_in((args, kwargs)), *layer.parameters())
-        if not layer.training and not (torch.is_grad_enabled() and any(tensor.requires_grad for tensor in inputs)):
-            for module in layer.modules():
-                for handle in handles.get(id(module), ()):
-                    handle.remove()
-
-    for layer in modules:
-        if isinstance(layer, nn.TransformerEncoderLayer) and any(id(module) in handles for module in layer.modules()):
-            handle = undo.enter_context(layer.register_forward_pre_hook(Hook(step_aside), with_kwargs=True))
-            handles.setdefault(id(layer), []).append(handle)
-
-
 def _has_compiled_method(module: nn.Module) -> bool:
-    originals = (private.compiled_original(value) for value in vars(module).values() if callable(value))
-    return _class_has_compiled_method(type(module)) or any(  # type: ignore[arg-type]
-        getattr(original, "__self__", None) is module for original in originals
-    )
+    cls: Any = type(module)
+    overriding = (value for name, value in vars(module).items() if callable(value) and hasattr(cls, name))
+    return _class_has_compiled_method(cls) or any(map(private.is_compiled_function, overriding))
 
 
 @cache
 def _class_has_compiled_method(cls: type) -> bool:
-    functions = (value for base in cls.__mro__ for value in vars(base).values() if callable(value))
-    return any(private.compiled_original(function) is not None for function in functions)
+    return any(private.is_compiled_function(v) for base in cls.__mro__ for v in vars(base).values() if callable(v))

@@ -86,11 +86,25 @@ class FlatShardLayout(Layout):
 
 
 def layout_of(module: nn.Module, ranks: Ranks) -> Layout:
-    return FlatShardLayout(ranks, module) if any(map(is_flat_sharded, module.modules())) else Layout(ranks)
+    return FlatShardLayout(ranks, _outermost(module)) if _is_flat_sharded(module) else Layout(ranks)
 
 
-def is_flat_sharded(module: nn.Module) -> bool:
-    return any(cls.__name__ == "FullyShardedDataParallel" for cls in type(module).__mro__)
+def is_sharded(module: nn.Module) -> bool:
+    return _is_flat_sharded(module) or _has_part(module, "FSDPModule") or any(map(is_distributed, module.parameters()))
+
+
+def _is_flat_sharded(module: nn.Module) -> bool:
+    return _has_part(_outermost(module), "FullyShardedDataParallel")
+
+
+def _outermost(module: nn.Module) -> nn.Module:
+    """FSDP's root unit is around a LightningModule, and only its Trainer leads there."""
+    model = getattr(vars(module).get("_trainer"), "model", None)
+    return module if model is None else model
+
+
+def _has_part(module: nn.Module, class_name: str) -> bool:
+    return any(cls.__name__ == class_name for kind in set(map(type, module.modules())) for cls in kind.__mro__)
 
 
 def learning_rate(group: dict[str, Any], key: str = "lr") -> float:
@@ -131,8 +145,3 @@ def _finish_partial_sums(tensors: Sequence[Any], shards: list[Shard | None]) -> 
         parts = total.split([term.numel() for term, _ in terms])
         for index, part, (_, weight) in zip(indices, parts, terms, strict=True):
             shards[index] = part, weight
-
-
-def is_sharded(module: nn.Module) -> bool:
-    classes = {cls.__name__ for kind in {type(part) for part in module.modules()} for cls in kind.__mro__}
-    return bool(classes & {"FullyShardedDataParallel", "FSDPModule"}) or any(map(is_distributed, module.parameters()))

@@ -1,7 +1,7 @@
 """Every private name of torch that we rely on. Each has no public equivalent, and a test that fails when it moves."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from typing import Any
 
 import torch
@@ -100,10 +100,24 @@ def is_compiled_module(module: nn.Module) -> bool:
     return "_orig_mod" in module._modules or getattr(module, "_compiled_call_impl", None) is not None
 
 
-def compiled_original(value: object) -> Any:
-    """The function that ``torch.compile`` wrapped to make ``value``, or ``None``."""
+def is_compiled_function(value: object) -> bool:
     marks = getattr(value, "__dict__", {})
-    return None if marks.get("_torchdynamo_disable") else marks.get("_torchdynamo_orig_callable")
+    return "_torchdynamo_orig_callable" in marks and not marks.get("_torchdynamo_disable")
+
+
+@contextmanager
+def around_compiles(before: Callable[..., None], after: Callable[..., None]) -> Iterator[None]:
+    """Call these whenever ``torch.compile`` traces a frame."""
+    from torch._dynamo.callback import callback_handler
+
+    callback_handler.register_start_callback(before)
+    callback_handler.register_end_callback(after)
+    try:
+        yield
+    finally:
+        with suppress(ValueError):  # `torch.compiler.reset()` has removed them
+            callback_handler.remove_start_callback(before)
+            callback_handler.remove_end_callback(after)
 
 
 def operator_arguments(operator: Any) -> list[Any]:

@@ -126,8 +126,8 @@ def _origin(evidence: Evidence, account: Account) -> Iterator[str]:
     elif origin.phase == "input":
         yield f"Origin: the input: {origin.reason}."
     else:
-        derivative = origin.phase == "backward" and not trace.only_in_gradient
-        yield f"Origin: {'the backward of ' if derivative else ''}{origin.op} gave {trace.gave}, because {origin.reason}."
+        derivative = "the backward of " if origin.phase == "backward" and not trace.only_in_gradient else ""
+        yield f"Origin: {derivative}{origin.op} gave {trace.gave}, because {origin.reason}."
         layer = f"in layer {origin.layer!r} ({trace.layer_type})" if origin.layer else f"in {trace.layer_type}"
         yield f"  {_short_path(origin.file)}:{origin.line}, {layer}" if origin.file else f"  {layer}"
         if trace.source:

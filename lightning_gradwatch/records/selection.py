@@ -24,7 +24,7 @@ def clean_patterns(name: str, value: object, classes: bool = False) -> tuple[Any
     valid += " or a list of them"
     items = as_tuple(value)
     for item in items:
-        if classes and isinstance(item, type):
+        if classes and isinstance(item, type) and hasattr(item, "named_modules"):
             continue
         if not isinstance(item, str | re.Pattern):
             raise wrong(name, value, valid)

@@ -1,0 +1,224 @@
+"""Watching changes nothing."""
+
+import copy
+import io
+import math
+from functools import partial
+
+import lightning as L
+import pytest
+import torch
+from lightning.pytorch import callbacks
+from torch import nn
+from torch.ao import quantization
+
+from lightning_gradwatch import GradWatch, GradWatchWarning
+from tests.support.runs import (
+    Manual,
+    Memory,
+    Regressor,
+    TwoOptimizers,
+    assert_identical,
+    assert_no_hooks,
+    data,
+    fit,
+    random_state,
+    scaler,
+    small_net,
+    state_of,
+    watched,
+)
+
+
+class RestlessBuffers(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.norm, self.linear = nn.LazyBatchNorm1d(), nn.Linear(6, 3)
+        self.quantize = quantization.FakeQuantize(
+            quantization.MovingAveragePerChannelMinMaxObserver, 0, 255, ch_axis=1, dtype=torch.quint8
+        )
+        self.register_buffer("codebook", torch.zeros(6))
+        self.register_buffer("queue", torch.zeros(0, 6))
+        self.register_buffer("later", None)
+        self.register_buffer("expanded", torch.ones(1).expand(6))
+        self.register_buffer("mask", torch.full((2,), -math.inf))
+
+    def forward(self, x):
+        self.codebook = 0.9 * self.codebook + x.mean(0)
+        self.queue = torch.cat([self.queue, x[:3]])
+        self.later = x.sum()
+        return self.linear(self.norm(x + self.codebook) * self.expanded) + self.quantize(x.nan_to_num()).mean()
+
+
+class Distilled(Regressor):
+    """Its teacher runs on torch's fused path, which any hook would switch off."""
+
+    def __init__(self):
+        super().__init__(nn.Linear(16, 16))
+        self.teacher = nn.TransformerEncoderLayer(16, 2, 32, batch_first=True).eval()
+
+    def training_step(self, batch, batch_idx):
+        x = torch.randn(4, 9, 16)
+        with torch.no_grad():
+            target = self.teacher(x)
+        return self.loss(self(x), target)
+
+
+class OwnScaler(Manual):
+    def __init__(self):
+        super().__init__()
+        self.scaler = torch.amp.GradScaler("cpu", init_scale=2.0**20)
+
+    def training_step(self, batch, batch_idx):
+        optimizer = self.optimizers(use_pl_optimizer=False)
+        with torch.autocast("cpu", torch.float16):
+            loss = self.loss(self(batch[0]), batch[1])
+        self.manual_backward(self.scaler.scale(loss))
+        self.scaler.step(optimizer)
+        self.scaler.update()
+        optimizer.zero_grad()
+
+
+class SometimesNothing(Regressor):
+    def training_step(self, batch, batch_idx):
+        return None if batch_idx % 3 == 1 else super().training_step(batch, batch_idx)
+
+
+class Transformed(Regressor):
+    def forward(self, x):
+        return self.net(x) + torch.func.vmap(torch.func.grad(lambda row: self.net(row).sum()))(x).mean()
+
+
+def fused():
+    return Regressor(optimizer=partial(torch.optim.Adam, fused=True))
+
+
+RUNS = {
+    "plain": lambda: (Regressor(), {}),
+    "clipped and accumulated": lambda: (Regressor(), {"gradient_clip_val": 0.1, "accumulate_grad_batches": 4}),
+    "bf16": lambda: (Regressor(), {"precision": "bf16-mixed"}),
+    "overflowing scaler": lambda: (Regressor(), {"plugins": scaler(init_scale=2.0**20)}),
+    "overflowing scaler, fused": lambda: (fused(), {"plugins": scaler(init_scale=2.0**20)}),
+    "the user's own scaler": lambda: (OwnScaler(), {}),
+    "restless buffers": lambda: (Regressor(RestlessBuffers()), {}),
+    "fused teacher": lambda: (Distilled(), {}),
+    "manual": lambda: (Manual(clip="norm", every=2), {}),
+    "manual with a scaler": lambda: (Manual(every=2), {"plugins": scaler(init_scale=2.0**20)}),
+    "two optimizers": lambda: (TwoOptimizers(2, toggle=True), {}),
+    "lbfgs": lambda: (Regressor(optimizer=partial(torch.optim.LBFGS, lr=0.1, max_iter=4)), {}),
+    "no loss": lambda: (SometimesNothing(), {"accumulate_grad_batches": 2}),
+    "no loss with a scaler": lambda: (SometimesNothing(), {"accumulate_grad_batches": 2, "plugins": scaler()}),
+    "no optimizer": lambda: (Regressor(optimizer=lambda _: None), {}),
+    "torch.func": lambda: (Transformed(nn.Sequential(nn.Linear(6, 3), nn.Tanh())), {}),
+    "anomaly mode": lambda: (Regressor(), {"detect_anomaly": True}),
+}
+
+
+def outcome(make, *extra):
+    torch.manual_seed(0)
+    module, settings = make()
+    trainer = fit(module, data(6), *settings.pop("callbacks", ()), *extra, **{"max_epochs": 2} | settings)
+    plugin = trainer.precision_plugin.state_dict()
+    return state_of(trainer), random_state(), plugin, trainer.global_step
+
+
+@pytest.mark.parametrize("name", RUNS)
+@pytest.mark.parametrize("every", [1, 4])
+def test_a_healthy_run_is_bit_identical(name, every):
+    watch = GradWatch(every_n_steps=every, histograms=True, spike_threshold=10)
+    assert_identical(outcome(RUNS[name], watch), outcome(RUNS[name]))
+    assert watch.incidents == []
+    assert len(watch.history["act_l2"].steps) > 1
+
+
+class Thaw(callbacks.BaseFinetuning):
+    def freeze_before_training(self, module):
+        self.freeze(module.net[0])
+
+    def finetune_function(self, module, epoch, optimizer):
+        if epoch == 1:
+            self.unfreeze_and_add_param_group(module.net[0], optimizer)
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: callbacks.StochasticWeightAveraging(0.01, swa_epoch_start=1, device=None),
+        lambda: callbacks.GradientAccumulationScheduler({1: 3}),
+        lambda: callbacks.ModelPruning("l1_unstructured", amount=0.3, make_pruning_permanent=True),
+        lambda: callbacks.EarlyStopping("gradwatch/skipped_steps", strict=False, patience=9),
+        lambda: callbacks.LearningRateMonitor(),
+        Thaw,
+    ],
+)
+def test_beside_lightnings_own_callbacks(make):
+    def run():
+        optimizer = lambda parameters: torch.optim.Adam(p for p in parameters if p.requires_grad)  # noqa: E731
+        return Regressor(optimizer=optimizer), {"callbacks": [make()], "logger": Memory(), "max_epochs": 3}
+
+    assert_identical(outcome(run, GradWatch(every_n_steps=2)), outcome(run))
+
+
+def test_the_model_can_be_copied_and_saved_in_the_middle_of_a_measured_batch():
+    copies = []
+
+    class Copier(L.Callback):
+        def on_before_backward(self, trainer, module, loss):
+            torch.save(module.net, io.BytesIO())
+            copies.append(copy.deepcopy(module.net))
+            copies[-1](torch.full((8, 6), math.nan))
+
+    module, watch = Regressor(), GradWatch(every_n_steps=1)
+    fit(module, data(2), Copier(), watch)
+    assert math.isfinite(watch.history["act_l2"].values.sum())
+    assert_no_hooks(module)
+
+
+def test_a_scalers_overflow_is_counted_and_has_no_gradient_statistics():
+    logger = Memory()
+    watch = watched(Regressor(), data(8), {"plugins": scaler(init_scale=2.0**20), "logger": logger})
+    overflowed = ~watch.history["grad_l2"].present.any(axis=1)
+    assert overflowed[0]
+    assert not overflowed[-1]
+    assert (watch.history["act_grad_l2"].present.any(axis=1) == ~overflowed).all()
+    assert logger.series("gradwatch/scaler_overflows")[7] == overflowed.sum()
+    assert logger.series("gradwatch/loss_scale")[1] == 2.0**19
+    assert list(logger.series("gradwatch/grad_l2")) == (~overflowed).nonzero()[0].tolist()
+
+
+def test_values_that_were_non_finite_from_the_start_are_no_incident_but_new_ones_are():
+    class Sentinels(Regressor):
+        def __init__(self):
+            super().__init__()
+            self.bound = nn.Parameter(torch.tensor([math.inf, 0.0]), requires_grad=False)
+            self.register_buffer("unset", torch.tensor([math.nan, 0.0]))
+
+        def on_train_batch_start(self, batch, batch_idx):
+            if batch_idx == 3:
+                self.unset[1] = math.nan
+
+    with pytest.warns(GradWatchWarning) as warned:
+        watch = watched(Sentinels(), data(5), on_nonfinite="warn")
+    assert "'unset' held NaN before training began" in str(warned.pop(GradWatchWarning).message)
+    assert [incident.step for incident in watch.incidents] == [3]
+
+
+def test_an_output_that_cannot_be_measured_costs_one_warning():
+    class Hostile(dict):
+        def items(self):
+            raise OSError("not today")
+
+    class Wrap(nn.Module):
+        def forward(self, x):
+            return Hostile(x=x)
+
+    class Wrapped(Regressor):
+        def forward(self, x):
+            return self.net[1](self.net[0](x))["x"]
+
+    with pytest.warns(GradWatchWarning) as warned:
+        watch = watched(Wrapped(nn.Sequential(small_net(), Wrap())), data(4))
+    assert [str(w.message) for w in warned if w.category is GradWatchWarning] == [
+        "GradWatch could not measure an activation (OSError: not today). Training goes on."
+    ]
+    assert watch.history["act_l2"].present.all()

@@ -1,0 +1,279 @@
+"""The program that the distributed tests launch. Each rank leaves its results in `<scenario>.<rank>.pt`."""
+
+import math
+import os
+import sys
+import warnings
+from contextlib import contextmanager
+from functools import partial
+
+import lightning as L
+import pytest
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+from lightning.pytorch import strategies
+from lightning.pytorch.loggers import CSVLogger
+from torch import nn
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from lightning_gradwatch import GradNorms, GradWatch, GradWatchWarning, NonFiniteError, grad_norms, watch_loop
+from lightning_gradwatch.model.layout import local_part
+from lightning_gradwatch.model.nested import tensors_in
+from tests.support.runs import Regressor, data, trainer_for
+
+
+class CpuFSDP(strategies.FSDPStrategy):
+    def _setup_model(self, model):
+        from torch.distributed.fsdp import FullyShardedDataParallel
+
+        return FullyShardedDataParallel(model, device_id=torch.device("cpu"), **self.kwargs)
+
+    def setup_environment(self):
+        strategies.ParallelStrategy.setup_environment(self)
+        self.set_world_ranks()
+        dist.is_initialized() or dist.init_process_group("gloo")
+
+
+class CpuDeepSpeed(strategies.DeepSpeedStrategy):
+    def _setup_model_and_optimizer(self, model, optimizer, lr_scheduler=None):
+        import deepspeed
+
+        return deepspeed.initialize(config=self.config, model=model, optimizer=optimizer, lr_scheduler=lr_scheduler)[:2]
+
+    def setup_environment(self):
+        import deepspeed
+
+        self.set_world_ranks()
+        self._init_config_if_needed()
+        deepspeed.init_distributed("gloo")
+
+
+def deepspeed(stage, **zero):
+    config = {"zero_optimization": {"stage": stage, **zero}, "zero_allow_untested_optimizer": True}
+    return CpuDeepSpeed(config=config | {"train_micro_batch_size_per_gpu": 4, "zero_force_ds_cpu_optimizer": False})
+
+
+STRATEGIES = {
+    "ddp": lambda: "ddp",
+    "fsdp": lambda: CpuFSDP(auto_wrap_policy={nn.Linear}),
+    "fsdp-no-shard": lambda: CpuFSDP(auto_wrap_policy={nn.Linear}, sharding_strategy="NO_SHARD"),
+    "fsdp2": lambda: strategies.ModelParallelStrategy(data_parallel_size=2, tensor_parallel_size=1),
+    "tensor-parallel": lambda: strategies.ModelParallelStrategy(data_parallel_size=1, tensor_parallel_size=2),
+    "sequence-parallel": lambda: strategies.ModelParallelStrategy(data_parallel_size=1, tensor_parallel_size=2),
+    **{f"zero-{stage}": partial(deepspeed, stage) for stage in range(4)},
+    **{f"zero-{stage}-offload": partial(deepspeed, stage, offload_optimizer={"device": "cpu"}) for stage in (2, 3)},
+}
+
+
+class Net(Regressor):
+    def __init__(self, plan="", depth=0):
+        torch.manual_seed(0)
+        layers = nn.Linear(6, 10), nn.ReLU(), nn.Linear(10, 5), nn.LayerNorm(5), nn.Linear(5, 3)
+        net = nn.Sequential(*layers, *(nn.Linear(3, 3) for _ in range(depth)))
+        super().__init__(net, partial(torch.optim.SGD, lr=0.1, momentum=0.9))
+        self.plan = plan
+
+    def configure_model(self):
+        from torch.distributed.fsdp import fully_shard
+        from torch.distributed.tensor import Replicate, Shard, parallel
+
+        if self.plan == "fsdp2":
+            for module in (self.net[0], self.net[2], self.net):
+                fully_shard(module, mesh=self.device_mesh["data_parallel"])
+        elif self.plan.endswith("-parallel"):
+            styles = {"0": parallel.ColwiseParallel(), "2": parallel.RowwiseParallel()}
+            if self.plan == "sequence-parallel":
+                styles["2"] = parallel.RowwiseParallel(output_layouts=Shard(0))
+                styles["3"] = parallel.SequenceParallel(sequence_dim=0, use_local_output=True)
+                styles["4"] = parallel.ColwiseParallel(input_layouts=Shard(0), output_layouts=Replicate())
+            parallel.parallelize_module(self.net, self.device_mesh["tensor_parallel"], styles)
+
+    def validation_step(self, batch, batch_idx):
+        self(batch[0])
+
+
+def share_of(loader, name, rank):
+    """Under tensor parallelism both ranks get the whole batch. Otherwise row 2, the bad one, goes to rank 1."""
+    rows = slice(None) if name.endswith("-parallel") else slice(1 - rank, None, 2)
+    return torch.utils.data.DataLoader([(x[rows], y[rows]) for x, y in loader], batch_size=None)
+
+
+class LocalStates(L.Callback):
+    def __init__(self):
+        self.after = []
+
+    def on_before_optimizer_step(self, trainer, module, optimizer):
+        self.norms = None if module.plan.startswith("zero") else grad_norms(module)
+
+    def on_train_batch_end(self, trainer, module, *_):
+        weights = [getattr(p, "ds_tensor", p) for p in module.parameters()]
+        state = tensors_in(list(trainer.optimizers[0].state.values()))
+        self.after.append([local_part(tensor).clone() for tensor in (*weights, *state)])
+
+
+class Collectives(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.count = 0
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        self.count += "c10d" in func.namespace
+        return func(*args, **kwargs or {})
+
+
+@contextmanager
+def reporting(scenario, rank):
+    found = {}
+    with warnings.catch_warnings(record=True) as warned:
+        warnings.simplefilter("always")
+        try:
+            yield found
+        except NonFiniteError as error:
+            found["error"] = error.incident
+    found["warnings"] = [str(w.message) for w in warned if w.category is GradWatchWarning]
+    torch.save(found, f"{scenario}.{rank}.pt")
+
+
+def run(name, rank, module, loader, *callbacks, **settings):
+    strategy = settings.pop("strategy", None) or STRATEGIES[name]()
+    trainer = trainer_for(*callbacks, strategy=strategy, devices=2, use_distributed_sampler=False, **settings)
+    trainer.fit(module, share_of(loader, name, rank), share_of(data(1), name, rank))
+    return trainer
+
+
+def every_strategy(name, rank):
+    with reporting(name, rank) as found:
+        watch, states = GradWatch(every_n_steps=1, on_nonfinite="skip", dirpath=name), LocalStates()
+        module = Net(name)
+        trainer = run(name, rank, module, data(5, bad=[3]), watch, states, logger=CSVLogger(f"{name}-logs"))
+        metrics = {key: value.item() for key, value in trainer.callback_metrics.items()}
+        found |= {"incidents": watch.incidents, "states": states.after, "metrics": metrics, "history": watch.history}
+        found["grad_norms"] = states.norms
+
+
+def accumulating(name, rank):
+    with reporting(f"{name}-accumulating", rank) as found:
+        watch, states = GradWatch(every_n_steps=1, on_nonfinite="skip"), LocalStates()
+        run(name, rank, Net(name), data(6, bad=[2]), watch, states, accumulate_grad_batches=2)
+        found |= {"incidents": watch.incidents, "states": states.after, "history": watch.history}
+
+
+class BadDerivative(Net):
+    def training_step(self, batch, batch_idx):
+        output = self(batch[0])
+        self.log("synced", 1.0, sync_dist=True)
+        is_bad = batch_idx == 2 and self.global_rank == 1
+        return (output.square() * (not is_bad)).sqrt().mean()  # culprit
+
+
+class Gathering(Net):
+    def training_step(self, batch, batch_idx):
+        self.all_gather(batch[1])
+        return super().training_step(batch, batch_idx)
+
+
+class Branching(Net):
+    def __init__(self):
+        super().__init__()
+        self.branches = nn.ModuleList([nn.Linear(3, 3), nn.Linear(3, 3)])
+
+    def forward(self, x):
+        return self.branches[self.global_rank](self.net(x))
+
+
+class Unused(Net):
+    def __init__(self):
+        super().__init__()
+        self.forgotten = nn.Linear(1, 1)
+
+
+def ddp_only(rank):
+    with reporting("derivative", rank):
+        run("ddp", rank, BadDerivative(), data(), GradWatch())
+    with reporting("gathering", rank):
+        run("ddp", rank, Gathering(), data(bad=[2]), GradWatch())
+    with reporting("stop", rank) as found:
+        found["steps"] = run(
+            "ddp", rank, Net(), data(bad=[2]), GradWatch(on_nonfinite="stop"), min_epochs=1
+        ).global_step
+    with reporting("branching", rank) as found:
+        run("ddp", rank, Branching(), data(2), watch := GradWatch(), strategy="ddp_find_unused_parameters_true")
+        found["layers"] = watch.history["act_l2"].layers
+    with reporting("one-rank-fails", rank) as found, pytest.MonkeyPatch.context() as patch:
+        if rank == 1:
+            patch.setattr("lightning_gradwatch.measure.pool.Pool.flush", lambda _: 1 / 0)
+        run("ddp", rank, Net(), data(bad=[3]), GradWatch(every_n_steps=1))
+    with reporting("collectives", rank) as found:
+        for depth in (0, 12):
+            found[depth] = collectives(rank, depth, GradWatch(every_n_steps=3)) - collectives(rank, depth)
+    with reporting("metric", rank) as found:
+        model, metric, idle = nn.ModuleList([nn.Linear(1, 1, bias=False) for _ in range(3)]), GradNorms(), GradNorms()
+        model[rank].weight.grad = torch.full((1, 1), 1.0 + rank)
+        model[2].weight.grad = torch.full((1, 1), math.nan if rank else 5.0)
+        metric.update(model)
+        rank or idle.update(model)
+        found |= {"both": metric.compute(), "one": idle.compute()}
+    with reporting("loop", rank) as found:
+        model = nn.parallel.DistributedDataParallel(Net())
+        optimizer = model.module.configure_optimizers()
+        with watch_loop(model, optimizer, every_n_steps=1) as watch:
+            found["history"] = watch.history
+            for x, y in share_of(data(5, bad=[3]), "ddp", rank):
+                optimizer.zero_grad()
+                F.mse_loss(model(x), y).backward()
+                optimizer.step()
+    with reporting("flat", rank) as found:
+        strategy = CpuFSDP(auto_wrap_policy={nn.Linear}, use_orig_params=False)
+        run(
+            "fsdp",
+            rank,
+            Net(),
+            data(5, bad=[3]),
+            watch := GradWatch(every_n_steps=1, on_nonfinite="skip"),
+            strategy=strategy,
+        )
+        found["history"] = watch.history
+    with reporting("unused", rank) as found:
+        try:
+            run("ddp", rank, Unused(), data(), GradWatch())
+        except RuntimeError as error:
+            found["text"] = str(error)
+
+
+def collectives(rank, depth, *callbacks):
+    counter, marks = Collectives(), []
+
+    class Mark(L.Callback):
+        def on_train_batch_start(self, *_):
+            marks.append(counter.count)
+
+    with counter:
+        run("ddp", rank, Net(depth=depth), data(6), Mark(), *callbacks)
+    return torch.tensor(marks).diff()
+
+
+def spawned():
+    for policy in ("skip", "raise"):
+        watch = GradWatch(every_n_steps=1, on_nonfinite=policy)
+        with reporting(f"spawn-{policy}", 0) as found:
+            try:
+                trainer_for(watch, strategy="ddp_spawn", devices=2, use_distributed_sampler=False).fit(
+                    Net(), share_of(data(5, bad=[3]), "ddp", 1)
+                )
+            except torch.multiprocessing.ProcessRaisedException as error:
+                found["text"] = str(error)
+            found |= {"incidents": watch.incidents, "history": watch.history, "folder": watch.dirpath}
+
+
+if __name__ == "__main__":
+    if sys.argv[1] == "spawn":
+        spawned()
+    else:
+        for strategy_name in sys.argv[1:]:
+            every_strategy(strategy_name, int(os.environ["RANK"]))
+            accumulating(strategy_name, int(os.environ["RANK"]))
+        if "ddp" in sys.argv:
+            ddp_only(int(os.environ["RANK"]))
+        dist.barrier()
+        dist.destroy_process_group()

@@ -1,0 +1,183 @@
+"""Two processes on gloo over loopback, against one process in float64 on the global batch."""
+
+import linecache
+import math
+import socket
+
+import pandas as pd
+import pytest
+import torch
+
+from tests.integrations.distributed_run import Net
+from tests.support.reference import Reference, statistics, total_norm
+from tests.support.runs import assert_identical, data, fit, python
+
+TORCH = ["ddp", "fsdp", "fsdp-no-shard", "fsdp2", "tensor-parallel", "sequence-parallel"]
+ZERO = ["zero-0", "zero-1", "zero-2", "zero-3", "zero-2-offload", "zero-3-offload"]
+ALL = [*TORCH, *(pytest.param(name, marks=pytest.mark.heavy) for name in ZERO)]
+pytestmark = pytest.mark.xdist_group("distributed")
+
+
+def launch(folder, *arguments):
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        port = probe.getsockname()[1]
+    launcher = ["-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1", f"--master-port={port}"]
+    env = {"GLOO_SOCKET_IFNAME": next(name for _, name in socket.if_nameindex() if name.startswith("lo"))}
+    command = [*launcher * (arguments != ("spawn",)), "-m", "tests.integrations.distributed_run", *arguments]
+    result = python(*command, cwd=folder, env=env | {"DS_ACCELERATOR": "cpu"})
+    assert result.returncode == 0, result.stderr[-6000:]
+
+
+@pytest.fixture(scope="module")
+def results(tmp_path_factory):
+    """Starting processes is the slow part, so one launch runs many scenarios."""
+    folder = tmp_path_factory.mktemp("distributed")
+
+    def of(scenario):
+        if not (folder / f"{scenario}.0.pt").exists():
+            if (
+                folder / (failed := scenario.partition("-")[0] if scenario[:4] in ("zero", "spaw") else "torch")
+            ).exists():
+                pytest.fail("its launch has already failed")
+            (folder / failed).touch()
+            launch(folder, *{"zero": ZERO, "spawn": ["spawn"], "torch": TORCH}[failed])
+        return [torch.load(file, weights_only=False) for file in sorted(folder.glob(f"{scenario}.?.pt"))]
+
+    of.folder = folder
+    return of
+
+
+def reference_run(steps=3, **settings):
+    fit(Net(), data(steps), reference := Reference(), precision="64-true", **settings)
+    return reference
+
+
+class FirstSteps:
+    """A history without the steps from the bad one on."""
+
+    def __init__(self, history, count):
+        self.history, self.count = history, count
+
+    def __getitem__(self, stat):
+        series = self.history[stat]
+        series.present[self.count :] = False
+        return series
+
+
+@pytest.mark.parametrize("name", ALL)
+def test_the_numbers_are_those_of_the_whole_model_on_the_global_batch(results, name):
+    first, second = results(name)
+    reference = reference_run()
+    reference.check(FirstSteps(first["history"], 3))
+    ratios = first["history"]["weight_update_ratio"].values[0]
+    sizes = [[statistics(tensors)["l2"] for tensors in reference.seen[s][0].values()] for s in ("grad", "weight")]
+    assert ratios == pytest.approx([0.1 * gradient / weight for gradient, weight in zip(*sizes, strict=True)], rel=1e-4)
+    dead = (reference.seen["act"][0]["net.1"][0] == 0).all(0).double().mean().item()
+    assert first["history"]["act_dead"].values[0] == pytest.approx([dead])
+    assert first["metrics"] == second["metrics"]
+    table = pd.read_csv(results.folder / f"{name}-logs/lightning_logs/version_0/metrics.csv")
+    assert table.step.tolist() == list(range(5))
+    assert table["gradwatch/grad_l2"][0] == pytest.approx(total_norm(reference.seen["grad"][0]), rel=1e-5)
+    if not name.startswith("zero"):
+        assert [norms.l2 for norms in first["grad_norms"].values()] == pytest.approx(
+            first["history"]["grad_l2"].values[-1]
+        )
+
+
+@pytest.mark.parametrize("name", ALL)
+def test_one_ranks_bad_batch_is_skipped_by_both(results, name):
+    first, second = results(name)
+    (incident,) = first["incidents"]
+    assert second["incidents"] == [incident]
+    assert (incident.step, incident.action, incident.rank) == (3, "skipped", 0 if name.endswith("-parallel") else 1)
+    for rank in (first, second):
+        assert_identical(rank["states"][3], rank["states"][2])
+        assert all(tensor.isfinite().all() for tensor in rank["states"][4])
+        assert not all(map(torch.equal, rank["states"][4], rank["states"][3]))
+    assert (first["warnings"], second["warnings"]) == ([incident.message], [])
+    if name == "ddp":
+        assert (incident.origin.phase, incident.repro.name) == ("input", "step_3")
+    else:
+        assert incident.origin is None
+        assert "cannot be replayed" in incident.message
+
+
+@pytest.mark.parametrize("name", ALL)
+def test_with_accumulation(results, name):
+    for rank in results(f"{name}-accumulating"):
+        assert [(incident.step, incident.batch_idx) for incident in rank["incidents"]] == [(1, 3)]
+        assert_identical(rank["states"][3], rank["states"][1])
+        assert math.isfinite(rank["history"]["grad_l2"].values[2].sum())
+    # Lightning and DeepSpeed each divide the loss by the number of batches.
+    factor = 0.5 if name.startswith("zero") else 1
+    expected = [
+        statistics(t)["l2"] * factor for t in reference_run(2, accumulate_grad_batches=2).seen["grad"][0].values()
+    ]
+    assert rank["history"]["grad_l2"].values[0] == pytest.approx(expected, rel=1e-5)
+
+
+def test_the_rank_whose_derivative_failed_is_found_by_replay(results):
+    first, second = results("derivative")
+    incident = first["error"]
+    assert second["error"] == incident
+    assert (incident.step, incident.rank, incident.origin.op, incident.origin.phase) == (2, 1, "sqrt", "backward")
+    assert linecache.getline(incident.origin.file, incident.origin.line).endswith("# culprit\n")
+    assert "rank 1" in incident.message
+
+
+def test_a_step_with_a_collective_is_not_replayed(results):
+    assert ["calls a collective" in rank["error"].message for rank in results("gathering")] == [True, True]
+
+
+def test_all_ranks_stop_together(results):
+    assert [rank["steps"] for rank in results("stop")] == [3, 3]
+
+
+def test_ranks_that_run_different_layers(results):
+    assert {"branches.0", "branches.1"} <= set(results("branching")[0]["layers"])
+
+
+def test_a_failure_of_ours_on_one_rank_neither_hangs_nor_blinds_the_guard(results):
+    first, second = results("one-rank-fails")
+    assert first["error"].step == second["error"].step == 3
+    assert "GradWatch could not measure a step (ZeroDivisionError" in second["warnings"][0]
+
+
+def test_one_collective_on_a_plain_step_and_none_for_each_layer(results):
+    counts = results("collectives")[0]
+    assert counts[0].tolist() == counts[12].tolist()
+    assert counts[0][[1, 3, 4]].tolist() == [1, 1, 1]
+
+
+def test_the_metric_syncs_over_ranks_that_saw_different_layers(results):
+    for rank in results("metric"):
+        norms = [rank["both"][f"grad_l2/{layer}"].item() for layer in range(3)]
+        assert norms == pytest.approx([1, 2, math.nan], nan_ok=True)
+        assert rank["one"]["grad_inf/2"] == 5
+
+
+def test_a_plain_ddp_loop(results):
+    first, second = results("loop")
+    assert first["error"] == second["error"]
+    reference_run().check(FirstSteps(first["history"], 3))
+
+
+def test_flat_parameters_are_measured_by_unit_and_fit_says_so(results):
+    first, _ = results("flat")
+    assert "use_orig_params=False" in first["warnings"][0]
+    total = math.hypot(*first["history"]["grad_l2"].values[0])
+    assert total == pytest.approx(total_norm(reference_run().seen["grad"][0]), rel=1e-5)
+
+
+def test_unused_parameters_are_named_in_ddps_error(results):
+    assert "got no gradient on rank 0: 'forgotten.weight' and 'forgotten.bias'." in results("unused")[0]["text"]
+
+
+@pytest.mark.parametrize("policy", ["skip", "raise"])
+def test_the_parent_of_spawned_processes_gets_the_results(results, policy):
+    (parent,) = results(f"spawn-{policy}")
+    assert [incident.step for incident in parent["incidents"]] == [3]
+    assert parent["history"]["grad_l2"].steps.tolist() == list(range(5 if policy == "skip" else 4))
+    assert parent["history"].path.parent == parent["folder"]
+    assert ("batch[0] held NaN" in parent.get("text", "")) == (policy == "raise")

@@ -1,0 +1,150 @@
+"""What an accelerator pays for: host reads, launches and memory. Counted on the CPU and on meta tensors."""
+
+import gc
+import weakref
+from contextlib import contextmanager
+
+import lightning as L
+import pytest
+import torch
+from torch import nn
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from lightning_gradwatch import GradWatch
+from lightning_gradwatch.measure.bundle import Bundle
+from lightning_gradwatch.measure.moments import Depth
+from lightning_gradwatch.measure.reduce import reduce
+from lightning_gradwatch.integrations.loop import LoopHost
+from lightning_gradwatch.measure.meter import Measurement, Meter
+from lightning_gradwatch.model.layers import Layers
+from lightning_gradwatch.records.problems import Failures
+from tests.support.runs import Manual, Regressor, data, fit, scaler
+
+META = torch.device("meta")
+
+
+@pytest.fixture
+def accelerator_path(monkeypatch):
+    monkeypatch.setattr("lightning_gradwatch.measure.reduce.takes_cpu_path", lambda tensor: False)
+
+
+class Counter(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.operators = self.reads = 0
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        self.operators += 1
+        self.reads += func.overloadpacket.__name__ in ("_local_scalar_dense", "nonzero", "masked_select", "equal")
+        return func(*args, **kwargs or {})
+
+    @contextmanager
+    def counting(self):
+        """A dispatch mode misses `cpu` and `tolist`. On an accelerator, `numpy` can only follow one of them."""
+
+        def counted(original):
+            def method(tensor, *args, **kwargs):
+                self.reads += 1
+                return original(tensor, *args, **kwargs)
+
+            return method
+
+        with pytest.MonkeyPatch.context() as patch, self:
+            for name in ("cpu", "tolist"):
+                patch.setattr(torch.Tensor, name, counted(getattr(torch.Tensor, name)))
+            yield
+
+
+def deep(blocks):
+    return nn.Sequential(
+        *(m for _ in range(blocks) for m in (nn.Linear(6, 6), nn.BatchNorm1d(6), nn.ReLU())), nn.Linear(6, 3)
+    )
+
+
+def added_per_step(make, options, settings=dict):
+    """The operators and reads that the callback adds to each of six steps."""
+
+    def count(*callbacks):
+        counter, marks = Counter(), []
+
+        class Mark(L.Callback):
+            def on_train_batch_start(self, *_):
+                marks.append((counter.operators, counter.reads))
+
+        with counter.counting():
+            fit(make(), data(7), Mark(), *callbacks, **settings())
+        return torch.tensor(marks).diff(dim=0)
+
+    return (count(GradWatch(**options)) - count()).T
+
+
+@pytest.mark.usefixtures("accelerator_path")
+@pytest.mark.parametrize("make", [Regressor, Manual])
+@pytest.mark.parametrize("settings", [dict, lambda: {"plugins": scaler()}])
+def test_one_host_read_on_a_plain_step_and_three_on_a_measured_one(make, settings):
+    _, reads = added_per_step(lambda: make(deep(3)), {"every_n_steps": 3, "histograms": True}, settings)
+    assert reads.tolist() == [3, 1, 3, 1, 1, 3]
+
+
+@pytest.mark.usefixtures("accelerator_path")
+def test_the_guards_operators_do_not_grow_with_depth():
+    shallow, tall = (added_per_step(lambda: Regressor(deep(n)), {"every_n_steps": 0})[0] for n in (2, 40))  # noqa: B023
+    assert shallow[1:].tolist() == tall[1:].tolist()
+
+
+@pytest.mark.parametrize("depth", Depth)
+def test_a_reduction_reads_nothing_from_the_device(depth):
+    dtypes = (torch.float16, torch.float32, torch.float64, torch.complex64)
+    shards = [(torch.empty(size, dtype=dtype, device=META), 1.0) for dtype in dtypes for size in (0, 5, 5_000_000)]
+    assert reduce(Bundle().extend(range(12), shards), depth, META).merged(12).shape == (12, depth)
+
+
+def test_hooks_read_nothing_from_the_device(monkeypatch):
+    monkeypatch.setattr("lightning_gradwatch.measure.pool._MOST_HELD", 1000)  # so that they also flush and tally
+    with META:
+        model = nn.Sequential(nn.Linear(6, 9000), nn.ReLU(), nn.Linear(9000, 200), nn.Tanh(), nn.Linear(200, 3))
+        options = GradWatch(histograms=True)._options
+        measurement = Measurement(Meter(LoopHost(model, None, None), Layers(model), options, Failures()), whole=True)
+        batch = torch.empty(8, 6)
+    with measurement.hooked():  # a read would raise on a meta tensor, and that would be a warning, which is an error
+        model(batch).sum().backward()
+    assert measurement._activations.calls == [0, 1, 2, 3, 4]
+    assert all(
+        pool._samples or pool._small or pool._fresh_samples
+        for (pool,) in map(measurement._pools.get, ("act", "act_grad"))
+    )
+
+
+def test_no_activation_is_kept_alive():
+    outputs = []
+
+    class Checked(Regressor):
+        def on_before_optimizer_step(self, optimizer):
+            gc.collect()
+            assert outputs
+            assert not any(storage() for storage in outputs)
+
+    module = Checked(nn.Sequential(nn.Linear(6, 9000), nn.ReLU(), nn.Linear(9000, 8), nn.Tanh(), nn.Linear(8, 3)))
+    for layer in module.net:
+        layer.register_forward_hook(lambda _, args, output: outputs.append(weakref.ref(output.untyped_storage())))
+    fit(module, data(2), GradWatch(every_n_steps=1))
+
+
+def test_a_plain_step_holds_no_copy_of_the_weights():
+    def held_bytes():
+        tensors = [value for value in gc.get_objects() if type(value) is torch.Tensor and not value.is_meta]
+        return sum({t.data_ptr(): t.untyped_storage().nbytes() for t in tensors if t.layout is torch.strided}.values())
+
+    def during_a_plain_step(*callbacks):
+        class Weigh(L.Callback):
+            def on_train_batch_end(self, trainer, module, outputs, batch, batch_idx):
+                self.bytes = held_bytes()
+
+        gc.collect()
+        before, weigh = held_bytes(), Weigh()
+        net = nn.Sequential(nn.Linear(6, 100), *(nn.Linear(100, 100) for _ in range(30)), nn.Linear(100, 3))
+        fit(Regressor(net), data(2), weigh, *callbacks)
+        return weigh.bytes - before
+
+    weights = 30 * 100 * 100 * 4
+    assert during_a_plain_step(GradWatch()) - during_a_plain_step() < weights / 20
