@@ -267,7 +267,7 @@ class Watcher:
         if optimizer not in self._owed:
             return self._gauge.look(parameters, scale, Depth.NORM)
         measurement = step.measurement or Measurement(self._meter, whole=False)
-        return measurement.look(parameters, scale, self._gauge.look(parameters, scale, Depth.PEAK))
+        return measurement.look(self._gauge, parameters, scale)
 
     def _read(self, step: Step, look: Look, applied: Look | None) -> tuple[Reading, str]:
         # A forward without a loss gives no other sign that it spoiled the running statistics.

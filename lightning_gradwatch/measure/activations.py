@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -49,6 +49,7 @@ class Activations:
         self._outputs, self._gradients = outputs, gradients
         self._is_map: bool | None = None
         self._hooks = Hooks()
+        self._indices: dict[int, int] = {}
         self._undo: ExitStack | None = None
 
     @contextmanager
@@ -72,39 +73,38 @@ class Activations:
         return [name for name in hooked if name and name not in seen and name.rpartition(".")[0] not in seen - {""}]
 
     def _attach(self) -> None:
-        for index, entry in enumerate(self._layers.entries):
-            if entry.hook_target is not None and entry.selected:
-                self._hooks.after(entry.hook_target, self._on_output, index)
-                if private.own_children(entry.hook_target):  # it is called before its children, and returns after them
-                    self._hooks.before(entry.hook_target, self._on_call, index)
+        targets = [entry.hook_target if entry.selected else None for entry in self._layers.entries]
+        self._indices = {id(target): index for index, target in enumerate(targets) if target is not None}
+        modules = [target for target in targets if target is not None]
+        self._hooks.after(modules, self._on_output)
+        self._hooks.before(filter(private.own_children, modules), self._on_call)  # these return after their children
         if not self._sees_batches and takes_hooks(self._layers.root):  # a loop has no loss from which to walk the graph
-            self._hooks.after(self._layers.root, self._on_result)
+            self._hooks.after([self._layers.root], self._on_result)
         self._hooks.keep_fast_paths(self._layers.modules)
 
     def _counts(self) -> bool:
         return (self._sees_batches or private.gradients_wanted()) and not private.in_function_transform()
 
-    def _on_call(self, index: int, *_: Any) -> None:
-        if self._counts():
+    def _on_call(self, module: nn.Module, *_: Any) -> None:
+        if self._counts() and (index := self._indices.get(id(module))) is not None:
             self.calls.append(index)
 
     def _on_result(self, _: nn.Module, args: Any, kwargs: Any, output: Any) -> None:
         with self._failures.contained("measure an activation"):
             self._nonlinearities.learn(floating_outputs(output))
 
-    def _on_output(self, index: int, module: nn.Module, args: Any, kwargs: Any, output: Any) -> None:
+    def _on_output(self, module: nn.Module, args: Any, kwargs: Any, output: Any) -> None:
         try:
-            if self._counts():
+            # A shallow copy of a module shares its table of hooks.
+            if self._counts() and (index := self._indices.get(id(module))) is not None:
                 with private.outside_modes():
-                    self._take_output(index, module, (args, kwargs), output)
+                    self._take_output(index, module, (args, kwargs), floating_outputs(output))
         except Exception as error:
             self._failures.report("measure an activation", error)
 
-    def _take_output(self, index: int, module: nn.Module, inputs: Any, output: Any) -> None:
-        tensors = floating_outputs(output)
-        inner = self._layers.entries[index].module
-        if self._layers.entries[index].parameters and (is_map := makes_maps(inner)) is not None:
-            self._is_map = is_map
+    def _take_output(self, index: int, module: nn.Module, inputs: Any, tensors: list[Tensor]) -> None:
+        is_map, rectifies = _traits(type(self._layers.entries[index].module))
+        self._is_map = self._is_map if is_map is None else is_map
         # Checkpointing runs a forward twice. Its values count once, but either run may be the one to get gradients.
         first_run = not private.in_backward()
         if first_run and (not tensors or tensors[0].numel()):  # an expert that was given no tokens did not run
@@ -114,8 +114,8 @@ class Activations:
         for tensor in tensors:
             if first_run and self._outputs is not None and (values := _local_values(tensor)) is not None:
                 self._nonlinearities.note_output(index, tensor)
-                self._outputs.add(index, values, 1.0, copy=True)
-                if isinstance(inner, RECTIFIERS):
+                self._outputs.add(index, values)
+                if rectifies:
                     note_activity(self.activity, index, values, self._is_map, signed=False)
             if self._gradients is not None and tensor.requires_grad and self._undo is not None:
                 carrier = gradient_carrier(tensor, tensors, inputs)
@@ -131,11 +131,16 @@ class Activations:
             return
         try:
             if (values := _local_values(gradient)) is not None:
-                self._gradients.add(index, values, 1.0, copy=True)
+                self._gradients.add(index, values)
                 if index in self._nonlinearities.feed_relu:
                     note_activity(self.activity, index, as_view(values, geometry), is_map, signed=True)
         except Exception as error:
             self._failures.report("measure an activation", error)
+
+
+@cache
+def _traits(cls: type) -> tuple[bool | None, bool]:
+    return makes_maps(cls), issubclass(cls, RECTIFIERS)
 
 
 def _local_values(tensor: Tensor) -> Tensor | None:

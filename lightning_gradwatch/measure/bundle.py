@@ -4,8 +4,9 @@ An operator costs microseconds however small its tensor, so small tensors of one
 into chunks, so that no temporary is large and repeated passes hit the cache.
 """
 
-from collections.abc import Iterable, Iterator
-from typing import NamedTuple
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -13,60 +14,51 @@ from torch import Tensor
 from lightning_gradwatch.model.layout import Shard
 
 # Up to this size a tensor is stacked with its like, and is its own sample.
-SMALL = 2**15
+SMALL = 3 * 2**14
 # One megabyte in float32, which fits a core's own cache.
-CPU_CHUNK = 2**18
-# An accelerator pays for each launch, so its chunks are larger: 16 MB in float64.
+CPU_STACK = 2**18
+# Smaller chunks cost more in calls than they gain from the cache.
+CPU_CHUNK = 2**20
+# An accelerator pays for each launch, so its chunks and stacks are larger: 16 MB in float64.
 ACCELERATOR_CHUNK = 2**21
 
 
 class Group(NamedTuple):
-    """Tensors of one shape, dtype and device."""
+    """Dense tensors of one shape, dtype and device."""
 
-    tensors: list[Tensor]
-    owners: list[int]
+    tensors: Sequence[Tensor]
+    owners: Sequence[int]
     weight: float
     """How many values of the owner each value stands for."""
+
+    @property
+    def is_small(self) -> bool:
+        return self.tensors[0].numel() <= SMALL
 
 
 class Block(NamedTuple):
     matrix: Tensor
-    """One row for each owner, in float32 or float64."""
-    owners: list[int]
+    """One row for each owner."""
+    owners: Sequence[int]
     weight: float
 
 
-class Bundle:
-    def __init__(self) -> None:
-        self._groups: dict[tuple[object, ...], Group] = {}
-
-    def __bool__(self) -> bool:
-        return bool(self._groups)
-
-    def add(self, owner: int, tensor: Tensor, weight: float = 1.0) -> None:
-        if tensor.layout is not torch.strided or tensor.is_nested:
-            for part, part_weight in dense_parts(tensor, weight):
-                self.add(owner, part, part_weight)
-            return
-        key = (tensor.shape, tensor.dtype, tensor.device, weight)
-        group = self._groups.get(key)
-        if group is None:
-            group = self._groups[key] = Group([], [], weight)
-        group.tensors.append(tensor)
-        group.owners.append(owner)
-
-    def extend(self, owners: Iterable[int], shards: Iterable[Shard | None]) -> "Bundle":
-        for owner, shard in zip(owners, shards, strict=True):
-            if shard is not None:
-                self.add(owner, shard[0], shard[1])
-        return self
-
-    def groups(self) -> list[Group]:
-        return [group for group in self._groups.values() if has_values(group.tensors[0])]
-
-    def blocks(self) -> Iterator[Block]:
-        for group in self.groups():
-            yield from blocks_of(group)
+def grouped(owners: Iterable[int], shards: Iterable[Shard | None]) -> list[Group]:
+    """The tensors that have floating-point values, sorted into groups. This loop runs on every step."""
+    places: dict[tuple[Any, ...], list[Any]] = defaultdict(list)
+    for owner, shard in zip(owners, shards, strict=True):
+        if shard is not None:
+            tensor = shard[0]
+            places[tensor.shape, tensor.dtype, tensor.get_device(), tensor.layout, shard[1]] += tensor, owner
+    groups = []
+    for (*_, layout, weight), found in places.items():
+        group = Group(found[0::2], found[1::2], weight)
+        if layout is not torch.strided:
+            parts = [(owner, part) for t, owner in zip(*group[:2], strict=True) for part in dense_parts(t, weight)]
+            groups += grouped([owner for owner, _ in parts], [part for _, part in parts])
+        elif has_values(found[0]):
+            groups.append(group)
+    return groups
 
 
 def has_values(tensor: Tensor) -> bool:
@@ -84,33 +76,40 @@ def dense_parts(tensor: Tensor, weight: float) -> list[Shard]:
     return [(values, weight), (values.new_zeros(1), weight * zeros)] if zeros else [(values, weight)]
 
 
-def blocks_of(group: Group) -> Iterator[Block]:
-    """A block of small tensors is a copy. One of a large tensor may be a view."""
+def stacks(group: Group) -> Iterator[Block]:
+    """Copies of a group's tensors, as the rows of matrices of bounded size."""
     tensors, owners, weight = group
     size = tensors[0].numel()
-    chunk = CPU_CHUNK if tensors[0].is_cpu else ACCELERATOR_CHUNK
-    if size <= SMALL:
-        rows = chunk // size
-        for start in range(0, len(tensors), rows):
-            matrix = torch.stack(tensors[start : start + rows]).reshape(-1, size)
-            yield Block(as_real(matrix), owners[start : start + rows], weight)
-    else:
-        for owner, tensor in zip(owners, tensors, strict=True):
-            for part in _chunks(tensor, chunk):
-                yield Block(as_real(part), [owner], weight)
+    rows = max((CPU_STACK if tensors[0].is_cpu else ACCELERATOR_CHUNK) // size, 1)
+    for start in range(0, len(tensors), rows):
+        matrix = torch.stack(list(tensors[start : start + rows])).reshape(-1, size)
+        yield Block(matrix, owners[start : start + rows], weight)
+
+
+def chunk_size(tensor: Tensor) -> int:
+    return CPU_CHUNK if tensor.is_cpu else ACCELERATOR_CHUNK
+
+
+def flat_view(tensor: Tensor) -> Tensor | None:
+    """The values in the order of memory, unless they have gaps or overlap."""
+    if not tensor.is_contiguous():
+        strides = tensor.stride()
+        tensor = tensor.permute(sorted(range(len(strides)), key=strides.__getitem__, reverse=True))
+    return tensor.view(-1) if tensor.is_contiguous() else None
+
+
+def chunks(tensor: Tensor, size: int) -> Iterable[Tensor]:
+    """Flat pieces of at most this size. They are views where they can be."""
+    if (flat := flat_view(tensor)) is not None:
+        return (flat,) if flat.numel() <= size else flat.split(size)
+    if tensor.numel() <= size:
+        return (tensor.contiguous().view(-1),)
+    outermost = max((dim for dim in range(tensor.ndim) if tensor.shape[dim] > 1), key=tensor.stride)
+    return (chunk for half in tensor.chunk(2, outermost) for chunk in chunks(half, size))
 
 
 def as_real(tensor: Tensor) -> Tensor:
-    """Complex values count by their modulus, and narrow floats are widened."""
+    """Float32 or float64. Complex values count by their modulus."""
     if tensor.dtype is torch.float32 or tensor.dtype is torch.float64:
         return tensor
     return tensor.to(torch.complex128).abs() if tensor.is_complex() else tensor.float()
-
-
-def _chunks(tensor: Tensor, size: int) -> Iterable[Tensor]:
-    if tensor.numel() <= size:
-        return [tensor.reshape(1, -1)]
-    if tensor.is_contiguous():
-        return tensor.view(1, -1).split(size, 1)
-    outermost = max((dim for dim in range(tensor.ndim) if tensor.shape[dim] > 1), key=tensor.stride)
-    return (chunk for half in tensor.chunk(2, outermost) for chunk in _chunks(half, size))

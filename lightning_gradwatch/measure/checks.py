@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from lightning_gradwatch.measure import moments
-from lightning_gradwatch.measure.bundle import Bundle
+from lightning_gradwatch.measure.bundle import grouped
 from lightning_gradwatch.measure.gradients import look_at
 from lightning_gradwatch.measure.moments import Depth
 from lightning_gradwatch.measure.reduce import reduce
@@ -75,7 +75,7 @@ def find_nonfinite(module: nn.Module) -> list[str]:
         if is_parameter and tensor.grad is not None:
             named.append((f"{name}.grad", tensor.grad, True))
     with plain_arithmetic():
-        bundle = Bundle().extend(range(len(named)), [(local_part(tensor), 1.0) for _, tensor, _ in named])
-        rms = reduce(bundle, Depth.NORM, device_of(module)).merged(len(named))[:, moments.RMS]
+        groups = grouped(range(len(named)), [(local_part(tensor), 1.0) for _, tensor, _ in named])
+        rms = reduce(groups, Depth.NORM, device_of(module)).merged(len(named))[:, moments.RMS]
     states = zip(named, rms.isnan().tolist(), torch.isinf(rms).tolist(), strict=True)
     return [name for (name, _, strict), is_nan, is_infinite in states if is_nan or (strict and is_infinite)]

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from lightning_gradwatch.measure import moments
-from lightning_gradwatch.measure.bundle import Bundle
+from lightning_gradwatch.measure.bundle import Group, grouped
 from lightning_gradwatch.measure.moments import Depth, to_device
 from lightning_gradwatch.measure.pool import Pool
 from lightning_gradwatch.measure.reduce import Partials, reduce
@@ -26,6 +26,8 @@ class Look(NamedTuple):
     table: Tensor
     """A row for each slot, with the loss scale removed."""
     parameters: Sequence[Tensor] = ()
+    groups: Sequence[Group] = ()
+    """The gradients themselves. Here and in the next, an owner is a place in ``parameters``."""
     by_parameter: Partials | None = None
     pool: Pool | None = None
     """The samples, on a step that records gradient statistics."""
@@ -61,11 +63,11 @@ class Reading:
 
 def look_at(layers: Layers, layout: Layout, parameters: Sequence[Tensor], scale: Tensor | None, depth: Depth) -> Look:
     with plain_arithmetic():
-        bundle = Bundle().extend(range(len(parameters)), layout.gradients(parameters))
-        by_parameter = reduce(bundle, depth, layout.ranks.device)
+        groups = grouped(range(len(parameters)), layout.gradients(parameters))
+        by_parameter = reduce(groups, depth, layout.ranks.device)
         slots = slots_of(layers, parameters)
         table = Partials(by_parameter.table, [slots[at] for at in by_parameter.owners]).merged(layers.slots)
-        return Look(moments.unscale(table, scale), parameters, by_parameter)
+        return Look(moments.unscale(table, scale), parameters, groups, by_parameter)
 
 
 def slots_of(layers: Layers, parameters: Sequence[Tensor]) -> list[int]:

@@ -1,6 +1,6 @@
 """One measured step, from its tensors to its columns."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
@@ -10,13 +10,14 @@ from torch import Tensor
 
 from lightning_gradwatch.measure import columns, moments
 from lightning_gradwatch.measure.activations import Activations
-from lightning_gradwatch.measure.bundle import Bundle
-from lightning_gradwatch.measure.gradients import Look, slots_of
+from lightning_gradwatch.measure.bundle import Block, Group, grouped
+from lightning_gradwatch.measure.gradients import Gauge, Look, slots_of
 from lightning_gradwatch.measure.moments import Depth
 from lightning_gradwatch.measure.nonlinearities import Nonlinearities
 from lightning_gradwatch.measure.pool import Pool
 from lightning_gradwatch.measure.reduce import Partials, joined, reduce
 from lightning_gradwatch.measure.roles import Roles
+from lightning_gradwatch.measure.samples import sample_blocks
 from lightning_gradwatch.measure.units import DeadUnits
 from lightning_gradwatch.measure.updates import Update
 from lightning_gradwatch.model.host import Host
@@ -98,36 +99,42 @@ class Measurement:
             self._activations.in_backward = False
         self._flush_gradients()
 
-    def look(self, parameters: Sequence[Tensor], scale: Tensor | None, plain: Look) -> Look:
-        """Add samples to the guard's look at the gradients."""
+    def look(self, gauge: Gauge, parameters: Sequence[Tensor], scale: Tensor | None) -> Look:
+        """The guard's look at the gradients, made deep enough to serve as their statistics too."""
         if "grad" not in self._sources:
-            return plain
+            return gauge.look(parameters, scale, Depth.PEAK)
+        look = gauge.look(parameters, scale, Depth.ALL)
         with self._contained():
-            pool = self._meter.pool(scale=lambda: scale)
-            fresh = [parameter for parameter in parameters if id(parameter) not in self._graded]
-            self._fill(pool, fresh, self._host.layout.gradients(fresh))
-            return plain._replace(pool=pool)
-        return plain
+            # A parameter that two optimizers share counts once.
+            slots = self._selected_slots(parameters, self._graded)
+            groups, table = _relabelled(look.groups, slots), look.table
+            if look.by_parameter is not None and None in slots:
+                owners = [self._layers.outside if slots[at] is None else slots[at] for at in look.by_parameter.owners]
+                table = moments.unscale(Partials(look.by_parameter.table, owners).merged(self._slots), scale)
+            return look._replace(pool=self._meter.pool(scale=lambda: scale).fill(table, sample_blocks(groups)))
+        return look
 
     def before_update(self, optimizer: Any, parameters: Sequence[Tensor], gradients: Pool | None) -> None:
         self._flush_gradients()  # the scaler is about to change its scale
         if gradients is not None:
             self._pools["grad"].append(gradients)
         with self._contained():
-            self._layers.refresh()  # a sharded model shows its full parameters until the backward is over
+            if self._host.layout.ranks.size > 1:  # a sharded model shows full parameters until the backward is over
+                self._layers.refresh()
             self._graded.update(map(id, parameters))
             self._roles.note_step(optimizer, self._host.optimizers())
             if "weight" in self._sources:
-                self._weigh(self._all_parameters() if self._whole else parameters)
-                slots = slots_of(self._layers, parameters)
-                chosen = [(p, slot) for p, slot in zip(parameters, slots, strict=True) if self._is_selected(slot)]
-                self._update = Update(self._host.layout, [p for p, _ in chosen], [slot for _, slot in chosen])
+                groups = self._weights(parameters)
+                self._update = Update(groups, lambda: self._weights(parameters))
+                if self._weighed.isdisjoint(map(id, parameters)):
+                    self._weigh(parameters, groups, self._update.samples())
+                self._weigh_the_rest(self._all_parameters() if self._whole else parameters)
 
     def after_update(self) -> None:
         update, self._update = self._update, None
         if update is not None:
             with self._contained():
-                self._changes.append(update.change())
+                self._changes.append(update.change(self._host.layout.ranks.device))
 
     def finish(self, overflowed: bool) -> Measured:
         """Merge the ranks' partial sums, then their tallies against the merged RMS. Every rank must call it."""
@@ -168,31 +175,35 @@ class Measurement:
             for pool in self._pools.get("act_grad", ()):
                 pool.flush()
 
-    def _is_selected(self, slot: int) -> bool:
-        return slot != self._layers.outside and self._layers.entries[slot].selected
+    def _selected_slots(self, parameters: Sequence[Tensor], done: Container[int]) -> list[Any]:
+        """``None`` for a parameter that is not to be measured."""
+        chosen = [entry.selected for entry in self._layers.entries] + [False]
+        pairs = zip(slots_of(self._layers, parameters), map(id, parameters), strict=True)
+        return [slot if chosen[slot] and key not in done else None for slot, key in pairs]
 
     def _all_parameters(self) -> list[Tensor]:
         return [parameter for entry in self._layers.entries for parameter in entry.parameters]
 
-    def _fill(self, pool: Pool, parameters: Sequence[Tensor], shards: Sequence[Any]) -> None:
-        slots = slots_of(self._layers, parameters)
-        for at in sorted(range(len(slots)), key=slots.__getitem__):
-            if shards[at] is not None and self._is_selected(slots[at]):
-                pool.add(slots[at], shards[at][0], shards[at][1], copy=False)
-        pool.flush()
+    def _weights(self, parameters: Sequence[Tensor]) -> list[Group]:
+        groups = grouped(range(len(parameters)), self._host.layout.weights(parameters))
+        return _relabelled(groups, self._selected_slots(parameters, ()))
 
-    def _weigh(self, parameters: Sequence[Tensor]) -> None:
-        fresh = [parameter for parameter in parameters if id(parameter) not in self._weighed]
-        self._weighed.update(map(id, fresh))
-        if fresh and (pool := self._new_pool("weight")):
-            self._fill(pool, fresh, self._host.layout.weights(fresh))
+    def _weigh(self, parameters: Sequence[Tensor], groups: list[Group], samples: Iterable[Block]) -> None:
+        self._weighed.update(map(id, parameters))
+        table = reduce(groups, Depth.ALL, self._host.layout.ranks.device).merged(self._slots)
+        self._pools["weight"].append(self._meter.pool().fill(table, samples))
+
+    def _weigh_the_rest(self, parameters: Sequence[Tensor]) -> None:
+        if fresh := [parameter for parameter in parameters if id(parameter) not in self._weighed]:
+            groups = self._weights(fresh)
+            self._weigh(fresh, groups, sample_blocks(groups))
 
     def _local_sums(self, overflowed: bool) -> dict[str, Tensor]:
         self._meter.nonlinearities.learn()
         if not self._meter.knows_order and self._activations and (unseen := self._activations.unseen()):
             self._meter.failures.report("see the activations inside a compiled function", listing(unseen))
         if self._whole and "weight" in self._sources:
-            self._weigh(self._all_parameters())
+            self._weigh_the_rest(self._all_parameters())
         if overflowed:
             self._pools.pop("act_grad", None)
         sums = {
@@ -200,8 +211,10 @@ class Measurement:
             for source, pools in self._pools.items()
             if pools
         }
-        nothing = reduce(Bundle(), Depth.NORM, self._host.layout.ranks.device)
-        return sums | {"change": joined([nothing, *self._changes]).merged(self._slots)}
+        if "weight" in sums:
+            changes = self._changes or [reduce([], Depth.NORM, self._host.layout.ranks.device)]
+            sums["change"] = joined(changes).merged(self._slots)
+        return sums
 
     def _merge(self, all_sums: Sequence[Any]) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
         """The tables of the whole run, and how much each of this rank's slots counts in them."""
@@ -265,3 +278,12 @@ class Measurement:
         shares = self._meter.dead_units.update(activity, self._host.layout.ranks.tensor_parallel, self._slots)
         result.stats["act_dead"], result.stats[stats.LONG_DEAD] = shares
         return result
+
+
+def _relabelled(groups: Iterable[Group], slots: Sequence[int | None]) -> list[Group]:
+    """The groups with each owner replaced by its slot, and without the tensors that have none."""
+    result = []
+    for tensors, owners, weight in groups:
+        kept = [(tensor, slot) for tensor, at in zip(tensors, owners, strict=True) if (slot := slots[at]) is not None]
+        result += [Group([tensor for tensor, _ in kept], [slot for _, slot in kept], weight)] if kept else []
+    return result

@@ -9,6 +9,7 @@ from enum import IntEnum
 
 import numpy as np
 import torch
+from numpy.typing import ArrayLike
 from torch import Tensor
 
 COUNT, RMS, PEAK, MEAN, STD = range(5)
@@ -26,19 +27,19 @@ def wide_dtype(device: torch.device) -> torch.dtype:
     return torch.float32 if device.type == "mps" else torch.float64
 
 
-def to_device(values: Tensor | Sequence[float], device: torch.device, dtype: torch.dtype | None = None) -> Tensor:
+def to_device(values: Tensor | ArrayLike, device: torch.device, dtype: torch.dtype | None = None) -> Tensor:
     """Sends host values without waiting for the device's queue, as a plain copy would."""
-    if not isinstance(values, Tensor):
-        values = torch.from_numpy(np.array(values))
-    dtype = dtype or wide_dtype(device)
-    if values.device.type == "mps":  # it cannot widen, so it is moved first
-        values = values.to(device)
-    return values.to(dtype).to(device, non_blocking=device.type == "cuda")
+    tensor = values if isinstance(values, Tensor) else torch.from_numpy(np.asarray(values))
+    if tensor.device == device:
+        return tensor.to(dtype or wide_dtype(device))
+    if tensor.is_mps:  # it cannot widen, so it is moved first
+        tensor = tensor.to(device)
+    return tensor.to(dtype or wide_dtype(device)).to(device, non_blocking=device.type == "cuda")
 
 
 def usable_unit(magnitude: Tensor) -> Tensor:
     """What to divide by to bring values near 1. Zeros, infinities and NaN are left as they are."""
-    return torch.where((magnitude > 0) & (magnitude < torch.inf), magnitude, 1.0)
+    return magnitude.nan_to_num(1.0, 1.0).masked_fill_(magnitude == 0, 1.0)
 
 
 def merge(table: Tensor, owners: Tensor, slots: int) -> Tensor:

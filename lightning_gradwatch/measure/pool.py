@@ -1,19 +1,20 @@
 """Collects one source's tensors during a step, in bounded memory."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 
 import torch
 from torch import Tensor
 
 from lightning_gradwatch.measure import moments
-from lightning_gradwatch.measure.bundle import SMALL, Block, Bundle, as_real, dense_parts, has_values
+from lightning_gradwatch.measure.bundle import SMALL, Block, as_real, dense_parts, grouped, has_values, stacks
 from lightning_gradwatch.measure.moments import Depth, to_device
-from lightning_gradwatch.measure.reduce import Partials, joined, reduce
+from lightning_gradwatch.measure.reduce import Partials, Reducer, joined
 from lightning_gradwatch.measure.samples import FlatEnds, Tally, sample_of
+from lightning_gradwatch.model.layout import Shard
 from lightning_gradwatch.model.private import outside_modes, plain_arithmetic
 
 # Four megabytes in float32. Samples wait for the layer's final RMS, which `near_zero` is relative to. Once this many
-# values wait, they are tallied against the RMS so far, which differs only for a layer that is called again.
+# values wait, they are tallied against the RMS so far, which differs only if the layer has more calls or ranks.
 _MOST_HELD = 2**20
 
 
@@ -39,56 +40,67 @@ class Pool:
         self.tally = Tally(slots, device, histograms)
         self._slots, self._device, self._scale = slots, device, scale
         self._flat_ends = {} if flat_ends is None else flat_ends
-        self._small = Bundle()
-        self._fresh_partials: list[Partials] = []
-        self._fresh_samples: list[Block] = []
-        self._table = self.tally.sums.new_zeros(slots, Depth.ALL)
-        self._samples: list[Block] = []
+        self._reducer = Reducer(Depth.ALL, device)
+        self._small: tuple[list[int], list[Shard]] = [], []
+        self._sampled: tuple[list[int], list[Shard]] = [], []
+        self._table: Tensor | None = None
+        self._waiting: list[Block] = []
         self._held = 0
-        self._last_owner = -1
 
-    def add(self, owner: int, tensor: Tensor, weight: float, copy: bool) -> None:
-        """Add a detached tensor. Without ``copy`` it must stay unchanged until the next flush."""
+    def add(self, owner: int, tensor: Tensor, weight: float = 1.0) -> None:
+        """Add a detached tensor, which may change or be freed right after."""
         if tensor.layout is not torch.strided or tensor.is_nested:
             for part, part_weight in dense_parts(tensor, weight):
-                self.add(owner, part, part_weight, copy)
+                self.add(owner, part, part_weight)
             return
-        # A layer's parameters come in a row, and are kept together if they can be.
-        if self._held > _MOST_HELD * (2 if owner == self._last_owner else 1):
-            self.flush()
-            self.settle(self._table[:, moments.RMS])
-        self._last_owner = owner
-        size = tensor.numel()
-        if size <= SMALL:
-            self._small.add(owner, tensor.clone() if copy else tensor, weight)
-            self._held += size
-        elif has_values(tensor):
+        if self._held > _MOST_HELD:
+            self.settle(self.flush()[:, moments.RMS])
+        queue = self._small
+        if tensor.numel() > SMALL and has_values(tensor):
             with plain_arithmetic():
-                self._fresh_partials.append(
-                    reduce(Bundle().extend([owner], [(tensor, weight)]), Depth.ALL, self._device)
-                )
-                sample, sample_weight = sample_of(tensor, weight)
-                self._fresh_samples.append(Block(as_real(sample.clone()[None]), [owner], sample_weight))
-            self._held += len(sample)
+                self._reducer.add_large(owner, tensor, weight)
+            (tensor, weight), queue = sample_of(tensor, weight), self._sampled
+        queue[0].append(owner)
+        queue[1].append((tensor.clone(), weight))
+        self._held += tensor.numel()
+
+    def fill(self, table: Tensor, samples: Iterable[Block]) -> "Pool":
+        """Take partial sums that are known already, without the loss scale, and copies to use as their samples."""
+        self._table = table
+        for block in self._unscaled(samples):
+            self._waiting.append(block)
+            self._held += block.matrix.numel()
+            if self._held > _MOST_HELD:
+                self.settle(table[:, moments.RMS])
+        return self
 
     def flush(self) -> Tensor:
         """Reduce what waits. Returns the partial sums of all that was added, a row for each slot."""
-        if self._small or self._fresh_partials:
+        if self._table is None or self._small[0] or self._sampled[0]:
             with outside_modes(), plain_arithmetic():
-                blocks = list(self._small.blocks())
-                fresh = joined([reduce(blocks, Depth.ALL, self._device), *self._fresh_partials])
-                blocks += self._fresh_samples
-                self._small, self._fresh_partials, self._fresh_samples = Bundle(), [], []
-                if (scale := self._scale()) is not None:
-                    moments.unscale(fresh.table, scale)
-                    for block in blocks:
-                        block.matrix.div_(to_device(scale, block.matrix.device, block.matrix.dtype))
-                self._table = joined([fresh, Partials(self._table, list(range(self._slots)))]).merged(self._slots)
-                self._samples += blocks
+                small, sampled = ([b for g in grouped(*q) for b in stacks(g)] for q in (self._small, self._sampled))
+                reducer, self._reducer = self._reducer, Reducer(Depth.ALL, self._device)
+                self._small, self._sampled = ([], []), ([], [])
+                for block in small:
+                    reducer.add_block(block)
+                parts = [reducer.result()]
+                moments.unscale(parts[0].table, self._scale())
+                if self._table is not None:
+                    parts.append(Partials(self._table, list(range(self._slots))))
+                self._table = joined(parts).merged(self._slots)
+                self._waiting += self._unscaled(small + sampled)
         return self._table
 
     def settle(self, rms: Tensor) -> None:
         """Tally the flushed samples against each slot's RMS, and let go of them."""
-        with plain_arithmetic():
-            self.tally.add(self._samples, to_device(rms, self._device), self._flat_ends)
-        self._samples, self._held = [], 0
+        with outside_modes(), plain_arithmetic():
+            self.tally.add(self._waiting, to_device(rms, self._device), self._flat_ends)
+        self._waiting, self._held = [], 0
+
+    def _unscaled(self, blocks: Iterable[Block]) -> Iterable[Block]:
+        scale = self._scale()
+        for block in blocks:
+            matrix = as_real(block.matrix)
+            yield block._replace(
+                matrix=matrix if scale is None else matrix.div_(to_device(scale, matrix.device, matrix.dtype))
+            )

@@ -1,23 +1,28 @@
-"""The one function that reduces tensors to partial sums, with a path for the CPU and one for accelerators."""
+"""The one place that reduces tensors to partial sums, with a path for the CPU and one for accelerators."""
 
-from collections.abc import Iterable, Iterator, Sequence
-from typing import Any, NamedTuple
+import math
+from collections.abc import Iterable, Sequence
+from itertools import chain
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from lightning_gradwatch.measure import moments
-from lightning_gradwatch.measure.bundle import Block, Bundle, Group, blocks_of
-from lightning_gradwatch.measure.moments import Depth, to_device, usable_unit, wide_dtype
-from lightning_gradwatch.model.private import foreach_norm
-
-# A float32 norm of this many values is within 3e-7. One of 65,536 can be 2e-4 off.
-_STRIP = 256
-# Below this RMS the squares of float32 values lose digits to underflow.
-_LOWEST_SAFE_RMS = 1e-15
-# Variance from raw sums loses the ratio of mean square to variance in precision. 16 times 6e-7 is within 1e-5.
-_MOST_CANCELLATION = 16
+from lightning_gradwatch.measure import kernels, moments
+from lightning_gradwatch.measure.bundle import (
+    CPU_CHUNK,
+    CPU_STACK,
+    SMALL,
+    Block,
+    Group,
+    as_real,
+    chunk_size,
+    chunks,
+    stacks,
+)
+from lightning_gradwatch.measure.moments import Depth, to_device, wide_dtype
+from lightning_gradwatch.model.private import foreach_norm, joined_values
 
 
 class Partials(NamedTuple):
@@ -31,36 +36,66 @@ class Partials(NamedTuple):
 
 
 def takes_cpu_path(tensor: Tensor) -> bool:
-    """Looking at a result costs nothing on the CPU, so there we can try the fast way and check it."""
+    """On the other path nothing is read to the host."""
     return tensor.is_cpu
 
 
-def reduce(source: Bundle | Iterable[Block], depth: Depth, device: torch.device) -> Partials:
-    """Partial sums, within 1e-6 for any dtype and magnitude. For accelerators nothing is read to the host."""
-    on_cpu = _CpuSums(depth)
-    parts: list[Partials] = []
-    blocks = source
-    if isinstance(source, Bundle):
-        groups: dict[bool, list[Group]] = {True: [], False: []}
-        for group in source.groups():
-            groups[depth is Depth.NORM and _suits_foreach(group.tensors[0])].append(group)
-        parts += _foreach_norms(groups[True], device)
-        blocks = (block for group in groups[False] for block in blocks_of(group))
-    careful: list[Tensor] = []
-    owners: list[int] = []
-    counts: list[float] = []
-    for block in blocks:  # type: ignore[union-attr]
-        if takes_cpu_path(block.matrix):
-            on_cpu.add(block)
+def reduce(groups: Iterable[Group], depth: Depth, device: torch.device) -> Partials:
+    """Partial sums that are within 2e-6 for any dtype and magnitude."""
+    reducer = Reducer(depth, device)
+    fused: dict[tuple[object, ...], list[Group]] = {}
+    for group in groups:
+        first = group.tensors[0]
+        if depth is Depth.NORM and _suits_foreach(first):
+            fused.setdefault((first.dtype, first.device), []).append(group)  # a mixed list leaves torch's fused path
+        elif group.is_small:
+            for block in stacks(group):
+                reducer.add_block(block)
         else:
-            careful.append(to_device(_careful(block.matrix, depth), device))
-            owners += block.owners
-            counts += [block.weight * block.matrix.shape[1]] * len(block.owners)
-    if careful:
-        parts.append(Partials(torch.column_stack([to_device(counts, device), torch.cat(careful)]), owners))
-    if on_cpu.owners or not parts:
-        parts.append(Partials(to_device(on_cpu.table(), device), on_cpu.owners))
-    return joined(parts)
+            for owner, tensor in zip(group.owners, group.tensors, strict=True):
+                reducer.add_large(owner, tensor, group.weight)
+    return joined([reducer.result(), *(_foreach_norms(alike, device) for alike in fused.values())])
+
+
+class Reducer:
+    """``reduce``, for tensors that come one at a time."""
+
+    def __init__(self, depth: Depth, device: torch.device) -> None:
+        self._depth, self._device = depth, device
+        self._on_host: list[np.ndarray] = []
+        self._singles: list[list[float]] = []
+        self._on_device: list[Tensor] = []
+        # The owners and counts of the rows in each of those three.
+        self._rows: tuple[list[tuple[Sequence[int], float]], ...] = ([], [], [])
+
+    def __bool__(self) -> bool:
+        return any(self._rows)
+
+    def add_block(self, block: Block) -> None:
+        matrix = as_real(block.matrix)
+        rows = block.owners, block.weight * matrix.shape[1]
+        if takes_cpu_path(matrix):
+            self._on_host.append(kernels.fast(matrix, self._depth))
+            self._rows[0].append(rows)
+        else:
+            self._on_device.append(to_device(kernels.careful(matrix, self._depth), self._device))
+            self._rows[2].append(rows)
+
+    def add_large(self, owner: int, tensor: Tensor, weight: float) -> None:
+        for chunk in chunks(tensor, chunk_size(tensor)):
+            if takes_cpu_path(chunk):
+                self._singles.append(kernels.fast_single(as_real(chunk), self._depth))
+                self._rows[1].append(((owner,), weight * chunk.numel()))
+            else:
+                self.add_block(Block(chunk[None], (owner,), weight))
+
+    def result(self) -> Partials:
+        rows = [*self._rows[0], *self._rows[1], *self._rows[2]]
+        counts = np.repeat([count for _, count in rows], [len(owners) for owners, _ in rows] or 0)
+        on_host = np.concatenate([*self._on_host, np.reshape(self._singles, (-1, self._depth - 1))])
+        values = torch.cat([to_device(on_host, self._device), *self._on_device])
+        table = torch.cat([to_device(counts, self._device)[:, None], values], 1)
+        return Partials(table, [owner for owners, _ in rows for owner in owners])
 
 
 def joined(parts: Sequence[Partials]) -> Partials:
@@ -69,17 +104,19 @@ def joined(parts: Sequence[Partials]) -> Partials:
     return Partials(torch.cat([part.table for part in parts]), [owner for part in parts for owner in part.owners])
 
 
-def _careful(matrix: Tensor, depth: Depth) -> Tensor:
-    """The columns after the count, without a branch: each row is widened, and divided by its largest magnitude."""
-    peak = torch.maximum(matrix.amax(1), matrix.amin(1).neg_()).abs_().to(wide_dtype(matrix.device))
-    unit = usable_unit(peak)
-    scaled = matrix.to(peak.dtype, copy=True).div_(unit[:, None])
-    root_size = matrix.shape[1] ** 0.5
-    columns = [torch.linalg.vector_norm(scaled, dim=1) / root_size * unit, peak]
-    if depth is Depth.ALL:
-        mean = scaled.mean(1)
-        columns += [mean * unit, torch.linalg.vector_norm(scaled.sub_(mean[:, None]), dim=1) / root_size * unit]
-    return torch.stack(columns[: depth - 1], 1)
+def surely_finite(tensors: Sequence[Tensor]) -> bool:
+    """A shortcut for the CPU, at a third of the cost of norms: if a sum is finite, so are its terms."""
+    if not tensors or not takes_cpu_path(tensors[0]):
+        return not tensors
+    sizes = np.array(list(map(Tensor.numel, tensors)))
+    small = np.flatnonzero(sizes <= SMALL)
+    runs = np.split(small, np.flatnonzero(np.diff(sizes[small].cumsum() // CPU_STACK)) + 1)
+    pieces = (joined_values([tensors[at] for at in run.tolist()]) for run in runs if run.size)
+    large = (chunk for at in np.flatnonzero(sizes > SMALL) for chunk in chunks(tensors[at], CPU_CHUNK))
+    try:
+        return math.isfinite(sum(as_real(piece).sum().item() for piece in chain(pieces, large)))
+    except RuntimeError:  # layouts, dtypes or devices that cannot be joined
+        return False
 
 
 def _suits_foreach(tensor: Tensor) -> bool:
@@ -88,66 +125,10 @@ def _suits_foreach(tensor: Tensor) -> bool:
     return narrow and not takes_cpu_path(tensor) and wide_dtype(tensor.device) is torch.float64
 
 
-def _foreach_norms(groups: list[Group], device: torch.device) -> Iterator[Partials]:
-    """One call for each dtype and device, since a mixed list leaves torch's fused path."""
-    for kind in dict.fromkeys((group.tensors[0].dtype, group.tensors[0].device) for group in groups):
-        alike = [group for group in groups if (group.tensors[0].dtype, group.tensors[0].device) == kind]
-        norms = torch.stack(list(foreach_norm([t for group in alike for t in group.tensors], torch.float64)))
-        sizes = to_device([group.tensors[0].numel() for group in alike for _ in group.owners], device)
-        weights = to_device([group.weight for group in alike for _ in group.owners], device)
-        table = torch.stack([sizes * weights, to_device(norms, device) / sizes.sqrt()], 1)
-        yield Partials(table, [owner for group in alike for owner in group.owners])
-
-
-class _CpuSums:
-    """Reduces short strips in float32 and adds them up in float64. A row that looks suspect is done again."""
-
-    def __init__(self, depth: Depth) -> None:
-        self.owners: list[int] = []
-        self._depth = depth
-        self._rows: list[np.ndarray] = []
-
-    def add(self, block: Block) -> None:
-        matrix, depth = block.matrix, self._depth
-        count, size = matrix.shape
-        rows = np.empty((count, depth))
-        rows[:, moments.COUNT] = block.weight * size
-        strips = _strips(matrix)
-        with np.errstate(all="ignore"):
-            norms = [torch.linalg.vector_norm(strip, dim=2).numpy().astype(np.float64) for strip in strips]
-            power: Any = sum(np.einsum("ij,ij->i", norm, norm) for norm in norms) / size
-            rows[:, moments.RMS] = np.sqrt(power)
-            trusted = (power > _LOWEST_SAFE_RMS**2) & (power < np.inf)
-            if depth >= Depth.PEAK:
-                rows[:, moments.PEAK] = _peaks(matrix)
-            if depth is Depth.ALL:
-                mean = sum(strip.sum(2).numpy().sum(1, np.float64) for strip in strips) / size
-                variance = power - mean * mean
-                rows[:, moments.MEAN], rows[:, moments.STD] = mean, np.sqrt(variance)
-                trusted &= variance * _MOST_CANCELLATION > power
-        if not trusted.all():
-            # All zeros is the common suspect, and the fast result for it is right.
-            again = ~trusted & ((rows[:, moments.PEAK] if depth >= Depth.PEAK else _peaks(matrix)) != 0)
-            if again.any():
-                rows[again, 1:] = _careful(matrix if again.all() else matrix[torch.from_numpy(again)], depth).numpy()
-        self._rows.append(rows)
-        self.owners += block.owners
-
-    def table(self) -> Tensor:
-        return torch.from_numpy(np.concatenate([np.empty((0, self._depth)), *self._rows]))
-
-
-def _strips(matrix: Tensor) -> list[Tensor]:
-    """Views of shape (rows, strips, values) that together cover the matrix."""
-    count, size = matrix.shape
-    if size <= _STRIP or size % _STRIP == 0:
-        return [matrix.view(count, -1, min(size, _STRIP))]
-    whole = size - size % _STRIP
-    return [matrix[:, :whole].view(count, -1, _STRIP), matrix[:, None, whole:]]
-
-
-def _peaks(matrix: Tensor) -> np.ndarray:
-    if len(matrix) == 1:  # `aminmax` is one pass over a whole tensor, and 20 times slower along a dimension
-        low, high = torch.aminmax(matrix)
-        return np.abs([low.item(), high.item()]).max(keepdims=True)
-    return np.abs(np.maximum(matrix.amax(1).numpy(), -matrix.amin(1).numpy()))
+def _foreach_norms(groups: list[Group], device: torch.device) -> Partials:
+    norms = torch.stack(list(foreach_norm([t for group in groups for t in group.tensors], torch.float64)))
+    heights = [len(group.owners) for group in groups]
+    sizes = to_device(np.repeat([group.tensors[0].numel() for group in groups], heights), device)
+    weights = to_device(np.repeat([group.weight for group in groups], heights), device)
+    table = torch.stack([sizes * weights, to_device(norms, device) / sizes.sqrt()], 1)
+    return Partials(table, [owner for group in groups for owner in group.owners])

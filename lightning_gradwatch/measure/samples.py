@@ -1,22 +1,23 @@
 """Statistics that a fixed sample of a large tensor estimates well enough."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import lru_cache
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from lightning_gradwatch.measure.bundle import SMALL, Block
+from lightning_gradwatch.measure.bundle import SMALL, Block, Group, flat_view, stacks
 from lightning_gradwatch.measure.moments import to_device, usable_unit, wide_dtype
 from lightning_gradwatch.model.layout import Shard
 from lightning_gradwatch.records import bins
 
-SAMPLE_SIZE = SMALL // 2
+SAMPLE_SIZE = 2**14
 NEAR_ZERO = 0.01  # of the layer's RMS
 
-# Columns of a tally: how many values were seen, how many of them could saturate, and then sums over them.
-SEEN, BOUNDED, MAGNITUDE, ZEROS, SATURATED = range(5)
+# Columns of a tally: the values that were seen and two sums over them, then those that could saturate and that did.
+SEEN, MAGNITUDE, ZEROS, BOUNDED, SATURATED = range(5)
 
 FlatEnds = tuple[float, float]
 """A value at or below the first, or at or above the second, is saturated."""
@@ -28,11 +29,20 @@ def sample_of(tensor: Tensor, weight: float) -> Shard:
     if size <= SMALL:
         return tensor, weight
     stride = _stride(size)
-    if tensor.is_contiguous():
-        sample = tensor.view(-1)[::stride]
+    if (flat := flat_view(tensor)) is not None:
+        sample = flat[::stride]
     else:
         sample = tensor.take(torch.arange(0, size, stride, device=tensor.device))
-    return sample, weight * size / len(sample)
+    return sample, weight * size / sample.numel()
+
+
+def sample_blocks(groups: Iterable[Group]) -> Iterator[Block]:
+    """Copies of the samples of all these tensors."""
+    for group in groups:
+        if not group.is_small:
+            samples = [sample_of(tensor, group.weight) for tensor in group.tensors]
+            group = Group([sample for sample, _ in samples], group.owners, samples[0][1])
+        yield from stacks(group)
 
 
 @lru_cache(maxsize=1024)
@@ -56,19 +66,22 @@ class Tally:
         owners = to_device([owner for block in blocks for owner in block.owners], device, torch.int64)
         unit = usable_unit(rms)[owners]
         heights = [len(block.owners) for block in blocks]
-        magnitudes, zeros = [], []
+        sums = []
         for block, block_unit, block_owners in zip(blocks, unit.split(heights), owners.split(heights), strict=True):
+            matrix = block.matrix
             self._count_saturated(block, flat_ends)
             if self.counts is not None:
-                self.counts.index_add_(0, block_owners, to_device(_histograms(block.matrix), device) * block.weight)
+                self.counts.index_add_(0, block_owners, to_device(_histograms(matrix), device) * block.weight)
             # In units of the RMS, the sum of magnitudes cannot overflow.
-            relative = block.matrix.abs_().div_(to_device(block_unit, block.matrix.device, block.matrix.dtype)[:, None])
-            magnitudes.append(to_device(relative.sum(1), device))
-            zeros.append(to_device(relative.le_(NEAR_ZERO).sum(1), device))
-        weights = to_device([block.weight for block in blocks for _ in block.owners], device)
-        sizes = to_device([block.matrix.shape[1] for block in blocks for _ in block.owners], device)
-        for column, values in ((SEEN, sizes), (MAGNITUDE, torch.cat(magnitudes) * unit), (ZEROS, torch.cat(zeros))):
-            self.sums[:, column].index_add_(0, owners, values * weights)
+            relative = matrix.abs_().div_(to_device(block_unit, matrix.device, matrix.dtype).unsqueeze(1))
+            sums.append(to_device(torch.stack([relative.sum(1), relative.le_(NEAR_ZERO).sum(1)], 1), device))
+        sizes, weights = to_device(
+            np.repeat([(b.matrix.shape[1], b.weight) for b in blocks], heights, 0), device
+        ).unbind(1)
+        magnitudes, zeros = torch.cat(sums).unbind(1)
+        self.sums[:, : ZEROS + 1].index_add_(
+            0, owners, torch.stack([sizes, magnitudes * unit, zeros], 1) * weights[:, None]
+        )
 
     def _count_saturated(self, block: Block, flat_ends: Mapping[int, FlatEnds]) -> None:
         rows = [row for row, owner in enumerate(block.owners) if owner in flat_ends] if flat_ends else []

@@ -9,9 +9,9 @@ import torch
 from torch import Tensor, nn
 
 from lightning_gradwatch.measure import moments
-from lightning_gradwatch.measure.bundle import Bundle, as_real, dense_parts, has_values
+from lightning_gradwatch.measure.bundle import as_real, dense_parts, grouped, has_values
 from lightning_gradwatch.measure.moments import Depth
-from lightning_gradwatch.measure.reduce import reduce
+from lightning_gradwatch.measure.reduce import reduce, surely_finite
 from lightning_gradwatch.model import private
 from lightning_gradwatch.model.layers import Layers
 from lightning_gradwatch.model.layout import Layout, local_part
@@ -72,13 +72,20 @@ class StateCheck:
         """Whether anything on this rank is poisoned, as a flag on the device."""
         device = self._layout.ranks.device
         with self._contained():
-            bundle = Bundle()
             if self._excused or buffers_only:
-                for held in self._walk(optimizers, buffers_only):
-                    bundle.add(held.rule, held.tensor)
+                held = list(self._walk(optimizers, buffers_only))
+                strict, lenient = (
+                    [h.tensor for h in held if h.rule == rule] for rule in (_MUST_BE_FINITE, _MAY_BE_INFINITE)
+                )
             else:
-                self._add_all(bundle, optimizers)
-            rms = reduce(bundle, Depth.NORM, device).merged(2)[:, moments.RMS]
+                strict, lenient = self._all_tensors(optimizers)
+            if surely_finite(strict):
+                strict = []
+            if not strict and not lenient:
+                return torch.zeros((), dtype=torch.bool, device=device)
+            rules = [_MUST_BE_FINITE] * len(strict) + [_MAY_BE_INFINITE] * len(lenient)
+            groups = grouped(rules, [(tensor, 1.0) for tensor in strict + lenient])
+            rms = reduce(groups, Depth.NORM, device).merged(2)[:, moments.RMS]
             return ~rms[_MUST_BE_FINITE].isfinite() | rms[_MAY_BE_INFINITE].isnan()
         return torch.zeros((), dtype=torch.bool, device=device)
 
@@ -116,22 +123,22 @@ class StateCheck:
             return [poison for held in self._walk(optimizers, buffers_only) if (poison := _poison(held))]
         return []
 
-    def _add_all(self, bundle: Bundle, optimizers: Sequence[Any]) -> None:
-        """The tensors of ``_walk`` when nothing is excused, without the cost of naming them."""
+    def _all_tensors(self, optimizers: Sequence[Any]) -> tuple[list[Tensor], list[Tensor]]:
+        """The tensors of ``_walk`` by their rule, when nothing is excused, without the cost of naming them."""
         modules = self._layers.modules
         parameters = [p for module in modules for p in private.own_parameters(module).values() if p is not None]
-        bundle.extend([_MUST_BE_FINITE] * len(parameters), self._layout.weights(parameters))
+        by_rule: tuple[list[Tensor], list[Tensor]] = (
+            [s[0] for s in self._layout.weights(parameters) if s is not None],
+            [],
+        )
         for module in filter(private.own_buffers, modules):
-            for buffer in filter(is_real, private.own_buffers(module).values()):
-                bundle.add(_buffer_rule(module), local_part(buffer))
-        for optimizer in optimizers:
-            for state in _states(optimizer).values():
-                for value in state.values() if type(state) is dict else (state,):
-                    if type(value) is Tensor:
-                        bundle.add(_MUST_BE_FINITE, value)
-                    else:
-                        for tensor in tensors_in(value):
-                            bundle.add(_MUST_BE_FINITE, local_part(tensor))
+            by_rule[_buffer_rule(module)].extend(map(local_part, filter(is_real, private.own_buffers(module).values())))
+        states = [state for optimizer in optimizers for state in _states(optimizer).values()]
+        values = [value for state in states for value in (state.values() if type(state) is dict else (state,))]
+        by_rule[_MUST_BE_FINITE].extend(value for value in values if type(value) is Tensor)
+        others = [value for value in values if type(value) is not Tensor]
+        by_rule[_MUST_BE_FINITE].extend(map(local_part, tensors_in(others)))
+        return by_rule
 
     def _walk(self, optimizers: Sequence[Any], buffers_only: bool) -> Iterator[_Held]:
         for held in chain(self._walk_model(optimizers, buffers_only), self._walk_states(optimizers)):
@@ -165,7 +172,7 @@ class StateCheck:
 
 def _buffer_rule(module: nn.Module) -> int:
     """Masks and quantization observers hold infinities by design. Running statistics never do."""
-    return _MUST_BE_FINITE if private.is_norm_with_statistics(module) else _MAY_BE_INFINITE
+    return _MUST_BE_FINITE if isinstance(module, private.NORM_WITH_STATISTICS) else _MAY_BE_INFINITE
 
 
 def _states(optimizer: Any) -> Any:

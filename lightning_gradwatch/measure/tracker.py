@@ -87,8 +87,9 @@ class Tracker(Sequence[Stash]):
         root, self._module = self._module, None  # the stashes must not keep the model alive
         with ExitStack() as undo:
             undo.callback(self._hooks.close)
-            for name, chain in _trackable(root, self._options).items():
-                self._hooks.after(chain[0], self._on_output, name, type(chain[-1]))
+            chains = _trackable(root, self._options)
+            labels = {id(chain[0]): (name, type(chain[-1])) for name, chain in chains.items()}
+            self._hooks.after((chain[0] for chain in chains.values()), partial(self._on_output, labels))
             self._hooks.keep_fast_paths(list(root.modules()))
             self._undo = undo.pop_all()
         return self
@@ -131,9 +132,12 @@ class Tracker(Sequence[Stash]):
         ]
         return pandas.DataFrame(rows, columns=["name", "type", "grad", column])
 
-    def _on_output(self, name: str, kind: type, _: nn.Module, args: Any, kwargs: Any, output: Any) -> None:
-        if private.in_function_transform():
+    def _on_output(
+        self, labels: dict[int, tuple[str, type]], module: nn.Module, args: Any, kwargs: Any, output: Any
+    ) -> None:
+        if private.in_function_transform() or id(module) not in labels:
             return
+        name, kind = labels[id(module)]
         with private.outside_modes():
             if not private.in_backward():  # checkpointing runs a forward twice
                 self.stashes.append(Stash(name, kind, False, map_tensors(self._keep, output)))

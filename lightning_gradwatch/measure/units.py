@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from lightning_gradwatch.model.private import is_convolution, is_norm_with_statistics
+from lightning_gradwatch.model.private import CONVOLUTION, NORM_WITH_STATISTICS
 from lightning_gradwatch.records.row import Column
 
 # A unit that fires for one sample in 20 stays off for 128 of them once in 700 tries.
@@ -25,13 +25,11 @@ class Activity(NamedTuple):
     samples: int
 
 
-def makes_maps(module: nn.Module | None) -> bool | None:
-    """Whether what follows this module has its units in dimension 1, or ``None`` if the module does not tell."""
-    if module is None:
-        return None
-    if is_convolution(module) or is_norm_with_statistics(module) or isinstance(module, nn.GroupNorm):
+def makes_maps(cls: type) -> bool | None:
+    """Whether what follows such a module has its units in dimension 1, or ``None`` if the class does not tell."""
+    if issubclass(cls, (CONVOLUTION, NORM_WITH_STATISTICS, nn.GroupNorm)):
         return True
-    return False if isinstance(module, nn.Linear | nn.LayerNorm | nn.Embedding | nn.RNNBase) else None
+    return False if issubclass(cls, nn.Linear | nn.LayerNorm | nn.Embedding | nn.RNNBase) else None
 
 
 def note_activity(seen: dict[UnitKey, Activity], index: int, tensor: Tensor, is_map: bool | None, signed: bool) -> None:

@@ -59,8 +59,8 @@ class BufferCopy:
                     table[name] = saved[name]
                 elif _is_spoiled(table[name]):  # registered since the copy, so it has no earlier value
                     del table[name]
-            if id(module) in self._lazy and private.is_norm_with_statistics(module):
-                module.reset_running_stats()  # type: ignore[operator]
+            if id(module) in self._lazy and isinstance(module, private.NORM_WITH_STATISTICS):
+                module.reset_running_stats()
 
 
 def _is_spoiled(buffer: Tensor | None) -> bool:

@@ -1,9 +1,10 @@
 """Where a forward hook can go without changing the run, and how it is attached."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections import OrderedDict
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
@@ -18,16 +19,35 @@ class _Hook:
 
     muted = False
 
-    def __init__(self, function: Callable[..., None] | None = None, *bound: object) -> None:
-        self._function = function
-        self._bound = bound
+    def __init__(self, function: Callable[..., None] | None = None) -> None:
+        # Between two compiled graphs a hook does run, and must not become a third.
+        self._function = function and torch.compiler.disable(function)
 
     def __call__(self, *args: Any) -> None:
         if not torch.compiler.is_compiling() and self._function is not None and not _Hook.muted:
-            self._function(*self._bound, *args)
+            self._function(*args)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _Hook, ()
+
+
+class _Attachment(NamedTuple):
+    """One hook on many modules. An object for each would wake the garbage collector in a deep model."""
+
+    key: int
+    hook: _Hook
+    is_pre_hook: bool
+    modules: dict[int, nn.Module]
+
+    def put_on(self) -> None:
+        for module in self.modules.values():
+            hooks, with_kwargs = private.hook_tables(module, self.is_pre_hook)
+            hooks[self.key], with_kwargs[self.key] = self.hook, True
+
+    def take_off(self, modules: Iterable[nn.Module]) -> None:
+        for module in modules:
+            for table in private.hook_tables(module, self.is_pre_hook):
+                table.pop(self.key, None)
 
 
 class Hooks:
@@ -39,70 +59,60 @@ class Hooks:
 
     def __init__(self) -> None:
         self.saw_compile = False
-        self._handles: dict[int, list[RemovableHandle]] = {}
-        self._uncompiled: dict[Callable[..., None], Callable[..., None]] = {}
-        self._hidden: list[tuple[dict[int, Any], int, Any]] = []
+        self._attachments: list[_Attachment] = []
         self._undo = ExitStack()
 
     def __len__(self) -> int:
-        return sum(map(len, self._handles.values()))
+        return sum(len(attachment.modules) for attachment in self._attachments)
 
-    def after(self, module: nn.Module, function: Callable[..., None], *bound: object) -> None:
-        """Calls ``function(*bound, module, args, kwargs, output)``."""
-        self._keep(module, module.register_forward_hook(self._hook(function, bound), with_kwargs=True))
+    def after(self, modules: Iterable[nn.Module], function: Callable[..., None]) -> None:
+        """Calls ``function(module, args, kwargs, output)``."""
+        self._attach(modules, function, is_pre_hook=False)
 
-    def before(self, module: nn.Module, function: Callable[..., None], *bound: object) -> None:
-        """Calls ``function(*bound, module, args, kwargs)``."""
-        self._keep(module, module.register_forward_pre_hook(self._hook(function, bound), with_kwargs=True))
+    def before(self, modules: Iterable[nn.Module], function: Callable[..., None]) -> None:
+        """Calls ``function(module, args, kwargs)``."""
+        self._attach(modules, function, is_pre_hook=True)
 
     def keep_fast_paths(self, modules: Sequence[nn.Module]) -> None:
         """Step aside when an encoder layer is about to run in eval mode without gradients.
 
         There torch uses a fused kernel, but only if the layer has no hooks, and that kernel rounds differently.
         """
-        for layer in modules:
-            if isinstance(layer, nn.TransformerEncoderLayer) and any(id(m) in self._handles for m in layer.modules()):
-                self.before(layer, self._step_aside)
+        self.before((module for module in modules if isinstance(module, nn.TransformerEncoderLayer)), self._step_aside)
 
     def close(self) -> None:
         self._undo.close()
-        self._remove(list(self._handles))
-        self._uncompiled.clear()
+        self._take_all_off()
+        self._attachments = []
 
-    def _hook(self, function: Callable[..., None], bound: tuple[object, ...]) -> _Hook:
-        if not self._uncompiled:
-            self._undo.enter_context(private.around_compiles(self._hide, self._show))
-        if function not in self._uncompiled:  # between two graphs a hook does run, and must not become a third
-            self._uncompiled[function] = torch.compiler.disable(function)
-        return _Hook(self._uncompiled[function], *bound)
-
-    def _keep(self, module: nn.Module, handle: RemovableHandle) -> None:
-        self._handles.setdefault(id(module), []).append(handle)
-
-    def _remove(self, module_ids: list[int]) -> None:
-        for module_id in module_ids:
-            for handle in self._handles.pop(module_id, ()):
-                handle.remove()
+    def _attach(self, modules: Iterable[nn.Module], function: Callable[..., None], is_pre_hook: bool) -> None:
+        if chosen := {id(module): module for module in modules}:
+            if not self._attachments:
+                self._undo.enter_context(private.around_compiles(self._before_compile, self._put_all_on))
+            key = RemovableHandle(OrderedDict()).id  # one that torch will not give to another hook
+            self._attachments.append(_Attachment(key, _Hook(function), is_pre_hook, chosen))
+            self._attachments[-1].put_on()
 
     def _step_aside(self, layer: Any, args: Any, kwargs: Any) -> None:
         if not layer.training and layer.self_attn.batch_first:
             inputs = (*tensors_in((args, kwargs)), *layer.parameters())
             if not (torch.is_grad_enabled() and any(tensor.requires_grad for tensor in inputs)):
-                self._remove([id(module) for module in layer.modules()])
+                for attachment in self._attachments:
+                    attachment.take_off(attachment.modules.pop(id(module), module) for module in layer.modules())
 
-    def _hide(self, *_: object) -> None:
-        """Nothing on a module shows that a compiled function calls it. A graph traced with our hooks would be guarded
-        on them, and compiled again when they are gone."""
+    def _before_compile(self, *_: object) -> None:
+        # Nothing on a module shows that a compiled function calls it. A graph that was traced with our hooks would be
+        # guarded on them, and be compiled again when they are gone.
         self.saw_compile = True
-        for handle in (handle for handles in self._handles.values() for handle in handles):
-            for reference in (handle.hooks_dict_ref, *handle.extra_dict_ref):
-                if (table := reference()) is not None and handle.id in table:
-                    self._hidden.append((table, handle.id, table.pop(handle.id)))
+        self._take_all_off()
 
-    def _show(self, *_: object) -> None:
-        for table, key, hook in self._hidden:
-            table[key] = hook
-        self._hidden.clear()
+    def _take_all_off(self) -> None:
+        for attachment in self._attachments:
+            attachment.take_off(attachment.modules.values())
+
+    def _put_all_on(self, *_: object) -> None:
+        for attachment in self._attachments:
+            attachment.put_on()
 
 
 @contextmanager

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator, Sequence
+from itertools import chain
 from typing import Any
 
 import torch
@@ -29,7 +30,10 @@ class Layout:
             yield group, group["params"]
 
     def parameters(self, optimizer: Any) -> list[Tensor]:
-        return list({id(p): p for _, parameters in self.groups(optimizer) for p in parameters}.values())
+        listed = list(chain.from_iterable(parameters for _, parameters in self.groups(optimizer)))
+        if len(set(map(id, listed))) == len(listed):
+            return listed
+        return list({id(parameter): parameter for parameter in listed}.values())  # a tied one can be listed twice
 
     def weights(self, parameters: Sequence[Tensor]) -> list[Shard | None]:
         return self._shards(parameters)

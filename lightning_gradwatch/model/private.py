@@ -11,6 +11,10 @@ from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_mod
 
 __all__ = ["TorchDispatchMode"]
 
+CONVOLUTION = nn.modules.conv._ConvNd
+NORM_WITH_STATISTICS = nn.modules.batchnorm._NormBase
+_NO_CONTEXT = nullcontext()
+
 
 def own_parameters(module: nn.Module) -> dict[str, Any]:
     """The module's own table: 20 times faster than ``named_parameters(recurse=False)``, and it can be written to."""
@@ -25,16 +29,20 @@ def own_children(module: nn.Module) -> dict[str, Any]:
     return module._modules
 
 
-def is_norm_with_statistics(module: nn.Module) -> bool:
-    return isinstance(module, nn.modules.batchnorm._NormBase)
-
-
-def is_convolution(module: nn.Module) -> bool:
-    return isinstance(module, nn.modules.conv._ConvNd)
+def hook_tables(module: nn.Module, pre: bool) -> tuple[dict[int, Any], dict[int, bool]]:
+    """The module's forward hooks or pre-hooks, and which of them take keyword arguments."""
+    if pre:
+        return module._forward_pre_hooks, module._forward_pre_hooks_with_kwargs
+    return module._forward_hooks, module._forward_hooks_with_kwargs
 
 
 def foreach_norm(tensors: Sequence[Tensor], dtype: torch.dtype) -> Sequence[Tensor]:
     return torch._foreach_norm(list(tensors), 2, dtype=dtype)
+
+
+def joined_values(tensors: list[Tensor]) -> Tensor:
+    """``cat`` of the flattened tensors, without a Python call for each."""
+    return torch._C._nn.flatten_dense_tensors(tensors)  # type: ignore[attr-defined]
 
 
 def foreach_copy(targets: list[Tensor], sources: list[Tensor]) -> None:
@@ -79,14 +87,20 @@ def gradients_wanted() -> bool:
 
 def outside_modes() -> AbstractContextManager[Any]:
     """Hide our operators from selective checkpointing, which expects both passes to run the same ones."""
-    return _disable_current_modes() if torch._C._len_torch_dispatch_stack() else nullcontext()
+    return _disable_current_modes() if torch._C._len_torch_dispatch_stack() else _NO_CONTEXT
 
 
-@contextmanager
-def plain_arithmetic() -> Iterator[None]:
-    """No graph, and no autocast on any device."""
-    with torch.no_grad(), torch._C._DisableAutocast():
-        yield
+class plain_arithmetic:
+    """No graph, and no autocast on any device. Hooks enter it often, and this costs a fifth of ``torch.no_grad``."""
+
+    def __enter__(self) -> None:
+        self._had_gradients, self._no_autocast = torch.is_grad_enabled(), torch._C._DisableAutocast()
+        self._no_autocast.__enter__()
+        torch._C._set_grad_enabled(False)
+
+    def __exit__(self, *error: Any) -> None:
+        torch._C._set_grad_enabled(self._had_gradients)
+        self._no_autocast.__exit__(*error)
 
 
 def is_unscaled(scaler: torch.amp.GradScaler, optimizer: Any) -> bool:

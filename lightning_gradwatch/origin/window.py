@@ -19,6 +19,8 @@ from lightning_gradwatch.model.randomness import (
 
 # An accumulation window can be a whole epoch long.
 _MOST_BYTES = 2**30
+# A module with no more attributes than this has none of its own.
+_BARE = len(vars(nn.Module()))
 
 
 class Moment(NamedTuple):
@@ -80,7 +82,7 @@ class Window:
             arguments=map_tensors(self._count_and_copy, arguments, objects=True),
             batch_idx=batch_idx,
             random=get_random_state(self.device),
-            attributes=[(module, vars(module).copy()) for module in self._custom],
+            attributes=[(module, vars(module).copy()) for module in self._custom if len(vars(module)) > _BARE],
             generators=[(generator, get_generator_state(generator)) for generator in self._generators],
             trainable=[(parameter, parameter.requires_grad) for parameter in toggled],
         )

@@ -11,7 +11,7 @@ from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from lightning_gradwatch import GradWatch
-from lightning_gradwatch.measure.bundle import Bundle
+from lightning_gradwatch.measure.bundle import grouped
 from lightning_gradwatch.measure.moments import Depth
 from lightning_gradwatch.measure.reduce import reduce
 from lightning_gradwatch.integrations.loop import LoopHost
@@ -96,7 +96,7 @@ def test_the_guards_operators_do_not_grow_with_depth():
 def test_a_reduction_reads_nothing_from_the_device(depth):
     dtypes = (torch.float16, torch.float32, torch.float64, torch.complex64)
     shards = [(torch.empty(size, dtype=dtype, device=META), 1.0) for dtype in dtypes for size in (0, 5, 5_000_000)]
-    assert reduce(Bundle().extend(range(12), shards), depth, META).merged(12).shape == (12, depth)
+    assert reduce(grouped(range(12), shards), depth, META).merged(12).shape == (12, depth)
 
 
 def test_hooks_read_nothing_from_the_device(monkeypatch):
@@ -109,10 +109,7 @@ def test_hooks_read_nothing_from_the_device(monkeypatch):
     with measurement.hooked():  # a read would raise on a meta tensor, and that would be a warning, which is an error
         model(batch).sum().backward()
     assert measurement._activations.calls == [0, 1, 2, 3, 4]
-    assert all(
-        pool._samples or pool._small or pool._fresh_samples
-        for (pool,) in map(measurement._pools.get, ("act", "act_grad"))
-    )
+    assert all(pool._held for source in ("act", "act_grad") for pool in measurement._pools[source])
 
 
 def test_no_activation_is_kept_alive():

@@ -1,0 +1,145 @@
+"""Step time with a tool over step time without it.
+
+Each tool trains in a process of its own, on one thread, and the processes take turns step by step. So every ratio
+compares steps that ran within moments of each other.
+"""
+
+import argparse
+import logging
+import multiprocessing
+import os
+import resource
+import tempfile
+import time
+import warnings
+
+import lightning as L
+import numpy as np
+import torch
+from lightning.pytorch.loggers import CSVLogger
+
+from benchmarks.tools import OURS, PEERS, TOOLS
+from benchmarks.workloads import WORKLOADS, Classifier
+from lightning_gradwatch.plot import style
+
+WARM_UP = 10
+# Page faults are the largest noise, so the allocator is told to keep its memory.
+ALLOCATOR = {"MALLOC_MMAP_THRESHOLD_": "33554432", "MALLOC_TRIM_THRESHOLD_": "4000000000", "OMP_NUM_THREADS": "1"}
+
+
+class Turns:
+    """A loader that waits for its turn, and reports the time from handing out one batch to being asked for the next."""
+
+    def __init__(self, batch, steps, pipe, device):
+        self.batch, self.steps, self.pipe, self.device = batch, steps, pipe, device
+        self.peak_memory = 0
+
+    def __len__(self):
+        return self.steps + 1
+
+    def __iter__(self):
+        self.pipe.send("ready")
+        for _ in range(self.steps):
+            self.pipe.recv()
+            start = time.perf_counter()
+            yield self.batch
+            if self.device != "cpu":
+                torch.get_device_module(self.device).synchronize()
+            self.pipe.send(time.perf_counter() - start)
+        host_peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
+        self.peak_memory = torch.cuda.max_memory_allocated() if self.device == "cuda" else host_peak
+        self.pipe.recv()  # the others may still be timing
+        yield self.batch
+
+
+def train(workload, name, steps, device, pipe):
+    warnings.simplefilter("ignore")
+    logging.disable(logging.WARNING)
+    torch.manual_seed(0)
+    (net, batch), tool = WORKLOADS[workload](), TOOLS[name]()
+    loader = Turns(batch, steps, pipe, device)
+    with tempfile.TemporaryDirectory() as folder:
+        quiet = {"enable_checkpointing": False, "enable_progress_bar": False, "enable_model_summary": False}
+        trainer = L.Trainer(
+            accelerator=device,
+            devices=1,
+            max_epochs=1,
+            logger=CSVLogger(folder),
+            default_root_dir=folder,
+            **quiet,
+            **tool.settings(),
+        )
+        trainer.fit(Classifier(net), loader)
+        tool.check(trainer, steps + 1)
+    pipe.send(loader.peak_memory)
+
+
+def race(workload, names, steps, device):
+    """The seconds of each timed step, and the peak memory, of each tool."""
+    context, pipes = multiprocessing.get_context("spawn"), {}
+    for name in names:
+        pipes[name], theirs = context.Pipe()
+        context.Process(target=train, args=(workload, name, WARM_UP + steps, device, theirs)).start()
+        theirs.close()
+    for pipe in pipes.values():
+        pipe.recv()
+    seconds, shuffler = {name: [] for name in names}, np.random.default_rng(0)
+    for _ in range(WARM_UP + steps):
+        for name in shuffler.permutation(names):
+            pipes[name].send("go")
+            seconds[name].append(pipes[name].recv())
+    for pipe in pipes.values():
+        pipe.send("finish")
+    return {name: (np.array(seconds[name][WARM_UP:]), pipes[name].recv()) for name in names}
+
+
+def report(workload, results):
+    plain, plain_memory = results.pop("unwatched")
+    print(f"\n{workload}: {np.median(plain) * 1e3:.1f} ms a step and {plain_memory / 1e6:.0f} MB unwatched")
+    print(f"{'':24}{'mean':>6}{'95% interval':>16}{'median':>8}{'quartiles':>16}{'extra MB':>10}")
+    draws = np.random.default_rng(0).integers(len(plain), size=(1000, len(plain)))
+    means = {}
+    for name, (seconds, memory) in results.items():
+        means[name] = seconds.sum() / plain.sum()
+        low, high = np.percentile(seconds[draws].sum(1) / plain[draws].sum(1), [2.5, 97.5])
+        first, median, third = np.percentile(seconds / plain, [25, 50, 75])
+        spreads = f"{low:9.3f}-{high:6.3f}{median:8.3f}{first:9.3f}-{third:6.3f}"
+        print(f"{name:24}{means[name]:6.3f}{spreads}{(memory - plain_memory) / 1e6:10.0f}", flush=True)
+    return means
+
+
+def chart(means, path):
+    figure = style.new_figure(10, 3.4)
+    panels = np.atleast_1d(figure.subplots(1, len(means), sharey=True))
+    for axes, (workload, ratios) in zip(panels, means.items(), strict=True):
+        colours = [style.LINE_COLOURS[0] if name in OURS else "#999999" for name in ratios]
+        bars = axes.barh(list(ratios), np.array(list(ratios.values())) - 1, left=1, color=colours)
+        axes.bar_label(bars, [f"{ratio:.2f}" for ratio in ratios.values()], padding=3, fontsize=9)
+        axes.set(
+            title=workload, xlabel="step time / unwatched step time", xlim=(1, 1 + 1.25 * (max(ratios.values()) - 1))
+        )
+    panels[0].invert_yaxis()
+    figure.savefig(path)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--device", default="cpu", choices=["cpu", "cuda", "mps"])
+    parser.add_argument("--steps", type=int, default=100)
+    parser.add_argument("--workloads", nargs="+", default=list(WORKLOADS), choices=list(WORKLOADS))
+    parser.add_argument("--no-peers", action="store_true")
+    parser.add_argument("--chart", help="where to draw the means")
+    arguments = parser.parse_args()
+    os.environ |= ALLOCATOR
+    means = {}
+    for workload in arguments.workloads:
+        peers = [] if arguments.no_peers or workload == "deep x10" else PEERS  # there they would take half an hour
+        means[workload] = report(
+            workload, race(workload, ["unwatched", *OURS, *peers], arguments.steps, arguments.device)
+        )
+    if arguments.chart:
+        chart({workload: ratios for workload, ratios in means.items() if workload != "deep x10"}, arguments.chart)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,100 @@
+"""The tools that are timed. Each can prove afterwards that it did its work."""
+
+import os
+from pathlib import Path
+
+import lightning as L
+import torch
+from lightning.pytorch.utilities import grad_norm
+
+from lightning_gradwatch import GradWatch
+
+
+class Tool(L.Callback):
+    """On its own it is the unwatched run."""
+
+    def settings(self):
+        return {"callbacks": [self]}
+
+    def check(self, trainer, steps):
+        assert trainer.global_step == steps
+
+
+class Ours(Tool):
+    def __init__(self, **options):
+        self.watch, self.every = GradWatch(**options), options.get("every_n_steps", 50)
+
+    def settings(self):
+        return {"callbacks": [self.watch]}
+
+    def check(self, trainer, steps):
+        assert len(self.watch.state_dict()["policy"]["recent_norms"][0]) == min(steps, 128)
+        if self.every:
+            series = self.watch.history["grad_l2"]
+            assert series.present.all()
+            assert len(series.steps) == len({0, *range(self.every - 1, steps, self.every)})
+
+
+class IsnanLoop(Tool):
+    checked = 0
+
+    def on_before_optimizer_step(self, trainer, module, optimizer):
+        assert not any(torch.isnan(parameter.grad).any() for parameter in module.parameters())
+        self.checked += 1
+
+    def check(self, trainer, steps):
+        assert self.checked == steps
+
+
+class LightningRecipe(Tool):
+    def on_before_optimizer_step(self, trainer, module, optimizer):
+        module.log_dict(grad_norm(module, norm_type=2))
+
+    def check(self, trainer, steps):
+        assert "grad_2.0_norm_total" in trainer.callback_metrics
+
+
+class WandbWatch(Tool):
+    """Gradient histograms on every step, offline."""
+
+    def on_train_start(self, trainer, module):
+        os.environ |= {"WANDB_ERROR_REPORTING": "false", "WANDB_SILENT": "true"}
+        import wandb
+
+        self.run = wandb.init(mode="offline", dir=trainer.default_root_dir)
+        self.run.watch(module.net, log="gradients", log_freq=1)
+
+    def on_train_batch_end(self, trainer, *_):
+        self.run.log({"step": trainer.global_step})
+
+    def check(self, trainer, steps):
+        import wandb
+
+        wandb.teardown()
+        assert b"gradients/" in next(Path(trainer.default_root_dir).rglob("*.wandb")).read_bytes()
+
+
+class DetectAnomaly(Tool):
+    def settings(self):
+        return {"callbacks": [self], "detect_anomaly": True}
+
+    def on_before_backward(self, *_):
+        self.was_on = torch.is_anomaly_enabled()
+
+    def check(self, trainer, steps):
+        assert self.was_on
+
+
+OURS = {
+    "guard only": lambda: Ours(every_n_steps=0),
+    "defaults": Ours,
+    "grad, every step": lambda: Ours(every_n_steps=1, sources="grad"),
+    "everything, every step": lambda: Ours(every_n_steps=1),
+}
+PEERS = {
+    "isnan loop": IsnanLoop,
+    "grad_norm + log_dict": LightningRecipe,
+    "wandb.watch": WandbWatch,
+    "detect_anomaly": DetectAnomaly,
+}
+TOOLS = {"unwatched": Tool} | OURS | PEERS

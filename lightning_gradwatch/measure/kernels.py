@@ -1,0 +1,95 @@
+"""Two ways from a real matrix to the partial sums of its rows, without the count.
+
+The careful way has no branch and is right on any device. The fast way is for the CPU, where looking at a result costs
+nothing: it reduces short strips in float32, adds those up in float64, and hands what looks suspect to the careful way.
+"""
+
+import math
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.linalg import vector_norm
+
+from lightning_gradwatch.measure.moments import Depth, usable_unit, wide_dtype
+
+# A float32 norm of this many values is within 3e-7. One of 65,536 can be 2e-4 off.
+_STRIP = 256
+# Below this mean square, the squares of float32 values lose digits to underflow.
+_LOWEST_SAFE_POWER = 1e-30
+# Variance from raw sums loses the ratio of mean square to variance in precision. 16 times 6e-7 is within 1e-5.
+_MOST_CANCELLATION = 16
+
+
+def careful(matrix: Tensor, depth: Depth) -> Tensor:
+    """Each row is widened, and divided by its largest magnitude."""
+    peak = torch.maximum(matrix.amax(1), matrix.amin(1).neg_()).abs_().to(wide_dtype(matrix.device))
+    unit = usable_unit(peak)
+    scaled = matrix.to(peak.dtype, copy=True).div_(unit[:, None])
+    root_size = matrix.shape[1] ** 0.5
+    columns = [vector_norm(scaled, dim=1) / root_size * unit, peak]
+    if depth is Depth.ALL:
+        mean = scaled.mean(1)
+        columns += [mean * unit, vector_norm(scaled.sub_(mean[:, None]), dim=1) / root_size * unit]
+    return torch.stack(columns[: depth - 1], 1)
+
+
+def fast(matrix: Tensor, depth: Depth) -> np.ndarray:
+    size = matrix.shape[1]
+    with np.errstate(all="ignore"):
+        power = np.square(_norms(matrix).numpy()) / size
+        columns = [np.sqrt(power)] + ([_peaks(matrix)] if depth >= Depth.PEAK else [])
+        variance = power
+        if depth is Depth.ALL:
+            mean = matrix.sum(1).numpy().astype(np.float64) / size
+            variance = power - mean * mean
+            columns += [mean, np.sqrt(variance)]
+        rows, suspect = np.stack(columns, 1), ~_is_trusted(power, variance)
+    if suspect.any():
+        # All zeros is the common suspect, and the fast result for it is right.
+        suspect &= (columns[1] if depth >= Depth.PEAK else _peaks(matrix)) != 0
+        if suspect.any():
+            rows[suspect] = careful(matrix[torch.from_numpy(suspect)], depth).numpy()
+    return rows
+
+
+def fast_single(values: Tensor, depth: Depth) -> list[float]:
+    """``fast`` for one long vector. Python's own numbers cost a fifth of what arrays of one value do."""
+    size = values.numel()
+    rms = _norms(values).item() / math.sqrt(size)
+    row, power = [rms], rms * rms
+    variance = power
+    if depth >= Depth.PEAK or rms == 0:
+        low, high = torch.aminmax(values)
+        row.append(abs(max(high.item(), -low.item())))
+    if depth is Depth.ALL:
+        mean = values.sum().item() / size
+        variance = power - mean * mean
+        row += mean, math.sqrt(max(variance, 0))
+    if _is_trusted(power, variance) or row[1:2] == [0]:
+        return row[: depth - 1]
+    return list(careful(values[None], depth)[0].tolist())
+
+
+def _is_trusted(power: Any, variance: Any) -> Any:
+    return (power > _LOWEST_SAFE_POWER) & (power < math.inf) & (variance * _MOST_CANCELLATION > power)
+
+
+def _norms(values: Tensor) -> Tensor:
+    """Along the last dimension, in float64."""
+    *rows, size = values.shape
+    if size % _STRIP == 0:
+        strips = vector_norm(values.view(*rows, -1, _STRIP), dim=-1)
+    elif size < _STRIP:
+        return vector_norm(values, dim=-1).double()
+    else:
+        whole, rest = values.split([size - size % _STRIP, size % _STRIP], -1)
+        parts = vector_norm(whole.view(*rows, -1, _STRIP), dim=-1), vector_norm(rest, dim=-1, keepdim=True)
+        strips = torch.cat(parts, -1)
+    return vector_norm(strips, dim=-1, dtype=torch.float64)
+
+
+def _peaks(matrix: Tensor) -> np.ndarray:
+    # `aminmax` is 20 times slower along a dimension.
+    return np.abs(np.maximum(matrix.amax(1).numpy(), -matrix.amin(1).numpy()))
