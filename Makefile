@@ -25,13 +25,15 @@ format: .venv/.dev
 	$(BIN)/ruff format .
 	$(BIN)/ruff check --fix .
 
-bench: .venv/.dev
+bench: .venv/.heavy
 	$(BIN)/python -m benchmarks.step_time --device $(DEVICE) --chart docs/images/overhead.png
 	$(BIN)/python -m benchmarks.norms --device $(DEVICE)
 	$(BIN)/python -m benchmarks.history
+	$(BIN)/python -m benchmarks.replay
 
 notebooks: .venv/.dev
 	PATH="$(CURDIR)/$(BIN):$$PATH" $(BIN)/jupyter execute --inplace notebooks/*.ipynb
+	rm -rf notebooks/lightning_logs
 
 .venv/.dev: pyproject.toml
 	$(PYTHON) -m venv .venv

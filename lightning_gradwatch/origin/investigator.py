@@ -134,10 +134,11 @@ class Investigator:
                     f"The batch was not saved: it holds {error}, which cannot be loaded with weights_only=True. "
                     "Tensors, numbers and strings in lists, tuples and dicts can."
                 ]
+            where = message.short_path(saved.folder)
             if saved.has_weights:
-                return saved.folder, [f"Saved the batch (your training data) and the weights to {saved.folder}."]
+                return saved.folder, [f"Saved the batch (your training data) and the weights to {where}."]
             left_out = f"The weights were left out, since they are {'sharded' if sharded else 'over 1 GB'}."
-            return saved.folder, [f"Saved the batch (your training data) to {saved.folder}. {left_out}"]
+            return saved.folder, [f"Saved the batch (your training data) to {where}. {left_out}"]
         return None, []
 
     @contextmanager

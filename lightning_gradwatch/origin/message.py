@@ -129,7 +129,7 @@ def _origin(evidence: Evidence, account: Account) -> Iterator[str]:
         derivative = "the backward of " if origin.phase == "backward" and not trace.only_in_gradient else ""
         yield f"Origin: {derivative}{origin.op} gave {trace.gave}, because {origin.reason}."
         layer = f"in layer {origin.layer!r} ({trace.layer_type})" if origin.layer else f"in {trace.layer_type}"
-        yield f"  {_short_path(origin.file)}:{origin.line}, {layer}" if origin.file else f"  {layer}"
+        yield f"  {short_path(origin.file)}:{origin.line}, {layer}" if origin.file else f"  {layer}"
         if trace.source:
             yield f"    {trace.source}"
         if trace.only_in_gradient:
@@ -169,6 +169,5 @@ def _context(evidence: Evidence, account: Account) -> Iterator[str]:
     yield f"{sentence[0].upper()}{sentence[1:]}."
 
 
-def _short_path(file: str) -> str:
-    here = os.getcwd() + os.sep
-    return file.removeprefix(here)
+def short_path(path: object) -> str:
+    return str(path).removeprefix(os.getcwd() + os.sep)

@@ -65,7 +65,8 @@ def unpack_column(data: bytes, layer_count: int) -> Column:
     """Layers that were added after the blob was written are absent."""
     count = int.from_bytes(data[:4], "little")
     mask_bytes = (count + 7) // 8
-    present = np.unpackbits(np.frombuffer(data, np.uint8, mask_bytes, 4), count=layer_count).view(bool)
+    present = np.zeros(layer_count, bool)
+    present[:count] = np.unpackbits(np.frombuffer(data, np.uint8, mask_bytes, 4), count=count)
     values = np.full(layer_count, np.nan)
     values[present] = np.frombuffer(data, "<f8", offset=4 + mask_bytes)
     return Column(values, present)

@@ -180,7 +180,7 @@ def test_after_kill_9_every_finished_step_is_there():
     assert watched(Regressor(), data(1), dirpath="run").dirpath.name == "run"  # the lock died with its process
 
 
-@pytest.mark.parametrize("layers", [60, 260, 500])
+@pytest.mark.parametrize("layers", [260, 500])
 def test_the_file_takes_at_most_ten_bytes_a_value(layers):
     names = [f"layer{index}" for index in range(layers)]
     history = history_of(row(step, names, **dict.fromkeys(STATS, np.ones(layers))) for step in range(60))

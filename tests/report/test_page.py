@@ -37,7 +37,7 @@ def test_the_report_draws_offline_and_names_stay_text(page):
     page.goto(write_report(history_of([*rows, incident]), "report.html").absolute().as_uri())
     assert page.locator("section").first.inner_text().startswith("Needs attention: 1 incident.")
     assert page.inner_text("#incidents pre") == f"return {HOSTILE}x"
-    assert page.locator("#heatmap .ytick").all_text_contents() == ["a", HOSTILE, "c"]
+    assert page.locator("#heatmap .ytick text").all_text_contents() == ["a", HOSTILE, "c"]
 
     def hover():
         page.mouse.move(0, 0)
