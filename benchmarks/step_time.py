@@ -133,10 +133,10 @@ def main():
     os.environ |= ALLOCATOR
     means = {}
     for workload in arguments.workloads:
-        peers = [] if arguments.no_peers or workload == "deep x10" else PEERS  # there they would take half an hour
-        means[workload] = report(
-            workload, race(workload, ["unwatched", *OURS, *peers], arguments.steps, arguments.device)
-        )
+        is_long = workload == "deep x10"  # with the peers and all steps it would take most of an hour
+        names = ["unwatched", *OURS, *([] if arguments.no_peers or is_long else PEERS)]
+        steps = arguments.steps // 2 if is_long else arguments.steps
+        means[workload] = report(workload, race(workload, names, steps, arguments.device))
     if arguments.chart:
         chart({workload: ratios for workload, ratios in means.items() if workload != "deep x10"}, arguments.chart)
 

@@ -3,11 +3,13 @@
 import math
 import statistics
 from collections import deque
+from collections.abc import Callable
 from dataclasses import asdict, dataclass
 from typing import Any, Literal, NamedTuple
 
-from lightning_gradwatch.records.events import Action
+from lightning_gradwatch.records.events import Action, Incident
 from lightning_gradwatch.records.options import Options
+from lightning_gradwatch.records.stats import SUMMARY
 
 RECENT_STEPS = 128
 # Fewer than this give no trustworthy spread.
@@ -56,12 +58,36 @@ class Policy:
     def state(self) -> dict[str, Any]:
         return {"counters": asdict(self.counters), "recent_norms": [list(norms) for norms in self._recent]}
 
+    def summary(self, scale: float | None) -> dict[str, float]:
+        counts: dict[str, float] = asdict(self.counters)
+        names = ["nonfinite_steps", "skipped_steps"]
+        if scale is not None:
+            counts["loss_scale"] = scale
+            names += ["loss_scale", "scaler_overflows"]
+        return {f"{SUMMARY}{name}": counts[name] for name in names}
+
     @staticmethod
-    def judge(loss_is_finite: bool, gradients_are_finite: bool, scale: float | None) -> Verdict:
-        """A scaler finds its scale by overflowing. Once that has fallen to 1, the scale is not the cause."""
-        if loss_is_finite and gradients_are_finite:
-            return "fine"
-        return "overflow" if loss_is_finite and scale is not None and scale > 1 else "nonfinite"
+    def judge(
+        forward_is_finite: bool, norm: float, applied: float | None, scale: float | None, skips: Callable[[], bool]
+    ) -> Verdict:
+        """A scaler finds its scale by overflowing. Once that has fallen to 1, the scale is not the cause.
+
+        Args:
+            forward_is_finite: Whether the loss and the buffers are.
+            norm: The gradient norm as the backward left it.
+            applied: The norm of what the optimizer would get, if that may differ.
+            scale: The loss scale.
+            skips: Whether the scaler has seen the bad gradients too, and so will not apply them.
+        """
+        if math.isfinite(norm):
+            return "fine" if forward_is_finite and math.isfinite(applied or 0.0) else "nonfinite"
+        if not forward_is_finite or scale is None or scale <= 1:
+            return "nonfinite"
+        return "overflow" if (applied is not None and math.isfinite(applied)) or skips() else "nonfinite"
+
+    @property
+    def changes_nothing(self) -> bool:
+        return self._options.on_nonfinite == "warn"
 
     def action(self, can_skip: bool) -> Action:
         """What to do about a non-finite step. ``can_skip`` is false once the damage is done."""
@@ -88,10 +114,10 @@ class Policy:
         recent.append(norm)
         return spike
 
-    def note_step(self, nonfinite: bool, skipped: bool, overflowed: bool) -> None:
-        counters = self.counters
+    def note_step(self, incident: Incident | None, overflowed: bool) -> None:
+        counters, nonfinite = self.counters, incident is not None and incident.kind == "nonfinite"
         counters.nonfinite_steps += nonfinite
-        counters.skipped_steps += skipped
+        counters.skipped_steps += incident is not None and incident.action == "skipped"
         counters.scaler_overflows += overflowed
         if nonfinite:
             counters.bad_in_a_row += 1

@@ -7,7 +7,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.parallel import DistributedDataParallel
 
 from lightning_gradwatch.guard.policy import Policy
 from lightning_gradwatch.integrations import internals
@@ -16,13 +15,12 @@ from lightning_gradwatch.integrations.gate import Gate
 from lightning_gradwatch.integrations.recorder import Earlier, Recorder
 from lightning_gradwatch.integrations.results import Results
 from lightning_gradwatch.integrations.trainer_host import TrainerHost
-from lightning_gradwatch.model.names import named_state
+from lightning_gradwatch.integrations.unused import UnusedParameters
 from lightning_gradwatch.model.patching import wrapped
 from lightning_gradwatch.model.private import is_unscaled
 from lightning_gradwatch.records.options import Options
-from lightning_gradwatch.records.problems import Failures, warn
-from lightning_gradwatch.records.wording import listing
-from lightning_gradwatch.watcher import Watcher
+from lightning_gradwatch.records.problems import Failures
+from lightning_gradwatch.watcher.watcher import Watcher
 
 STATE_FORMAT = 1
 
@@ -64,7 +62,7 @@ class Fit:
         folder = None if results.folder is None else Path(results.folder)
         self._watcher = Watcher(self._host, options, every, self._policy, self._recorder, folder)
         self._gate = Gate(self._admit, self._after_step)
-        self._unused: list[str] = []
+        self._unused = UnusedParameters(trainer)
         later = trainer.callbacks[trainer.callbacks.index(callback) + 1 :] if callback in trainer.callbacks else []
         self._may_alter_gradients = (
             not self._module.automatic_optimization
@@ -72,7 +70,7 @@ class Fit:
             or any(internals.overrides(other, "on_before_optimizer_step") for other in (*later, self._module))
         )
         self._undo.enter_context(wrapped(trainer, "save_checkpoint", self._save_checkpoint))
-        self._undo.enter_context(wrapped(trainer.strategy, "on_exception", self._name_unused_parameters))
+        self._undo.enter_context(wrapped(trainer.strategy, "on_exception", self._unused.explain))
         self._undo.callback(on_end)
 
     def start(self) -> None:
@@ -114,7 +112,7 @@ class Fit:
         self._batch_undo.close()
         self._watcher.end_forward()
         if self._host.step_is_over():
-            self._watcher.close_step()
+            self._watcher.close_step(gradients_carry_over=not self._module.automatic_optimization)
 
     def before_validation(self) -> None:
         self._watcher.protect_buffers()
@@ -161,11 +159,12 @@ class Fit:
         scaler = self._host.scaler
         return None if scaler is not None and is_unscaled(scaler, optimizer) else self._host.loss_scale()
 
-    def _admit(self, index: int, scaled: bool) -> bool:
-        self._note_unused_parameters()
-        scale = self._host.loss_scale() if scaled or self._host.scaler is None else None
-        clipped = bool(self._trainer.gradient_clip_val) and not isinstance(self._host, DeepSpeedHost)
-        admitted = self._watcher.admit(index, scale, clipped, self._may_alter_gradients)
+    def _admit(self, index: int, scaled: bool, skips_overflow: Callable[[], bool]) -> bool:
+        self._unused.look()
+        scale, clipped = self._host.loss_scale() if scaled else None, bool(self._trainer.gradient_clip_val)
+        if isinstance(self._host, DeepSpeedHost):  # it unscales, clips and skips inside its step
+            scale, clipped, skips_overflow = self._host.loss_scale(), False, lambda: True
+        admitted = self._watcher.admit(index, scale, skips_overflow, clipped, self._may_alter_gradients)
         if not admitted:
             self._host.after_refusal()
         return admitted
@@ -195,23 +194,3 @@ class Fit:
             self._recorder.tell("The checkpoint was not written, because the model holds non-finite values.")
             return
         save(*args, **kwargs)
-
-    def _note_unused_parameters(self) -> None:
-        """DDP fails on its next forward, or hangs first, so they are named as soon as they are seen."""
-        model = self._trainer.strategy.model
-        if isinstance(model, DistributedDataParallel) and not (model.find_unused_parameters or model.static_graph):
-            unused = {id(p) for p in self._module.parameters() if p.requires_grad and p.grad is None}
-            names = [name for name, tensor in named_state(self._module) if id(tensor) in unused] if unused else []
-            names = [name for name in names if name not in model.parameters_to_ignore]
-            if names and not self._unused and len(self._trainer.optimizers) == 1:
-                warn(f"{self._unused_sentence(names)} DDP needs one for each, unless find_unused_parameters=True.")
-            self._unused = names or self._unused
-
-    def _unused_sentence(self, names: list[str]) -> str:
-        return f"These parameters got no gradient on rank {self._trainer.global_rank}: {listing(names, 20)}."
-
-    def _name_unused_parameters(self, on_exception: Callable[[BaseException], None], error: BaseException) -> None:
-        is_ddp_error = "Expected to have finished reduction" in str(error)
-        on_exception(error)  # it rewrites that error's text
-        if is_ddp_error and self._unused:
-            error.args = (f"{error.args[0]}\n{self._unused_sentence(self._unused)}", *error.args[1:])

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 
 from lightning_gradwatch.model.patching import wrapped
-from lightning_gradwatch.model.private import is_unscaled
+from lightning_gradwatch.model.private import found_overflow, is_unscaled
 
 
 class _Refused(BaseException):
@@ -23,12 +23,17 @@ class _Refused(BaseException):
 
 
 class Gate:
-    """Args:
-    admit: Is given the optimizer's index and whether its gradients are still scaled. Returns whether it may step.
-    done: Is given the index after each call of ``step``, however it ended, and whether the guard was asked.
+    """Asks before each step, and reports after it.
+
+    Args:
+        admit: Is given the optimizer's index, whether its gradients are still scaled, and a way to learn whether a
+            scaler will skip non-finite ones. Returns whether it may step.
+        done: Is given the index and whether ``admit`` was asked, after each call of ``step`` that did not raise.
     """
 
-    def __init__(self, admit: Callable[[int, bool], bool], done: Callable[[int, bool], None]) -> None:
+    def __init__(
+        self, admit: Callable[[int, bool, Callable[[], bool]], bool], done: Callable[[int, bool], None]
+    ) -> None:
         # A compiled training step may call the optimizer, and must not take the guard into its graphs.
         self._admit, self._done = torch.compiler.disable(admit), torch.compiler.disable(done)
         self._in_scaler: set[int] = set()
@@ -50,18 +55,21 @@ class Gate:
             nonlocal asked
             asked = True
             loss = closure()  # type: ignore[misc]
-            if not self._admit(index, False):
+            if not self._admit(index, False, _never):
                 raise _Refused(loss)
             return loss
 
         try:
             if closure is None:
-                return step(*args, **kwargs) if self._admit(index, False) else None
-            return step(checked, *args[1:], **kwargs) if positional else step(*args, **kwargs | {"closure": checked})
+                result = step(*args, **kwargs) if self._admit(index, False, _never) else None
+            else:
+                result = (
+                    step(checked, *args[1:], **kwargs) if positional else step(*args, **kwargs | {"closure": checked})
+                )
         except _Refused as refusal:
-            return refusal.loss
-        finally:
-            self._done(index, asked)
+            result = refusal.loss
+        self._done(index, asked)
+        return result
 
     def _scaler_step(
         self,
@@ -76,17 +84,22 @@ class Gate:
         index = next((at for at, watched in enumerate(optimizers) if watched in (optimizer, inner)), None)
         if index is None:
             return step(optimizer, *args, **kwargs)
-        scaled = not is_unscaled(scaler, optimizer)
-        try:
-            if self._admit(index, scaled):
-                self._in_scaler.add(index)
-                return step(optimizer, *args, **kwargs)
-            if scaled:
-                scaler.unscale_(optimizer)  # `update` insists that something was checked
-            return None
-        finally:
-            self._in_scaler.discard(index)
-            self._done(index, True)
+        scaled, result = not is_unscaled(scaler, optimizer), None
+        # The scaler checks when it unscales, and never learns of what is spoiled after that.
+        if self._admit(index, scaled, lambda: scaled or found_overflow(scaler, optimizer)):
+            self._in_scaler.add(index)
+            try:
+                result = step(optimizer, *args, **kwargs)
+            finally:
+                self._in_scaler.discard(index)
+        elif scaled:
+            scaler.unscale_(optimizer)  # `update` insists that something was checked
+        self._done(index, True)
+        return result
+
+
+def _never() -> bool:
+    return False
 
 
 def active_scaler(scaler: Any) -> Any:

@@ -1,7 +1,7 @@
 """The same watch, around a plain PyTorch or Fabric loop."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, ExitStack
 from typing import Any
 
@@ -19,17 +19,18 @@ from lightning_gradwatch.model.host import Rerun
 from lightning_gradwatch.model.layout import is_sharded, layout_of
 from lightning_gradwatch.model.names import device_of, require_module
 from lightning_gradwatch.model.ranks import Ranks
+from lightning_gradwatch.records.events import NonFiniteError
 from lightning_gradwatch.records.options import DEFAULT_LOG_STATS, Options, check_choice, check_options
 from lightning_gradwatch.records.row import Position
 from lightning_gradwatch.records.selection import Blocks, Patterns, as_tuple, wrong
 from lightning_gradwatch.records.stats import SOURCES
-from lightning_gradwatch.watcher import Watcher
+from lightning_gradwatch.watcher.watcher import Watcher
 
 _DEFAULT_INTERVAL = 50
 
 
 class LoopHost:
-    sees_batches = False
+    sees_batches = step_is_a_call = False
     cannot_replay: str | None = (
         "a plain loop shows neither its batch nor its loss; `find_origin(compute_loss, module)` finds it from those"
     )
@@ -91,20 +92,27 @@ class LoopWatch(HasResults):
             for notice in watcher.start():
                 recorder.tell(notice)
 
-            def admit(index: int, scaled: bool) -> bool:
-                return watcher.admit(index, host.loss_scale() if scaled else None)
+            def next_step() -> None:
+                host.step += 1
+                watcher.begin_forward(None)
 
-            def next_step(index: int, _: bool) -> None:
+            def admit(index: int, scaled: bool, skips_overflow: Callable[[], bool]) -> bool:
+                try:
+                    return watcher.admit(index, host.loss_scale() if scaled else None, skips_overflow)
+                except NonFiniteError:
+                    next_step()  # the loop may catch it and go on
+                    raise
+
+            def done(index: int, _: bool) -> None:
                 try:
                     watcher.note_update(index)
                     watcher.close_step()
-                finally:  # the loop may catch an error and go on
-                    host.step += 1
-                    watcher.begin_forward(None)
+                finally:
+                    next_step()
 
             undo.push(lambda error, *_: None if error else watcher.check_state())
             undo.callback(watcher.abandon)
-            Gate(admit, next_step).install(undo, host.optimizers(), host.scaler)
+            Gate(admit, done).install(undo, host.optimizers(), host.scaler)
             watcher.begin_forward(None)
             self._undo = undo.pop_all()
         return self

@@ -23,9 +23,11 @@ SHARDED = "the model is sharded, and its step cannot be replayed without collect
 
 
 class TrainerHost:
-    """Args:
-    trainer: A Trainer of either namespace, with its model set up.
-    undo: Takes what must be put back when the fit ends.
+    """The host for every strategy that leaves the gradients on the parameters.
+
+    Args:
+        trainer: A Trainer of either namespace, with its model set up.
+        undo: Takes what must be put back when the fit ends.
     """
 
     sees_batches = True
@@ -33,15 +35,13 @@ class TrainerHost:
     def __init__(self, trainer: Any, undo: ExitStack) -> None:
         self.trainer, self._undo = trainer, undo
         self.module = trainer.lightning_module
+        self.step_is_a_call = trainer.strategy.model is not self.module
         self.batch_idx = 0
         device = trainer.strategy.root_device
         ranks = Ranks(device)
         if trainer.world_size > 1 and dist.is_initialized():
             ranks = Ranks.of_process_group(device, internals.tensor_parallel_size(trainer.strategy))
         self.layout: Layout = layout_of(self.module, ranks)
-        # Under manual optimization some people bring a scaler of their own.
-        own = (value for value in vars(self.module).values() if isinstance(value, torch.amp.GradScaler))
-        self.scaler = active_scaler(getattr(trainer.precision_plugin, "scaler", None) or next(own, None))
         self.gets_batch = "dataloader_iter" not in inspect.signature(self.module.training_step).parameters
         self.cannot_replay: str | None = None
         if not self.gets_batch:
@@ -49,8 +49,20 @@ class TrainerHost:
         elif is_sharded(self.module):
             self.cannot_replay = SHARDED
 
+    @property
+    def scaler(self) -> Any:
+        return next(iter(self._scalers()), None)
+
+    def _scalers(self) -> list[Any]:
+        found = [getattr(self.trainer.precision_plugin, "scaler", None)]
+        if found[0] is None and not self.module.automatic_optimization:  # then some people bring their own
+            found = [value for value in vars(self.module).values() if isinstance(value, torch.amp.GradScaler)]
+        return list(filter(active_scaler, found))
+
     def limits(self) -> Iterator[str]:
         """What cannot work in this run, to be said at its start."""
+        if len(self._scalers()) > 1:
+            yield "The module has several GradScalers. All gradients are reported as if the first had scaled them."
         if self.trainer.world_size > self.layout.ranks.size:
             yield (
                 f"{type(self.trainer.strategy).__name__} does not use torch.distributed, so each process is measured "

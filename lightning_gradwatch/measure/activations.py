@@ -44,7 +44,8 @@ class Activations:
         self.held_still: set[int] = set()
         self.activity: dict[UnitKey, Activity] = {}
         self.in_backward = False
-        self._sees_batches = host.sees_batches
+        self._sees_batches, self._step_is_a_call = host.sees_batches, host.step_is_a_call
+        self._root_depth = 0
         self._layers, self._nonlinearities, self._failures = layers, nonlinearities, failures
         self._outputs, self._gradients = outputs, gradients
         self._is_map: bool | None = None
@@ -77,7 +78,8 @@ class Activations:
         self._indices = {id(target): index for index, target in enumerate(targets) if target is not None}
         modules = [target for target in targets if target is not None]
         self._hooks.after(modules, self._on_output)
-        self._hooks.before(filter(private.own_children, modules), self._on_call)  # these return after their children
+        # These are called before the layers inside them, and return after them.
+        self._hooks.before((m for m in modules if private.own_children(m) or m is self._layers.root), self._on_call)
         if not self._sees_batches and takes_hooks(self._layers.root):  # a loop has no loss from which to walk the graph
             self._hooks.after([self._layers.root], self._on_result)
         self._hooks.keep_fast_paths(self._layers.modules)
@@ -86,6 +88,9 @@ class Activations:
         return (self._sees_batches or private.gradients_wanted()) and not private.in_function_transform()
 
     def _on_call(self, module: nn.Module, *_: Any) -> None:
+        self._root_depth += module is self._layers.root
+        if self._step_is_a_call and module is self._layers.root and self._root_depth == 1:
+            return
         if self._counts() and (index := self._indices.get(id(module))) is not None:
             self.calls.append(index)
 
@@ -94,6 +99,9 @@ class Activations:
             self._nonlinearities.learn(floating_outputs(output))
 
     def _on_output(self, module: nn.Module, args: Any, kwargs: Any, output: Any) -> None:
+        self._root_depth -= module is self._layers.root
+        if self._step_is_a_call and module is self._layers.root and self._root_depth == 0:
+            return  # that was the training step, whose loss is no activation
         try:
             # A shallow copy of a module shares its table of hooks.
             if self._counts() and (index := self._indices.get(id(module))) is not None:

@@ -10,9 +10,10 @@ from lightning_gradwatch.measure.bundle import grouped
 from lightning_gradwatch.measure.gradients import look_at
 from lightning_gradwatch.measure.moments import Depth
 from lightning_gradwatch.measure.reduce import reduce
+from lightning_gradwatch.model.buffers import may_be_infinite
 from lightning_gradwatch.model.layers import Layers
 from lightning_gradwatch.model.layout import is_sharded, layout_of, local_part
-from lightning_gradwatch.model.names import device_of, named_state, require_module
+from lightning_gradwatch.model.names import called_modules, clean_name, device_of, named_state, require_module
 from lightning_gradwatch.model.private import plain_arithmetic
 from lightning_gradwatch.model.ranks import Ranks
 from lightning_gradwatch.records.problems import warn
@@ -67,11 +68,11 @@ def find_nonfinite(module: nn.Module) -> list[str]:
 
         find_nonfinite(model)  # ["fc2.weight.grad", "bn.running_mean"]
     """
-    statistics = ("running_mean", "running_var")
+    modules = called_modules(require_module(module))
     named: list[tuple[str, Tensor, bool]] = []
-    for name, tensor in named_state(require_module(module)):
-        is_parameter = isinstance(tensor, nn.Parameter)
-        named.append((name, tensor, is_parameter or name.rpartition(".")[2] in statistics))
+    for name, tensor in named_state(module):
+        is_parameter, (owner, _, own_name) = isinstance(tensor, nn.Parameter), name.rpartition(".")
+        named.append((name, tensor, is_parameter or not may_be_infinite(modules[clean_name(owner)][-1], own_name)))
         if is_parameter and tensor.grad is not None:
             named.append((f"{name}.grad", tensor.grad, True))
     with plain_arithmetic():

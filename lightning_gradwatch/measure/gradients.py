@@ -129,6 +129,10 @@ class Gauge:
             replace(reading, table=again.table) if math.isclose(again.total, reading.total, rel_tol=1e-6) else reading
         )
 
+    def any_gradient(self, parameters: Sequence[Tensor]) -> bool:
+        """Whether this rank holds a gradient that is not zero. It reads from the device."""
+        return bool(self.look(parameters, None, Depth.NORM).table[:, moments.RMS].any())
+
     def culprits(self, reading: Reading, look: Look, applied: Look | None) -> tuple[list[str], list[str]]:
         """The layers with bad gradients on any rank, and the parameters with them on this one."""
         slots = reading.bad_slots

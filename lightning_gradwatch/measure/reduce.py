@@ -68,9 +68,6 @@ class Reducer:
         # The owners and counts of the rows in each of those three.
         self._rows: tuple[list[tuple[Sequence[int], float]], ...] = ([], [], [])
 
-    def __bool__(self) -> bool:
-        return any(self._rows)
-
     def add_block(self, block: Block) -> None:
         matrix = as_real(block.matrix)
         rows = block.owners, block.weight * matrix.shape[1]

@@ -13,6 +13,7 @@ from lightning_gradwatch.measure.bundle import as_real, dense_parts, grouped, ha
 from lightning_gradwatch.measure.moments import Depth
 from lightning_gradwatch.measure.reduce import reduce, surely_finite
 from lightning_gradwatch.model import private
+from lightning_gradwatch.model.buffers import may_be_infinite
 from lightning_gradwatch.model.layers import Layers
 from lightning_gradwatch.model.layout import Layout, local_part
 from lightning_gradwatch.model.names import is_real, tensor_name
@@ -132,7 +133,9 @@ class StateCheck:
             [],
         )
         for module in filter(private.own_buffers, modules):
-            by_rule[_buffer_rule(module)].extend(map(local_part, filter(is_real, private.own_buffers(module).values())))
+            for name, buffer in private.own_buffers(module).items():
+                if is_real(buffer):
+                    by_rule[_buffer_rule(module, name)].append(local_part(buffer))
         states = [state for optimizer in optimizers for state in _states(optimizer).values()]
         values = [value for state in states for value in (state.values() if type(state) is dict else (state,))]
         by_rule[_MUST_BE_FINITE].extend(value for value in values if type(value) is Tensor)
@@ -144,7 +147,9 @@ class StateCheck:
         for held in chain(self._walk_model(optimizers, buffers_only), self._walk_states(optimizers)):
             excused = self._excused.get(held.key)
             if excused is not None and excused.shape == held.tensor.shape:
-                held = held._replace(tensor=held.tensor.masked_fill(excused.to(held.tensor.device), 0))
+                # A placeholder that has been filled in is excused no longer.
+                excused = self._excused[held.key] = excused.to(held.tensor.device) & ~as_real(held.tensor).isfinite()
+                held = held._replace(tensor=held.tensor.masked_fill(excused, 0))
             yield held
 
     def _walk_model(self, optimizers: Sequence[Any], buffers_only: bool) -> Iterator[_Held]:
@@ -153,7 +158,9 @@ class StateCheck:
             layer = self._layers.layer_of(prefix)
             for name, buffer in private.own_buffers(module).items():
                 if is_real(buffer):
-                    yield _Held("buffer", tensor_name(prefix, name), layer, local_part(buffer), _buffer_rule(module))
+                    yield _Held(
+                        "buffer", tensor_name(prefix, name), layer, local_part(buffer), _buffer_rule(module, name)
+                    )
             for name, parameter in () if buffers_only else private.own_parameters(module).items():
                 if parameter is not None and (shard := self._layout.weights([parameter])[0]):
                     holder = None if id(parameter) in self._written_elsewhere else holders.get(id(parameter))
@@ -170,9 +177,8 @@ class StateCheck:
                     yield _Held("optimizer", name, layer, local_part(tensor), _MUST_BE_FINITE, type(optimizer).__name__)
 
 
-def _buffer_rule(module: nn.Module) -> int:
-    """Masks and quantization observers hold infinities by design. Running statistics never do."""
-    return _MUST_BE_FINITE if isinstance(module, private.NORM_WITH_STATISTICS) else _MAY_BE_INFINITE
+def _buffer_rule(module: nn.Module, name: str) -> int:
+    return _MAY_BE_INFINITE if may_be_infinite(module, name) else _MUST_BE_FINITE
 
 
 def _states(optimizer: Any) -> Any:

@@ -11,9 +11,11 @@ from lightning_gradwatch.measure.samples import sample_blocks
 
 
 class Update:
-    """Args:
-    before: The weights as they are now.
-    weights: Gives them afresh, since an optimizer may swap a parameter's storage.
+    """Holds the samples for the length of one optimizer step.
+
+    Args:
+        before: The weights as they are now.
+        weights: Gives them afresh, since an optimizer may swap a parameter's storage.
     """
 
     def __init__(self, before: list[Group], weights: Callable[[], list[Group]]) -> None:

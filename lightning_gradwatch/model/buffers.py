@@ -55,12 +55,17 @@ class BufferCopy:
             table = private.own_buffers(module)
             saved = self._tables.get(id(module), {})
             for name in list(table.keys()):
-                if name in saved:
-                    table[name] = saved[name]
-                elif _is_spoiled(table[name]):  # registered since the copy, so it has no earlier value
+                if name not in saved and _is_spoiled(table[name]):  # registered since, so it has no earlier value
                     del table[name]
+            for name, buffer in saved.items():
+                table[name] = buffer
             if id(module) in self._lazy and isinstance(module, private.NORM_WITH_STATISTICS):
                 module.reset_running_stats()
+
+
+def may_be_infinite(module: nn.Module, buffer_name: str) -> bool:
+    """Masks and quantization observers hold infinities by design. Running statistics never do."""
+    return not (isinstance(module, private.NORM_WITH_STATISTICS) or buffer_name in ("running_mean", "running_var"))
 
 
 def _is_spoiled(buffer: Tensor | None) -> bool:

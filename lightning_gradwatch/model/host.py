@@ -22,6 +22,8 @@ class Host(Protocol):
     layout: Layout
     sees_batches: bool
     """Whether the host says when the training step and its backward run. A plain loop does not."""
+    step_is_a_call: bool
+    """Whether the training step runs as a call of the module, which is how DDP and its like get to see it."""
     cannot_replay: str | None
     """Why a step cannot be run again, in words that follow "because"."""
 

@@ -99,9 +99,6 @@ class Layers:
                     f"{listing(filter(None, chains), 8)}, of the classes {listing(classes, 8)}."
                 )
 
-    def was_called(self, index: int) -> bool:
-        return index in self._called
-
     def note_calls(self, calls: Sequence[int]) -> None:
         """Place each layer that ran for the first time behind the one that ran just before it."""
         followers: dict[int | None, list[int]] = {}

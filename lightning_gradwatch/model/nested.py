@@ -20,27 +20,45 @@ class Attribute(str):
     """A step of a path that is taken with a dot."""
 
 
-def find_tensors(value: object, objects: bool = False, path: Path = ()) -> Iterator[tuple[Path, Tensor]]:
+def find_tensors(value: object, objects: bool = False) -> Iterator[tuple[Path, Tensor]]:
     """Each tensor with the keys that lead to it. ``objects`` also opens instances that are not dataclasses."""
+    return _found(value, objects, {}, ())
+
+
+def _found(value: object, objects: bool, opened: dict[int, object], path: Path) -> Iterator[tuple[Path, Tensor]]:
     if isinstance(value, Tensor):
         yield path, value
-    elif len(path) < _DEEPEST:
-        for key, item in _children(value, objects):
-            yield from find_tensors(item, objects, (*path, key))
+    elif len(path) < _DEEPEST and id(value) not in opened:
+        opened[id(value)] = value  # holding it keeps its id from being used again
+        for key, child in _children(value, objects):
+            yield from _found(child, objects, opened, (*path, key))
 
 
 def tensors_in(value: object) -> list[Tensor]:
     return [value] if isinstance(value, Tensor) else [tensor for _, tensor in find_tensors(value)]
 
 
-def map_tensors(function: Callable[[Tensor], Any], value: Any, objects: bool = False, depth: int = 0) -> Any:
+def map_tensors(function: Callable[[Tensor], Any], value: Any, objects: bool = False) -> Any:
     """A copy of the structure with each tensor replaced. Containers are always new; other objects only if needed."""
-    if isinstance(value, Tensor):
-        return function(value)
-    if depth >= _DEEPEST or isinstance(value, _OPAQUE):
+    return _mapped(function, value, objects, {}, 0)
+
+
+def _mapped(function: Callable[[Tensor], Any], value: Any, objects: bool, done: dict[int, Any], depth: int) -> Any:
+    """What is reached twice is copied once. A reference back to a parent keeps pointing at the original."""
+    if isinstance(value, _OPAQUE) or (depth >= _DEEPEST and not isinstance(value, Tensor)):
         return value
-    children = dict(_children(value, objects))
-    mapped = {key: map_tensors(function, item, objects, depth + 1) for key, item in children.items()}
+    if id(value) not in done:
+        done[id(value)] = value, value
+        if isinstance(value, Tensor):
+            done[id(value)] = value, function(value)
+        else:
+            children = dict(_children(value, objects))
+            mapped = {key: _mapped(function, item, objects, done, depth + 1) for key, item in children.items()}
+            done[id(value)] = value, _rebuilt(value, children, mapped)
+    return done[id(value)][1]
+
+
+def _rebuilt(value: Any, children: dict[Any, Any], mapped: dict[Any, Any]) -> Any:
     if isinstance(value, list | tuple):
         items = list(mapped.values())
         # `_make` passes over checks in `__new__`, such as PackedSequence's.

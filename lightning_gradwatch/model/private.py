@@ -1,5 +1,6 @@
 """Every private name of torch that we rely on. Each has no public equivalent, and a test that fails when it moves."""
 
+import gc
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from typing import Any
@@ -91,15 +92,23 @@ def outside_modes() -> AbstractContextManager[Any]:
 
 
 class plain_arithmetic:
-    """No graph, and no autocast on any device. Hooks enter it often, and this costs a fifth of ``torch.no_grad``."""
+    """No graph, and no autocast on any device. Hooks enter it often, and this costs a fifth of ``torch.no_grad``.
+
+    The garbage collector waits too. Thousands of short-lived tuples would otherwise count as survivors, and bring on
+    full collections that take longer than a step.
+    """
 
     def __enter__(self) -> None:
-        self._had_gradients, self._no_autocast = torch.is_grad_enabled(), torch._C._DisableAutocast()
+        self._before, self._no_autocast = (torch.is_grad_enabled(), gc.isenabled()), torch._C._DisableAutocast()
         self._no_autocast.__enter__()
         torch._C._set_grad_enabled(False)
+        gc.disable()
 
     def __exit__(self, *error: Any) -> None:
-        torch._C._set_grad_enabled(self._had_gradients)
+        had_gradients, was_collecting = self._before
+        if was_collecting:
+            gc.enable()
+        torch._C._set_grad_enabled(had_gradients)
         self._no_autocast.__exit__(*error)
 
 
@@ -107,6 +116,11 @@ def is_unscaled(scaler: torch.amp.GradScaler, optimizer: Any) -> bool:
     """Whether ``unscale_`` has been called for this optimizer since the last ``update``."""
     state = scaler._per_optimizer_states.get(id(optimizer))
     return state is not None and state["stage"].name != "READY"
+
+
+def found_overflow(scaler: torch.amp.GradScaler, optimizer: Any) -> bool:
+    """Whether ``unscale_`` met a non-finite gradient. It reads from the device."""
+    return any(scaler._per_optimizer_states[id(optimizer)]["found_inf_per_device"].values())
 
 
 def is_compiled_module(module: nn.Module) -> bool:

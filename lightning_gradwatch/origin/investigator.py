@@ -39,9 +39,10 @@ class Investigator:
         ranks = self._host.layout.ranks
         self._count += 1
         ends_run = evidence.action in ("raised", "stopped")
-        reports = ranks.share((evidence.bad_parameters, self._look_into(evidence, ends_run)))
-        evidence.bad_parameters = list(dict.fromkeys(name for names, _ in reports for name in names))
-        accounts = [account for _, account in reports]
+        reports = ranks.share((evidence.bad_parameters, evidence.spoiled_buffers, self._look_into(evidence, ends_run)))
+        evidence.bad_parameters = list(dict.fromkeys(name for names, _, _ in reports for name in names))
+        evidence.spoiled_buffers = [buffer for _, buffers, _ in reports for buffer in buffers]
+        accounts = [account for _, _, account in reports]
         traced = [rank for rank, account in enumerate(accounts) if account.trace is not None]
         rank = next(iter(traced + evidence.bad_loss_ranks), 0 if ranks.size == 1 else None)
         account = replace(accounts[rank or 0], rank=rank if ranks.size > 1 else None)

@@ -56,8 +56,10 @@ def bad_places(values: Tensor) -> Tensor | None:
 
 
 class Provenance:
-    """Args:
-    stranger: Gives the birth of non-finite values that no traced operator made, from their tensor and places.
+    """Labels the values of a replay.
+
+    Args:
+        stranger: Gives the birth of non-finite values that no traced operator made, from their tensor and places.
     """
 
     def __init__(self, stranger: Callable[[Tensor, Tensor], Birth]) -> None:

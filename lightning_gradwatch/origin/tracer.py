@@ -50,9 +50,11 @@ class NeedsOtherRanks(BaseException):
 
 
 class Tracer(private.TorchDispatchMode):
-    """Args:
-    root: The model.
-    strangers_are_inputs: Whether a tensor that is neither the model's nor made in the replay counts as input.
+    """A dispatch mode that feeds each operator to the provenance.
+
+    Args:
+        root: The model.
+        strangers_are_inputs: Whether a tensor that is neither the model's nor made in the replay counts as input.
     """
 
     def __init__(self, root: nn.Module, strangers_are_inputs: bool) -> None:

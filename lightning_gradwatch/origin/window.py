@@ -17,7 +17,7 @@ from lightning_gradwatch.model.randomness import (
     set_random_state,
 )
 
-# An accumulation window can be a whole epoch long.
+# An accumulation window can be a whole epoch long, and a batch can refer to a whole data set.
 _MOST_BYTES = 2**30
 # A module with no more attributes than this has none of its own.
 _BARE = len(vars(nn.Module()))
@@ -88,12 +88,12 @@ class Window:
         )
         self.moments.append(moment)
         self.incomplete = None
-        if len(self.moments) > 1 and self._bytes > _MOST_BYTES:
-            self.moments, self.incomplete = [], "its accumulated batches take over 1 GB, and were not kept"
+        if self._bytes > _MOST_BYTES:
+            self.moments, self.incomplete = [], "its batches take over 1 GB, and were not kept"
 
     def _count_and_copy(self, tensor: Tensor) -> Tensor:
         self._bytes += tensor.numel() * tensor.element_size()
-        return _copy(tensor)
+        return tensor if self._bytes > _MOST_BYTES else _copy(tensor)
 
 
 def _copy(tensor: Tensor) -> Tensor:

@@ -46,6 +46,7 @@ def flow(
     if kind == "3d":
         figure = style.new_figure(9, 6.5)
         axes = figure.add_subplot(projection="3d")
+        axes.set_in_layout(False)  # older matplotlib misjudges the size of 3-D labels, and gives up on the layout
         marks = panels.ridges(axes, grid, by, incidents)
     elif kind == "lines":
         figure = style.new_figure(9, 4.8)
@@ -58,7 +59,7 @@ def flow(
         marks = panels.heatmap(axes, grid, by, (400, 600), most_names=42)
     if kind != "3d":
         style.mark_incidents(axes, incidents)
-    axes.set_title(f"{stat}: {meaning_of(stat)}", pad=10)
+    axes.set_title(f"{stat}: {meaning_of(stat)}", pad=10, y=0.95 if kind == "3d" else None)
     style.add_key(figure, marks, bool(incidents))
     return figure
 

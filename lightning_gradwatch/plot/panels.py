@@ -109,7 +109,7 @@ def ridges(axes: Any, grid: Grid, by: str, incidents: list[int]) -> set[str]:
     axes.set_ylabel(by)
     axes.set_zlabel(_log_label(grid.stat), labelpad=10)
     axes.set_zlim(low, high)
-    axes.set_box_aspect((1.5, 1.2, 0.9), zoom=0.92)
+    axes.set_box_aspect((1.5, 1.2, 0.9), zoom=0.88)
     axes.view_init(elev=24, azim=-62)
     return marks
 

@@ -52,7 +52,7 @@ def layer_labels(layers: Sequence[str]) -> tuple[str, list[str]]:
 
 def label_layers(axis: Any, layers: Sequence[str], most: int, **text: Any) -> None:
     label, names = layer_labels(layers)
-    ticks = np.unique(np.linspace(0, len(names) - 1, min(most, len(names))).round().astype(int))
+    ticks = range(0, len(names), -(-len(names) // most))
     axis.set_ticks(ticks, [names[tick] for tick in ticks], **{"fontsize": 8} | text)
     axis.set_label_text(label)
 

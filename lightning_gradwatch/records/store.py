@@ -94,7 +94,7 @@ class Store:
     def _flush(self, insist: bool) -> None:
         try:
             self._commit(self._db)
-        except sqlite3.OperationalError as error:
+        except sqlite3.Error as error:
             if "locked" not in str(error):
                 # A full disk, say. Later writes may work again, and the queue must not grow without end.
                 del self._waiting[: 1 - _MOST_WAITING]

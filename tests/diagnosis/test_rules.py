@@ -3,6 +3,7 @@
 import pickle
 import warnings
 from functools import partial
+from itertools import pairwise
 
 import pytest
 import torch
@@ -43,7 +44,7 @@ class Chain(nn.Module):
 
     def __init__(self, *widths, between):
         super().__init__()
-        self.layers = nn.ModuleList(nn.Linear(a, b) for a, b in zip(widths, widths[1:], strict=False))
+        self.layers = nn.ModuleList(nn.Linear(a, b) for a, b in pairwise(widths))
         self.between = between
 
     def forward(self, x):

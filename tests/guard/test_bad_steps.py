@@ -391,3 +391,45 @@ def test_a_guard_that_cannot_see_says_so(monkeypatch):
         pytest.raises(NonFiniteError, match="loss"),
     ):
         fit(Regressor(), data(bad=[2]), GradWatch(every_n_steps=0))
+
+
+def test_a_placeholder_that_was_filled_in_is_watched_again():
+    class Filled(Regressor):
+        def __init__(self):
+            super().__init__()
+            self.register_buffer("centre", torch.tensor(math.nan))
+
+        def on_train_batch_start(self, batch, batch_idx):
+            self.centre.fill_(math.nan if batch_idx == 3 else 1)
+
+    with pytest.warns(GradWatchWarning, match="before training"), pytest.raises(NonFiniteError, match="'centre'"):
+        watched(Filled(), data())
+
+
+def test_under_warn_a_harmless_incident_does_not_end_the_checks_of_the_state():
+    factors = iter([0, math.nan])
+    module = Regressor(optimizer=Overflowing, loss=lambda a, b: (a - b).square().mean() + next(factors, 0))
+    incidents = watched(module, data(4), on_nonfinite="warn").incidents
+    assert [incident.step for incident in incidents] == [1, 3]
+    assert incidents[1].origin.phase == "optimizer"
+
+
+def test_under_warn_a_new_buffer_stays():
+    class Caching(Regressor):
+        def forward(self, x):
+            self.register_buffer("cache", x)
+            return self.net(x)
+
+    watched(module := Caching(), data(1, bad=[0]), on_nonfinite="warn")
+    assert module.cache.isnan().any()
+
+
+def test_a_batch_without_a_loss_dooms_no_later_step():
+    class Careful(Regressor):
+        def training_step(self, batch, batch_idx):
+            return None if batch_idx == 3 else super().training_step(batch, batch_idx)
+
+    states = States()
+    fit(Careful(), data(bad=[2]), GradWatch(on_nonfinite="skip"), states, plugins=scaler(), accumulate_grad_batches=2)
+    assert_identical(states.after[3], states.after[1])
+    assert states.after[5]["optimizers"][0][0]["step"] == 2

@@ -182,6 +182,15 @@ class Branching(Net):
         return self.branches[self.global_rank](self.net(x))
 
 
+class WithGain(Net):
+    def __init__(self):
+        super().__init__()
+        self.gain = nn.Parameter(torch.ones(()))
+
+    def forward(self, x):
+        return self.net(x) * self.gain
+
+
 class Unused(Net):
     def __init__(self):
         super().__init__()
@@ -191,6 +200,9 @@ class Unused(Net):
 def ddp_only(rank):
     with reporting("derivative", rank):
         run("ddp", rank, BadDerivative(), data(), GradWatch())
+    with reporting("root", rank) as found:
+        run("ddp", rank, WithGain(), data(2), watch := GradWatch(every_n_steps=1))
+        found["history"] = watch.history
     with reporting("gathering", rank):
         run("ddp", rank, Gathering(), data(bad=[2]), GradWatch())
     with reporting("stop", rank) as found:

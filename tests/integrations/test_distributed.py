@@ -8,7 +8,7 @@ import pandas as pd
 import pytest
 import torch
 
-from tests.integrations.distributed_run import Net
+from tests.integrations.distributed_run import Net, WithGain
 from tests.support.reference import Reference, statistics, total_norm
 from tests.support.runs import assert_identical, data, fit, python
 
@@ -124,6 +124,11 @@ def test_the_rank_whose_derivative_failed_is_found_by_replay(results):
     assert (incident.step, incident.rank, incident.origin.op, incident.origin.phase) == (2, 1, "sqrt", "backward")
     assert linecache.getline(incident.origin.file, incident.origin.line).endswith("# culprit\n")
     assert "rank 1" in incident.message
+
+
+def test_the_roots_activation_is_its_output_and_not_the_loss(results):
+    fit(WithGain(), data(2), reference := Reference(), precision="64-true")
+    reference.check(results("root")[0]["history"])
 
 
 def test_a_step_with_a_collective_is_not_replayed(results):

@@ -98,9 +98,9 @@ def test_a_bad_step_stops_before_the_update(how):
         fabric = L.Fabric(accelerator="cpu", plugins=grad_scaler and MixedPrecision("16-mixed", "cpu", grad_scaler))
         model, optimizer = fabric.setup(model, optimizer)
         settings = {"backward": fabric.backward}
-    with pytest.raises(NonFiniteError, match=r"(?s)find_origin.*'first\.weight'") as caught:
-        with watch_loop(model, optimizer, scaler=settings.get("scaler")):
-            train(model, optimizer, data(), **settings)
+    watch = watch_loop(model, optimizer, scaler=settings.get("scaler"))
+    with pytest.raises(NonFiniteError, match=r"(?s)find_origin.*'first\.weight'") as caught, watch:
+        train(model, optimizer, data(), **settings)
     assert caught.value.incident.step == (3 if grad_scaler else 0)
     assert caught.value.incident.layers == ("first", "norm", "second")
     assert_identical(list(model.parameters()), before)
@@ -111,9 +111,9 @@ def test_a_bad_step_stops_before_the_update(how):
 def test_skipping_puts_back_the_buffers(scaled):
     model, grad_scaler = small_net(), torch.amp.GradScaler("cpu", init_scale=256) if scaled else None
     optimizer = torch.optim.Adam(model.parameters())
-    with pytest.warns(GradWatchWarning, match="at step 2"):
-        with watch_loop(model, optimizer, scaler=grad_scaler, on_nonfinite="skip") as watch:
-            train(model, optimizer, data(bad=[2]), grad_scaler)
+    watch = watch_loop(model, optimizer, scaler=grad_scaler, on_nonfinite="skip")
+    with pytest.warns(GradWatchWarning, match="at step 2"), watch:
+        train(model, optimizer, data(bad=[2]), grad_scaler)
     assert watch.history.incidents == watch.incidents
     assert model[1].num_batches_tracked == 5
     assert model[1].running_mean.isfinite().all()
@@ -151,3 +151,14 @@ def test_wrong_arguments(arguments, message):
     model = small_net()
     with pytest.raises(ValueError, match=message):
         watch_loop(model, **{"optimizer": torch.optim.Adam(model.parameters())} | arguments)
+
+
+def test_what_is_spoiled_after_unscaling_is_no_overflow():
+    model, grad_scaler = nn.Linear(2, 1), torch.amp.GradScaler("cpu")
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    with pytest.raises(NonFiniteError), watch_loop(model, optimizer, scaler=grad_scaler):
+        grad_scaler.scale(model(torch.zeros(2)).sum()).backward()
+        grad_scaler.unscale_(optimizer)
+        model.weight.grad /= model.weight.grad.norm()
+        grad_scaler.step(optimizer)
+    assert model.weight.isfinite().all()

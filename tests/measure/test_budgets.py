@@ -11,11 +11,11 @@ from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from lightning_gradwatch import GradWatch
+from lightning_gradwatch.integrations.loop import LoopHost
 from lightning_gradwatch.measure.bundle import grouped
+from lightning_gradwatch.measure.meter import Measurement, Meter
 from lightning_gradwatch.measure.moments import Depth
 from lightning_gradwatch.measure.reduce import reduce
-from lightning_gradwatch.integrations.loop import LoopHost
-from lightning_gradwatch.measure.meter import Measurement, Meter
 from lightning_gradwatch.model.layers import Layers
 from lightning_gradwatch.records.problems import Failures
 from tests.support.runs import Manual, Regressor, data, fit, scaler

@@ -124,7 +124,7 @@ def test_a_failure_in_distilgpt2_is_traced_past_its_masks(attention):
 @pytest.mark.parametrize("name", ["finetune_gpt2", "resnet", "gan", "from_yaml"])
 def test_a_healthy_example_prints_no_warning_of_ours(name, tmp_path):
     arguments = ["fit", "--config", ROOT / "examples/from_yaml.yaml"] if name == "from_yaml" else []
-    result = python(ROOT / f"examples/{name}.py", *arguments, timeout=600, env={"OMP_NUM_THREADS": "2"})
+    result = python(ROOT / f"examples/{name}.py", *arguments, timeout=600)
     assert result.returncode == 0, result.stderr[-3000:]
     assert "GradWatchWarning" not in result.stderr
     assert list(tmp_path.rglob("history.db"))

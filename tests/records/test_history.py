@@ -130,7 +130,7 @@ def test_asking_for_what_is_not_there_names_what_records_it(monkeypatch):
     history = watched(Regressor(), data(1), sources="grad").history
     with pytest.raises(KeyError, match="`sources` includes 'act'"):
         history["act_l2"]
-    with pytest.raises(KeyError, match="not a statistic. Choose from grad_l2"):
+    with pytest.raises(KeyError, match=r"not a statistic\. Choose from grad_l2"):
         history["grad"]
     with pytest.raises(KeyError, match="`every_n_steps`"):
         History()["grad_l2"]

@@ -1,33 +1,31 @@
-"""The order of things in a step. The work is done elsewhere."""
+"""The calls that a host makes in the course of a step."""
 
-import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, Protocol
 
 import torch
 from torch import Tensor
 
-from lightning_gradwatch.guard.policy import Policy
+from lightning_gradwatch.guard.policy import Policy, Verdict
 from lightning_gradwatch.measure.gradients import Gauge, Look, Reading
 from lightning_gradwatch.measure.ledger import Ledger
 from lightning_gradwatch.measure.meter import Measurement, Meter
 from lightning_gradwatch.measure.moments import Depth
-from lightning_gradwatch.measure.state import Poison, StateCheck
-from lightning_gradwatch.model.buffers import BufferCopy
+from lightning_gradwatch.measure.state import StateCheck
 from lightning_gradwatch.model.host import Host
 from lightning_gradwatch.model.layers import Layers
 from lightning_gradwatch.origin.investigator import Investigator
-from lightning_gradwatch.origin.message import Evidence
 from lightning_gradwatch.origin.window import Window
 from lightning_gradwatch.records.events import Incident, NonFiniteError
 from lightning_gradwatch.records.options import Options
 from lightning_gradwatch.records.problems import Failures
 from lightning_gradwatch.records.row import Position, Row
-from lightning_gradwatch.records.stats import SUMMARY
 from lightning_gradwatch.records.wording import listing
+from lightning_gradwatch.watcher.response import Response
+from lightning_gradwatch.watcher.step import Step
 
 
 class Sink(Protocol):
@@ -35,31 +33,6 @@ class Sink(Protocol):
 
     def on_step(self, position: Position, summary: dict[str, float], row: Row | None) -> None:
         """Called for measured steps, and without a row for others that had an incident."""
-
-
-@dataclass
-class Step:
-    """All the state of one step. Optimizers are known by their index."""
-
-    position: Position
-    due: bool
-    measurement: Measurement | None = None
-    hooks: ExitStack = field(default_factory=ExitStack)
-    forwards: int = 0
-    backwards: int = 0
-    unread_loss: Tensor | None = None
-    loss: float | None = None
-    scale: float | None = None
-    looks: dict[int, Look] = field(default_factory=dict)
-    readings: dict[int, Reading] = field(default_factory=dict)
-    measured: set[int] = field(default_factory=set)
-    updating: set[int] = field(default_factory=set)
-    spoiled_buffers: list[Poison] = field(default_factory=list)
-    judged: bool = False
-    updated: bool = False
-    overflowed: bool = False
-    dropped: bool = False
-    incident: Incident | None = None
 
 
 class Watcher:
@@ -78,12 +51,12 @@ class Watcher:
         self._ledger = Ledger(host, self._layers, keeps_peaks="grad" in options.sources)
         self._state = StateCheck(self._layers, host.layout, self._failures)
         self._window = Window(host.layout.ranks.device)
-        self._investigator = Investigator(host, options, self._window, self._failures, folder)
+        investigator = Investigator(host, options, self._window, self._failures, folder)
+        self._response = Response(host, self._layers, policy, self._state, self._window, investigator)
         self._step: Step | None = None
         self._last: Position | None = None
         self._owed: set[int] = set()
         self._doomed: set[int] = set()
-        self._warned_at: int | None = None
 
     @property
     def next_step(self) -> int | None:
@@ -158,12 +131,20 @@ class Watcher:
         step = self.open_step()
         step.looks[optimizer] = self._look(step, optimizer, scale)
 
-    def admit(self, optimizer: int, scale: Tensor | None, clipped: bool = False, altered: bool = False) -> bool:
+    def admit(
+        self,
+        optimizer: int,
+        scale: Tensor | None,
+        skips_overflow: Callable[[], bool],
+        clipped: bool = False,
+        altered: bool = False,
+    ) -> bool:
         """Whether the optimizer may step.
 
         Args:
             optimizer: Its index.
             scale: What its gradients are still multiplied by.
+            skips_overflow: Whether a scaler is going to skip non-finite gradients. It is asked only about those.
             clipped: Whether the host has clipped them since ``note_gradients``.
             altered: Whether the user's code may have changed them since then.
 
@@ -181,13 +162,14 @@ class Watcher:
             look = self._look(step, optimizer, scale)
         elif altered or (clipped and measuring):
             applied = self._gauge.look(parameters, scale, Depth.NORM)
-        reading, verdict = self._read(step, look, applied)
+        reading, verdict = self._judge(step, look, applied, skips_overflow)
+        step.overflowed |= verdict == "overflow"
         if measuring:
             self._owed.discard(optimizer)
             step.measured.add(optimizer)
-            self._measurement(step).before_update(
-                self._host.optimizers()[optimizer], parameters, look.pool if verdict != "overflow" else None
-            )
+            step.measurement = self._measurement(step)
+            gradients = None if verdict == "overflow" else look.pool
+            step.measurement.before_update(self._host.optimizers()[optimizer], parameters, gradients)
         spike = None
         if verdict != "overflow" and not again:
             self._ledger.note(optimizer, reading, clipped)
@@ -196,7 +178,7 @@ class Watcher:
         if not measuring and not again and (spike or verdict == "nonfinite"):
             step.readings[optimizer] = self._gauge.completed(reading, parameters, scale)
         if spike:
-            self._report(step, self._investigator.spike(step.position, spike, reading, self._layers))
+            self._report(step, self._response.to_spike(step, spike, reading))
         elif verdict == "nonfinite":
             self._on_nonfinite(step, reading, look, applied, optimizer)
         if step.dropped:
@@ -209,43 +191,38 @@ class Watcher:
     def note_update(self, optimizer: int) -> None:
         if (step := self._step) is not None and optimizer in step.updating:
             step.updating.discard(optimizer)
-            step.updated = True
+            step.updated.add(optimizer)
             self._state.note_optimizer_done(optimizer, self._parameters(optimizer))
             if step.measurement is not None:
                 step.measurement.after_update()
 
-    def close_step(self) -> None:
+    def close_step(self, gradients_carry_over: bool = False) -> None:
+        """``gradients_carry_over`` if gradients that no optimizer has applied are kept for a later step."""
         if (step := self._step) is None:
             return
         step.hooks.close()
         if not step.dropped and (step.unread_loss is not None or not step.judged):
-            self._judge_without_update(step)
+            self._judge_without_update(step, gradients_carry_over)
         if step.incident is None and (step.due or self._last is None):
             self.check_state()
         self._conclude(step)
 
     def protect_buffers(self) -> None:
         """Before validation, a checkpoint or an exception meets a step that has not been judged. No collective."""
-        step = self._step
-        if step is not None and self._options.on_nonfinite != "warn" and (spoiled := self._state.local([], True)):
-            step.spoiled_buffers += spoiled
-            self._window.buffers.restore()
+        if self._step is not None:
+            self._response.protect_buffers(self._step)
 
     def check_state(self) -> None:
         """Weights, buffers and optimizer state. Raises ``NonFiniteError`` if one is spoiled, except under "warn"."""
-        if self._warned_at is None and (poison := self._state.everywhere(self._host.optimizers())):
-            step = self._step or Step(self._last or self._host.position(), due=False)
-            evidence = Evidence(step.position, self._policy.action(can_skip=False), poison=poison)
-            if step is self._step and evidence.action == "raised":
-                self._window.buffers.restore()
-            step.incident = None  # a spike of the same step gives way
-            self._report(step, self._investigator.nonfinite(evidence))
+        step = self._step or Step(self._last or self._host.position(), due=False)
+        if incident := self._response.to_state(step, is_open=step is self._step):
+            self._report(step, incident)
             if step is not self._step:
                 self._conclude(step)
 
     def is_clean(self) -> bool:
         """Whether this rank's state may go into a checkpoint. No collective."""
-        return self._options.on_nonfinite == "warn" or not self._state.local(self._host.optimizers())
+        return self._response.is_clean()
 
     def abandon(self) -> None:
         """Let go of the open step, as when training is interrupted."""
@@ -259,17 +236,16 @@ class Watcher:
         return self._host.layout.parameters(self._host.optimizers()[optimizer])
 
     def _measurement(self, step: Step) -> Measurement:
-        step.measurement = step.measurement or Measurement(self._meter, whole=False)
-        return step.measurement
+        return step.measurement or Measurement(self._meter, whole=False)
 
     def _look(self, step: Step, optimizer: int, scale: Tensor | None) -> Look:
-        parameters = self._parameters(optimizer)
-        if optimizer not in self._owed:
-            return self._gauge.look(parameters, scale, Depth.NORM)
-        measurement = step.measurement or Measurement(self._meter, whole=False)
-        return measurement.look(self._gauge, parameters, scale)
+        if optimizer in self._owed:
+            return self._measurement(step).look(self._gauge, self._parameters(optimizer), scale)
+        return self._gauge.look(self._parameters(optimizer), scale, Depth.NORM)
 
-    def _read(self, step: Step, look: Look, applied: Look | None) -> tuple[Reading, str]:
+    def _judge(
+        self, step: Step, look: Look, applied: Look | None, skips_overflow: Callable[[], bool]
+    ) -> tuple[Reading, Verdict]:
         # A forward without a loss gives no other sign that it spoiled the running statistics.
         unvouched = self._host.sees_batches and step.forwards > step.backwards
         buffers = self._state.screen([], buffers_only=True) if unvouched else None
@@ -277,66 +253,34 @@ class Watcher:
         reading = self._gauge.read(look, applied, step.unread_loss, buffers, self._host.loss_scale())
         step.unread_loss, step.judged, step.scale = None, True, reading.scale
         step.loss = reading.loss if step.loss is None else step.loss
-        finite = not reading.bad_slots.size and math.isfinite(reading.total_applied or 0.0)
-        # What was spoiled after the scaler's own check is no overflow, and the scaler would apply it.
-        scale = reading.scale if reading.bad_slots.size else None
-        verdict = self._policy.judge(not (reading.bad_loss_ranks or reading.bad_buffer_ranks), finite, scale)
+        forward_is_finite = not (reading.bad_loss_ranks or reading.bad_buffer_ranks)
+        norms = reading.total, reading.total_applied
+        verdict = self._policy.judge(forward_is_finite, *norms, reading.scale, skips_overflow)
         if verdict == "overflow" and not self._host.sees_batches and self._state.everywhere([], buffers_only=True):
             return replace(reading, bad_buffer_ranks=[0]), "nonfinite"  # a loop's only sign of a bad forward
-        step.overflowed |= verdict == "overflow"
         return reading, verdict
 
-    def _judge_without_update(self, step: Step) -> None:
+    def _judge_without_update(self, step: Step, gradients_carry_over: bool) -> None:
         """A batch that left its gradients for a later step, or made none."""
         held = {index: self._parameters(index) for index in range(len(self._host.optimizers()))}
         parameters = list({id(p): p for group in held.values() for p in group}.values()) if step.backwards else []
         look = self._gauge.look(parameters, self._host.loss_scale(), Depth.NORM)
-        overflowed = step.overflowed
-        reading, verdict = self._read(step, look, None)
-        step.overflowed = overflowed  # it is counted when the scaler meets it
+        reading, verdict = self._judge(step, look, None, skips_overflow=lambda: True)
         if verdict == "nonfinite":
             self._on_nonfinite(step, reading, look, None, 0)
-        if step.dropped and parameters:
+        if step.dropped and gradients_carry_over:
             # The update that these gradients were being gathered for is dropped whole.
-            self._doomed |= {
-                index for index, group in held.items() if any(p.grad is not None and p.grad.any() for p in group)
-            }
+            waiting = [at for at in held.keys() - step.updated if self._gauge.any_gradient(held[at])]
+            self._doomed.update(*self._host.layout.ranks.share(waiting))
             self._host.layout.clear_gradients(parameters)
 
     def _on_nonfinite(self, step: Step, reading: Reading, look: Look, applied: Look | None, optimizer: int) -> None:
-        if step.incident is not None:  # under "warn", the batch's next optimizer meets the same values
-            return
-        spoiled = self._state.everywhere([], buffers_only=True) if reading.bad_buffer_ranks else []
-        as_left = BufferCopy().take(self._layers.modules)
-        self._window.buffers.restore()
-        poison = self._state.everywhere(self._host.optimizers())
-        if self._options.on_nonfinite == "warn":
-            as_left.restore()
-        layers, parameters = self._gauge.culprits(reading, look, applied)
-        evidence = Evidence(
-            position=step.position,
-            action=self._policy.action(can_skip=not poison and optimizer not in step.updating),
-            loss=reading.loss,
-            bad_loss_ranks=reading.bad_loss_ranks,
-            bad_layers=layers,
-            bad_parameters=parameters,
-            spoiled_after_backward=bool(layers) and not (reading.bad_slots.size or reading.bad_loss_ranks),
-            spoiled_buffers=step.spoiled_buffers + spoiled,
-            poison=poison,
-            warned_at=self._warned_at,
-            trend=self._policy.trend(optimizer),
-            skips_in_a_row=self._options.max_skips if self._policy.out_of_skips else None,
-            earlier_steps_stand=step.updated,
-            update_under_way=optimizer in step.updating,
-        )
-        self._report(step, self._investigator.nonfinite(evidence))
+        if step.incident is None:  # under "warn", the batch's next optimizer meets the same values
+            culprits = self._gauge.culprits(reading, look, applied)
+            self._report(step, self._response.to_nonfinite(step, reading, culprits, optimizer))
 
     def _report(self, step: Step, incident: Incident) -> None:
-        step.incident, step.dropped = incident, incident.action != "warned"
-        if incident.kind == "spike":
-            self._window.buffers.restore()
-        if incident.action == "warned" and self._warned_at is None:
-            self._warned_at = incident.step
+        step.incident = incident
         self._sink.on_incident(incident)
         if incident.action == "stopped":
             self._host.stop()
@@ -348,19 +292,13 @@ class Watcher:
         step.hooks.close()
         self._step, self._last = None, step.position
         self._window.close()
-        incident, counters = step.incident, self._policy.counters
-        nonfinite = incident is not None and incident.kind == "nonfinite"
-        self._policy.note_step(nonfinite, incident is not None and incident.action == "skipped", step.overflowed)
-        if step.measurement is None and incident is None:
+        self._policy.note_step(step.incident, step.overflowed)
+        if step.measurement is None and step.incident is None:
             return
-        summary = self._ledger.totals(step.readings)
-        summary |= {f"{SUMMARY}{name}": getattr(counters, name) for name in ("nonfinite_steps", "skipped_steps")}
-        if step.scale is not None:
-            summary |= {f"{SUMMARY}loss_scale": step.scale, f"{SUMMARY}scaler_overflows": counters.scaler_overflows}
+        summary = self._ledger.totals(step.readings) | self._policy.summary(step.scale)
         row = None
         if step.measurement is not None:
             measured = step.measurement.finish(step.overflowed)
-            row = self._ledger.row(
-                step.position, measured, sorted(step.measured & step.readings.keys()), summary, step.loss
-            )
+            optimizers = sorted(step.measured & step.readings.keys())
+            row = self._ledger.row(step.position, measured, optimizers, summary, step.loss)
         self._sink.on_step(step.position, summary, row)

@@ -1,0 +1,1 @@
+"""The order of things in a step. The work is done in the folders that this one imports."""

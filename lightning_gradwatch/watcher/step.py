@@ -1,0 +1,42 @@
+"""The state of one step."""
+
+from contextlib import ExitStack
+from dataclasses import dataclass, field
+
+from torch import Tensor
+
+from lightning_gradwatch.measure.gradients import Look, Reading
+from lightning_gradwatch.measure.meter import Measurement
+from lightning_gradwatch.measure.state import Poison
+from lightning_gradwatch.records.events import Incident
+from lightning_gradwatch.records.row import Position
+
+
+@dataclass
+class Step:
+    """Optimizers are known by their index."""
+
+    position: Position
+    due: bool
+    """Whether it is a measured step."""
+    measurement: Measurement | None = None
+    hooks: ExitStack = field(default_factory=ExitStack)
+    forwards: int = 0
+    backwards: int = 0
+    unread_loss: Tensor | None = None
+    loss: float | None = None
+    scale: float | None = None
+    looks: dict[int, Look] = field(default_factory=dict)
+    readings: dict[int, Reading] = field(default_factory=dict)
+    measured: set[int] = field(default_factory=set)
+    updating: set[int] = field(default_factory=set)
+    updated: set[int] = field(default_factory=set)
+    spoiled_buffers: list[Poison] = field(default_factory=list)
+    """Those that this rank had to put back before the step was judged."""
+    judged: bool = False
+    overflowed: bool = False
+    incident: Incident | None = None
+
+    @property
+    def dropped(self) -> bool:
+        return self.incident is not None and self.incident.action != "warned"
