@@ -106,7 +106,7 @@ def ridges(axes: Any, grid: Grid, by: str, incidents: list[int]) -> set[str]:
     style.label_layers(axes.xaxis, grid.layers, 8, rotation=25, ha="right", va="center", rotation_mode="anchor")
     axes.xaxis.labelpad = 38
     axes.yaxis.set_major_locator(MaxNLocator(6, integer=True, min_n_ticks=1))
-    axes.set_ylabel(by)
+    axes.set_ylabel(by, labelpad=10)
     axes.set_zlabel(_log_label(grid.stat), labelpad=10)
     axes.set_zlim(low, high)
     axes.set_box_aspect((1.5, 1.2, 0.9), zoom=0.88)
