@@ -89,11 +89,11 @@ class Sites(TorchFunctionMode):
             module, function = frame.f_globals.get("__name__") or "", frame.f_code.co_name
             past_engine |= function == "_engine_run_backward"
             repeated |= module == "torch.utils.checkpoint" and not past_engine
-            if module == "torch.autograd.function" and function == "apply" and not past_engine:
-                outer_line = None
-            elif outer_line is None and not past_engine and _is_users(module, frame.f_code.co_filename):
+            if outer_line is None and not past_engine and _is_users(module, frame.f_code.co_filename):
                 outer_line = Line(frame.f_code.co_filename, frame.f_lineno)
                 line = line or outer_line
+            if function == "forward" and frame.f_code.co_varnames[:1] != ("self",):  # static, so a Function's
+                outer_line = None
             frame = frame.f_back
         return Site(spelling(name), self._layers[-1], line, outer_line, in_backward and not repeated)
 
