@@ -111,7 +111,8 @@ class Activations:
             self._failures.report("measure an activation", error)
 
     def _take_output(self, index: int, module: nn.Module, inputs: Any, tensors: list[Tensor]) -> None:
-        is_map, rectifies = _traits(type(self._layers.entries[index].module))
+        cls: Any = type(self._layers.entries[index].module)
+        is_map, rectifies = _traits(cls)
         self._is_map = self._is_map if is_map is None else is_map
         # Checkpointing runs a forward twice. Its values count once, but either run may be the one to get gradients.
         first_run = not private.in_backward()

@@ -109,7 +109,7 @@ def surely_finite(tensors: Sequence[Tensor]) -> bool:
     small = np.flatnonzero(sizes <= SMALL)
     runs = np.split(small, np.flatnonzero(np.diff(sizes[small].cumsum() // CPU_STACK)) + 1)
     pieces = (joined_values([tensors[at] for at in run.tolist()]) for run in runs if run.size)
-    large = (chunk for at in np.flatnonzero(sizes > SMALL) for chunk in chunks(tensors[at], CPU_CHUNK))
+    large = (chunk for at in np.flatnonzero(sizes > SMALL).tolist() for chunk in chunks(tensors[at], CPU_CHUNK))
     try:
         return math.isfinite(sum(as_real(piece).sum().item() for piece in chain(pieces, large)))
     except RuntimeError:  # layouts, dtypes or devices that cannot be joined
