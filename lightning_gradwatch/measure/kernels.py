@@ -20,6 +20,8 @@ _STRIP = 256
 _LOWEST_SAFE_POWER = 1e-30
 # Variance from raw sums loses the ratio of mean square to variance in precision. 16 times 6e-7 is within 1e-5.
 _MOST_CANCELLATION = 16
+# A float32 sum is off by a few 1e-7 of the L2 norm. Below this share of that norm, it is taken again in float64.
+_SMALLEST_SAFE_SUM = 0.05
 
 
 def careful(matrix: Tensor, depth: Depth) -> Tensor:
@@ -43,6 +45,8 @@ def fast(matrix: Tensor, depth: Depth) -> np.ndarray:
         variance = power
         if depth is Depth.ALL:
             mean = matrix.sum(1).numpy().astype(np.float64) / size
+            if (cancelled := _has_cancelled(mean, power, size)).any():
+                mean[cancelled] = matrix[torch.from_numpy(cancelled)].sum(1, dtype=torch.float64).numpy() / size
             variance = power - mean * mean
             columns += [mean, np.sqrt(variance)]
         rows, suspect = np.stack(columns, 1), ~_is_trusted(power, variance)
@@ -65,11 +69,17 @@ def fast_single(values: Tensor, depth: Depth) -> list[float]:
         row.append(abs(max(high.item(), -low.item())))
     if depth is Depth.ALL:
         mean = values.sum().item() / size
+        if _has_cancelled(mean, power, size):
+            mean = values.sum(dtype=torch.float64).item() / size
         variance = power - mean * mean
         row += mean, math.sqrt(max(variance, 0))
     if _is_trusted(power, variance) or row[1:2] == [0]:
         return row[: depth - 1]
     return list(careful(values[None], depth)[0].tolist())
+
+
+def _has_cancelled(mean: Any, power: Any, size: int) -> Any:
+    return mean * mean * size < _SMALLEST_SAFE_SUM**2 * power
 
 
 def _is_trusted(power: Any, variance: Any) -> Any:

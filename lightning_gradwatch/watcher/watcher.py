@@ -300,5 +300,6 @@ class Watcher:
         if step.measurement is not None:
             measured = step.measurement.finish(step.overflowed)
             optimizers = sorted(step.measured & step.readings.keys())
-            row = self._ledger.row(step.position, measured, optimizers, summary, step.loss)
+            with self._failures.contained("record a step"):
+                row = self._ledger.row(step.position, measured, optimizers, summary, step.loss)
         self._sink.on_step(step.position, summary, row)

@@ -83,6 +83,13 @@ def test_nan_and_inf_are_never_hidden(depth, size):
     assert all(map(math.isnan, sums([infinite, nan, ones], depth)[1:]))
 
 
+@pytest.mark.parametrize("size", [1000, 200_000])
+def test_a_mean_that_cancels_is_still_exact(size):
+    values = torch.randn(size, generator=torch.Generator().manual_seed(0))
+    values -= values.mean()
+    assert sums([values])[moments.MEAN] == pytest.approx(values.double().mean().item(), rel=1e-5, abs=0)
+
+
 def test_empty_and_integer_tensors_count_for_nothing():
     assert sums([torch.zeros(0, 3), torch.arange(4)]) == [0] * 5
 
