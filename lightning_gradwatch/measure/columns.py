@@ -1,9 +1,6 @@
 """From merged partial sums to the statistics of a row."""
 
-from collections.abc import Sequence
-
 import numpy as np
-import torch
 from torch import Tensor
 
 from lightning_gradwatch.measure import moments, samples
@@ -11,13 +8,13 @@ from lightning_gradwatch.records.bins import NONFINITE_BIN
 from lightning_gradwatch.records.row import Column
 
 
-def first_copies(tables: Sequence[Tensor], tensor_parallel: int) -> Tensor:
+def first_copies(tables: Tensor, tensor_parallel: int) -> Tensor:
     """For each rank and slot, 0 if its values only repeat those of the first rank with the same batch, and else 1.
 
     Under tensor parallelism a plain output may be a shard or a replica, and nothing on it says which. Replicas give
     the same partial sums to the last bit.
     """
-    stack = torch.stack(list(tables)).unflatten(0, (-1, tensor_parallel))
+    stack = tables.unflatten(0, (-1, tensor_parallel))
     repeats = ((stack == stack[:, :1]) | (stack.isnan() & stack[:, :1].isnan())).all(-1)
     repeats[:, 0] = False
     return (~repeats).flatten(0, 1).to(stack.dtype)

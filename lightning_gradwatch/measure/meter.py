@@ -224,7 +224,7 @@ class Measurement:
             if all(source in sums for sums in all_sums):
                 stack = torch.stack([sums[source] for sums in all_sums])
                 if source in ("act", "act_grad") and ranks.tensor_parallel > 1:
-                    counted = columns.first_copies(list(stack), ranks.tensor_parallel)
+                    counted = columns.first_copies(stack, ranks.tensor_parallel)
                     stack[:, :, moments.COUNT] *= counted
                     weights[source] = counted[ranks.rank]
                 tables[source] = moments.merge_tables(stack)

@@ -56,10 +56,6 @@ class Digest:
         return cls(read_steps(history), findings, history.incidents, columns, list(lines.values()))
 
     @property
-    def is_troubled(self) -> bool:
-        return bool(self.findings or self.incidents)
-
-    @property
     def extent(self) -> str:
         span = f" ({self.steps[0]:,} to {self.steps[-1]:,})" if self.steps else ""
         return f"{counted(len(self.steps), 'measured step')}{span}, {counted(len(self.layers), 'layer')}"
