@@ -31,4 +31,4 @@ def _in_a_scratch_folder(tmp_path, monkeypatch):
 @pytest.fixture(params=["cpu path", "accelerator path"])
 def either_path(request, monkeypatch):
     if request.param == "accelerator path":
-        monkeypatch.setattr("lightning_gradwatch.measure.reduce.takes_cpu_path", lambda tensor: False)
+        monkeypatch.setattr("lightning_gradwatch.measure.arrays.takes_cpu_path", lambda device: False)

@@ -76,14 +76,20 @@ def dense_parts(tensor: Tensor, weight: float) -> list[Shard]:
     return [(values, weight), (values.new_zeros(1), weight * zeros)] if zeros else [(values, weight)]
 
 
-def stacks(group: Group) -> Iterator[Block]:
-    """Copies of a group's tensors, as the rows of matrices of bounded size."""
+def pieces(group: Group, size: int) -> list[Group]:
+    """The group in parts whose tensors fit one block, if each gives it ``size`` values."""
     tensors, owners, weight = group
-    size = tensors[0].numel()
     rows = max((CPU_STACK if tensors[0].is_cpu else ACCELERATOR_CHUNK) // size, 1)
-    for start in range(0, len(tensors), rows):
-        matrix = torch.stack(list(tensors[start : start + rows])).reshape(-1, size)
-        yield Block(matrix, owners[start : start + rows], weight)
+    return [Group(tensors[at : at + rows], owners[at : at + rows], weight) for at in range(0, len(tensors), rows)]
+
+
+def stacked(piece: Group) -> Block:
+    """A copy of the tensors, as the rows of a matrix."""
+    return Block(torch.stack(list(piece.tensors)).reshape(len(piece.tensors), -1), piece.owners, piece.weight)
+
+
+def stacks(group: Group) -> Iterator[Block]:
+    return map(stacked, pieces(group, group.tensors[0].numel()))
 
 
 def chunk_size(tensor: Tensor) -> int:
@@ -92,9 +98,10 @@ def chunk_size(tensor: Tensor) -> int:
 
 def flat_view(tensor: Tensor) -> Tensor | None:
     """The values in the order of memory, unless they have gaps or overlap."""
-    if not tensor.is_contiguous():
-        strides = tensor.stride()
-        tensor = tensor.permute(sorted(range(len(strides)), key=strides.__getitem__, reverse=True))
+    if tensor.is_contiguous():
+        return tensor if tensor.ndim == 1 else tensor.view(-1)
+    strides = tensor.stride()
+    tensor = tensor.permute(sorted(range(len(strides)), key=strides.__getitem__, reverse=True))
     return tensor.view(-1) if tensor.is_contiguous() else None
 
 

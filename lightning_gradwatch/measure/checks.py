@@ -2,10 +2,11 @@
 
 from typing import NamedTuple
 
-import torch
+import numpy as np
 from torch import Tensor, nn
 
-from lightning_gradwatch.measure import moments
+from lightning_gradwatch.measure import arrays, moments
+from lightning_gradwatch.measure.arrays import Array
 from lightning_gradwatch.measure.bundle import grouped
 from lightning_gradwatch.measure.gradients import look_at
 from lightning_gradwatch.measure.moments import Depth
@@ -43,19 +44,20 @@ def grad_norms(module: nn.Module, blocks: Blocks = None) -> dict[str, Norms]:
     for complaint in layers.complaints():
         warn(complaint)
     names, table = layer_norms(layers)
-    (values,) = moments.read([table], table.device)
+    values = arrays.on_host(table)
     norms = zip(names, moments.l2_norms(values).tolist(), values.tolist(), strict=False)
     return {name: Norms(l2, row[moments.PEAK]) for name, l2, row in norms if row[moments.COUNT]}
 
 
-def layer_norms(layers: Layers) -> tuple[list[str], Tensor]:
+def layer_norms(layers: Layers) -> tuple[list[str], Array]:
     """The names of the layers, and the partial sums of their gradients over the whole model, left on the device."""
-    parameters = [parameter for entry in layers.entries for parameter in entry.parameters]
     sharded = is_sharded(layers.root)
     ranks = (Ranks.of_process_group if sharded else Ranks)(device_of(layers.root))
-    table = look_at(layers, layout_of(layers.root, ranks), parameters, None, Depth.PEAK).table
-    merged = moments.merge_tables(ranks.gather(table.flatten()).unflatten(1, table.shape))
-    return [entry.name for entry in layers.entries], merged
+    table = look_at(layers, layout_of(layers.root, ranks), layers.parameters, None, Depth.PEAK).table
+    if ranks.size > 1:
+        stack = ranks.gather(arrays.to_device(table, ranks.device).flatten()).unflatten(1, table.shape)
+        table = moments.merge_tables(stack.unbind())
+    return [entry.name for entry in layers.entries], table
 
 
 def find_nonfinite(module: nn.Module) -> list[str]:
@@ -77,6 +79,6 @@ def find_nonfinite(module: nn.Module) -> list[str]:
             named.append((f"{name}.grad", tensor.grad, True))
     with plain_arithmetic():
         groups = grouped(range(len(named)), [(local_part(tensor), 1.0) for _, tensor, _ in named])
-        rms = reduce(groups, Depth.NORM, device_of(module)).merged(len(named))[:, moments.RMS]
-    states = zip(named, rms.isnan().tolist(), torch.isinf(rms).tolist(), strict=True)
+        rms = arrays.on_host(reduce(groups, Depth.NORM, device_of(module)).merged(len(named))[:, moments.RMS])
+    states = zip(named, np.isnan(rms), np.isinf(rms), strict=True)
     return [name for (name, _, strict), is_nan, is_infinite in states if is_nan or (strict and is_infinite)]

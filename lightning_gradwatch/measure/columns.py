@@ -1,23 +1,22 @@
 """From merged partial sums to the statistics of a row."""
 
 import numpy as np
-from torch import Tensor
 
-from lightning_gradwatch.measure import moments, samples
+from lightning_gradwatch.measure import moments, tally
 from lightning_gradwatch.records.bins import NONFINITE_BIN
-from lightning_gradwatch.records.row import Column
+from lightning_gradwatch.records.row import Column, Flag
 
 
-def first_copies(tables: Tensor, tensor_parallel: int) -> Tensor:
+def first_copies(tables: np.ndarray, tensor_parallel: int) -> np.ndarray:
     """For each rank and slot, 0 if its values only repeat those of the first rank with the same batch, and else 1.
 
     Under tensor parallelism a plain output may be a shard or a replica, and nothing on it says which. Replicas give
     the same partial sums to the last bit.
     """
-    stack = tables.unflatten(0, (-1, tensor_parallel))
-    repeats = ((stack == stack[:, :1]) | (stack.isnan() & stack[:, :1].isnan())).all(-1)
+    stack = tables.reshape(-1, tensor_parallel, *tables.shape[1:])
+    repeats = ((stack == stack[:, :1]) | (np.isnan(stack) & np.isnan(stack[:, :1]))).all(-1)
     repeats[:, 0] = False
-    return (~repeats).flatten(0, 1).to(stack.dtype)
+    return (~repeats).reshape(len(tables), -1).astype(float)
 
 
 def source_columns(source: str, table: np.ndarray, sums: np.ndarray) -> dict[str, Column]:
@@ -31,13 +30,13 @@ def source_columns(source: str, table: np.ndarray, sums: np.ndarray) -> dict[str
             "rms": rms,
             "mean": table[:, moments.MEAN],
             "std": table[:, moments.STD],
-            "abs_mean": np.where(finite, sums[:, samples.MAGNITUDE] / sums[:, samples.SEEN], rms),
-            "near_zero": np.where(finite, sums[:, samples.ZEROS] / sums[:, samples.SEEN], np.nan),
+            "abs_mean": np.where(finite, sums[:, tally.MAGNITUDE] / sums[:, tally.SEEN], rms),
+            "near_zero": np.where(finite, sums[:, tally.ZEROS] / sums[:, tally.SEEN], np.nan),
         }
         columns = {f"{source}_{measure}": Column.where(present, column) for measure, column in values.items()}
         if source == "act":
-            bounded = sums[:, samples.BOUNDED]
-            columns["act_saturated"] = Column.where(bounded > 0, sums[:, samples.SATURATED] / bounded)
+            bounded = sums[:, tally.BOUNDED]
+            columns["act_saturated"] = Column.where(bounded > 0, sums[:, tally.SATURATED] / bounded)
     return columns
 
 
@@ -47,7 +46,11 @@ def with_nonfinite_counted(counts: np.ndarray, table: np.ndarray) -> np.ndarray:
     return counts.astype(np.float32)
 
 
-def update_ratios(changes: np.ndarray, weights: np.ndarray, applies: np.ndarray) -> Column:
+def update_ratios(changes: np.ndarray, weights: np.ndarray, flags: np.ndarray) -> Column:
+    # A layer that waits for another optimizer's turn has no update to speak of. A frozen one has none at all.
+    waits = (
+        flags & (Flag.STEPPED | Flag.IN_OPTIMIZER | Flag.TRAINABLE).value == (Flag.IN_OPTIMIZER | Flag.TRAINABLE).value
+    )
     size = moments.l2_norms(weights)
     with np.errstate(all="ignore"):
-        return Column.where(applies & (size != 0), moments.l2_norms(changes) / size)
+        return Column.where(~waits & (size != 0), moments.l2_norms(changes) / size)

@@ -3,17 +3,18 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
-import torch
 from torch import Tensor
 
-from lightning_gradwatch.measure import moments
-from lightning_gradwatch.measure.bundle import Group, grouped
-from lightning_gradwatch.measure.moments import Depth, to_device
+from lightning_gradwatch.measure import arrays, moments
+from lightning_gradwatch.measure.arrays import Array
+from lightning_gradwatch.measure.bundle import grouped
+from lightning_gradwatch.measure.moments import Depth
 from lightning_gradwatch.measure.pool import Pool
 from lightning_gradwatch.measure.reduce import Partials, reduce
+from lightning_gradwatch.measure.samples import Samples
 from lightning_gradwatch.model.layers import Layers
 from lightning_gradwatch.model.layout import Layout, local_part
 from lightning_gradwatch.model.private import plain_arithmetic
@@ -23,12 +24,13 @@ from lightning_gradwatch.records.problems import Failures
 class Look(NamedTuple):
     """One optimizer's gradients at one moment, reduced but not yet read."""
 
-    table: Tensor
+    table: Array
     """A row for each slot, with the loss scale removed."""
-    parameters: Sequence[Tensor] = ()
-    groups: Sequence[Group] = ()
-    """The gradients themselves. Here and in the next, an owner is a place in ``parameters``."""
+    parameters: Sequence[Tensor]
+    slots: np.ndarray
+    """The slot of each parameter."""
     by_parameter: Partials | None = None
+    """An owner is a place in ``parameters``."""
     pool: Pool | None = None
     """The samples, on a step that records gradient statistics."""
 
@@ -61,21 +63,19 @@ class Reading:
         return np.flatnonzero(~np.isfinite(self.table[:, moments.RMS]))
 
 
-def look_at(layers: Layers, layout: Layout, parameters: Sequence[Tensor], scale: Tensor | None, depth: Depth) -> Look:
+def look_at(
+    layers: Layers,
+    layout: Layout,
+    parameters: Sequence[Tensor],
+    scale: Tensor | None,
+    depth: Depth,
+    samples: Samples | None = None,
+) -> Look:
     with plain_arithmetic():
         groups = grouped(range(len(parameters)), layout.gradients(parameters))
-        by_parameter = reduce(groups, depth, layout.ranks.device)
-        slots = slots_of(layers, parameters)
-        table = Partials(by_parameter.table, [slots[at] for at in by_parameter.owners]).merged(layers.slots)
-        return Look(moments.unscale(table, scale), parameters, groups, by_parameter)
-
-
-def slots_of(layers: Layers, parameters: Sequence[Tensor]) -> list[int]:
-    slots: list[Any] = list(map(layers.owners.get, map(id, parameters)))
-    if None in slots:  # the model has changed, or the optimizer also holds tensors from outside it
-        layers.refresh()
-        return [layers.owners.get(id(parameter), layers.outside) for parameter in parameters]
-    return slots
+        by_parameter, slots = reduce(groups, depth, layout.ranks.device, samples), layers.slots_of(parameters)
+        table = moments.merge(by_parameter.table, slots[by_parameter.owners], layers.slots)
+        return Look(moments.unscale(table, scale), parameters, slots, by_parameter)
 
 
 class Gauge:
@@ -85,31 +85,31 @@ class Gauge:
         self._layers, self._layout, self._failures = layers, layout, failures
         self._device = layout.ranks.device
 
-    def add_loss(self, total: Tensor | None, loss: Tensor) -> Tensor | None:
-        with self._failures.contained("read the loss, so the guard does NOT check it"), plain_arithmetic():
-            value = to_device(local_part(loss), self._device).sum()
-            return value if total is None else total + value
+    def add_loss(self, total: Array | None, loss: Tensor) -> Array | None:
+        with self._failures.contained("read the loss, so the guard does NOT check it"), np.errstate(all="ignore"):
+            values = local_part(loss)
+            value = arrays.placed(arrays.to_device(values, self._device).sum() if values.ndim else values, self._device)
+            return value + (0 if total is None else total)  # a new one, since the user may go on to change the loss
         return total
 
-    def look(self, parameters: Sequence[Tensor], scale: Tensor | None, depth: Depth) -> Look:
+    def look(
+        self, parameters: Sequence[Tensor], scale: Tensor | None, depth: Depth, samples: Samples | None = None
+    ) -> Look:
         with self._failures.contained("read the gradients, so the guard does NOT check them"):
-            return look_at(self._layers, self._layout, parameters, scale, depth)
-        return Look(torch.zeros(self._layers.slots, depth, dtype=moments.wide_dtype(self._device), device=self._device))
+            return look_at(self._layers, self._layout, parameters, scale, depth, samples)
+        nowhere = np.full(len(parameters), self._layers.outside)
+        return Look(arrays.zeros((self._layers.slots, depth), self._device), parameters, nowhere)
 
     def read(
-        self, look: Look, applied: Look | None, loss: Tensor | None, bad_buffers: Tensor | None, scale: Tensor | None
+        self, look: Look, applied: Look | None, loss: Array | None, bad_buffers: Array | None, scale: Tensor | None
     ) -> Reading:
         """Every rank must give tables of the same shape; the other arguments may differ."""
-        zero = look.table.new_zeros(1)
+        zero = arrays.zeros((), self._device)
         tables = [look.table] if applied is None else [look.table, applied.table]
+        scalars = [zero if x is None else x for x in (loss, bad_buffers, scale)]
         with plain_arithmetic():
-            scalars = [zero if x is None else to_device(x, self._device).reshape(1) for x in (loss, bad_buffers, scale)]
-            rows = (
-                self._layout.ranks.gather(torch.cat([*(table.flatten() for table in tables), *scalars])).cpu().double()
-            )
-            *parts, rest = rows.split([*(table.numel() for table in tables), len(scalars)], 1)
-            merged = [moments.merge_tables(p.unflatten(1, t.shape)).numpy() for p, t in zip(parts, tables, strict=True)]
-        losses, buffers, scales = rest.numpy().T
+            *by_rank, losses, buffers, scales = arrays.gather([*tables, *scalars], self._layout.ranks)
+        merged = [moments.merge_tables(stack) for stack in by_rank]
         norms = [moments.l2_norms(table) for table in merged]
         return Reading(
             table=merged[0],
@@ -141,7 +141,7 @@ class Gauge:
         layers = [self._layers.entries[slot].name for slot in slots if slot != self._layers.outside]
         if look.by_parameter is None:
             return layers, []
-        bad = (~look.by_parameter.table[:, moments.RMS].isfinite()).tolist()
-        places = sorted({at for at, is_bad in zip(look.by_parameter.owners, bad, strict=True) if is_bad})
+        (rms,) = arrays.read([look.by_parameter.table[:, moments.RMS]], self._device)
+        places = np.unique(look.by_parameter.owners[~np.isfinite(rms)]).tolist()
         names = self._layers.parameter_names()
         return layers, [names.get(id(look.parameters[at]), f"parameter {at} of the optimizer") for at in places]

@@ -12,7 +12,8 @@ import torch
 from torch import Tensor
 from torch.linalg import vector_norm
 
-from lightning_gradwatch.measure.moments import Depth, usable_unit, wide_dtype
+from lightning_gradwatch.measure.arrays import wide_dtype
+from lightning_gradwatch.measure.moments import Depth, usable_unit
 
 # A float32 norm of this many values is within 3e-7. One of 65,536 can be 2e-4 off.
 _STRIP = 256
@@ -38,33 +39,35 @@ def careful(matrix: Tensor, depth: Depth) -> Tensor:
 
 
 def fast(matrix: Tensor, depth: Depth) -> np.ndarray:
+    """The matrix must be a copy of our own, since NumPy gets to see it."""
     size = matrix.shape[1]
+    rows = np.empty((len(matrix), depth - 1))
     with np.errstate(all="ignore"):
-        power = np.square(_norms(matrix).numpy()) / size
-        columns = [np.sqrt(power)] + ([_peaks(matrix)] if depth >= Depth.PEAK else [])
-        variance = power
+        variance = power = _squares(matrix) / size
+        rows[:, 0] = np.sqrt(power)
+        if depth >= Depth.PEAK:
+            rows[:, 1] = _peaks(matrix)
         if depth is Depth.ALL:
-            mean = matrix.sum(1).numpy().astype(np.float64) / size
+            mean = matrix.sum(1).numpy().astype(float) / size
             if (cancelled := _has_cancelled(mean, power, size)).any():
-                mean[cancelled] = matrix[torch.from_numpy(cancelled)].sum(1, dtype=torch.float64).numpy() / size
+                mean[cancelled] = np.einsum("ij->i", matrix.numpy()[cancelled], dtype=float) / size
             variance = power - mean * mean
-            columns += [mean, np.sqrt(variance)]
-        rows, suspect = np.stack(columns, 1), ~_is_trusted(power, variance)
-    if suspect.any():
+            rows[:, 2], rows[:, 3] = mean, np.sqrt(variance)
+        trusted = _is_trusted(power, variance)
+    if not trusted.all():
         # All zeros is the common suspect, and the fast result for it is right.
-        suspect &= (columns[1] if depth >= Depth.PEAK else _peaks(matrix)) != 0
+        suspect = ~trusted & ((rows[:, 1] if depth >= Depth.PEAK else _peaks(matrix)) != 0)
         if suspect.any():
-            rows[suspect] = careful(matrix[torch.from_numpy(suspect)], depth).numpy()
+            rows[suspect] = careful(torch.from_numpy(matrix.numpy()[suspect]), depth).numpy()
     return rows
 
 
 def fast_single(values: Tensor, depth: Depth) -> list[float]:
-    """``fast`` for one long vector. Python's own numbers cost a fifth of what arrays of one value do."""
+    """``fast`` for one long vector of anyone's. Python's own numbers cost a fifth of what arrays of one value do."""
     size = values.numel()
-    rms = _norms(values).item() / math.sqrt(size)
-    row, power = [rms], rms * rms
-    variance = power
-    if depth >= Depth.PEAK or rms == 0:
+    variance = power = float(_squares(values)) / size
+    row = [math.sqrt(power)]
+    if depth >= Depth.PEAK or power == 0:
         low, high = torch.aminmax(values)
         row.append(abs(max(high.item(), -low.item())))
     if depth is Depth.ALL:
@@ -86,18 +89,15 @@ def _is_trusted(power: Any, variance: Any) -> Any:
     return (power > _LOWEST_SAFE_POWER) & (power < math.inf) & (variance * _MOST_CANCELLATION > power)
 
 
-def _norms(values: Tensor) -> Tensor:
-    """Along the last dimension, in float64."""
+def _squares(values: Tensor) -> np.ndarray:
+    """The sums of squares along the last dimension, in float64."""
     *rows, size = values.shape
-    if size % _STRIP == 0:
-        strips = vector_norm(values.view(*rows, -1, _STRIP), dim=-1)
-    elif size < _STRIP:
-        return vector_norm(values, dim=-1).double()
-    else:
+    if size > _STRIP and size % _STRIP:
         whole, rest = values.split([size - size % _STRIP, size % _STRIP], -1)
-        parts = vector_norm(whole.view(*rows, -1, _STRIP), dim=-1), vector_norm(rest, dim=-1, keepdim=True)
-        strips = torch.cat(parts, -1)
-    return vector_norm(strips, dim=-1, dtype=torch.float64)
+        with np.errstate(all="ignore"):
+            return _squares(whole) + _squares(rest)
+    strips = vector_norm(values.view(*rows, -1, min(size, _STRIP)), dim=-1).numpy().astype(float)
+    return np.einsum("...i,...i", strips, strips)
 
 
 def _peaks(matrix: Tensor) -> np.ndarray:

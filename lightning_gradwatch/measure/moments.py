@@ -4,13 +4,15 @@ A table has one row for each set of values. Its columns are averages and not sum
 finite value never overflows, and a row can be given any weight by changing its count alone.
 """
 
+import math
 from collections.abc import Sequence
 from enum import IntEnum
 
 import numpy as np
-import torch
-from numpy.typing import ArrayLike
 from torch import Tensor
+
+from lightning_gradwatch.measure import arrays
+from lightning_gradwatch.measure.arrays import Array
 
 COUNT, RMS, PEAK, MEAN, STD = range(5)
 
@@ -23,61 +25,46 @@ class Depth(IntEnum):
     ALL = 5
 
 
-def wide_dtype(device: torch.device) -> torch.dtype:
-    return torch.float32 if device.type == "mps" else torch.float64
-
-
-def to_device(values: Tensor | ArrayLike, device: torch.device, dtype: torch.dtype | None = None) -> Tensor:
-    """Sends host values without waiting for the device's queue, as a plain copy would."""
-    tensor = values if isinstance(values, Tensor) else torch.from_numpy(np.asarray(values))
-    if tensor.device == device:
-        return tensor.to(dtype or wide_dtype(device))
-    if tensor.is_mps:  # it cannot widen, so it is moved first
-        tensor = tensor.to(device)
-    return tensor.to(dtype or wide_dtype(device)).to(device, non_blocking=device.type == "cuda")
-
-
-def usable_unit(magnitude: Tensor) -> Tensor:
+def usable_unit(magnitude: Array) -> Array:
     """What to divide by to bring values near 1. Zeros, infinities and NaN are left as they are."""
-    return magnitude.nan_to_num(1.0, 1.0).masked_fill_(magnitude == 0, 1.0)
+    return arrays.library(magnitude).where((magnitude > 0) & (magnitude < math.inf), magnitude, 1.0)
 
 
-def merge(table: Tensor, owners: Tensor, slots: int) -> Tensor:
+def merge(table: Array, owners: np.ndarray, slots: int) -> Array:
     """One row for each slot, from the rows that it owns. A slot that owns none is all zeros."""
+    library, index, columns = arrays.library(table), arrays.indices(owners, table), list(table.T)
 
-    def total(values: Tensor) -> Tensor:
-        return table.new_zeros(slots).index_add_(0, owners, values)
+    def total(values: Array) -> Array:
+        return arrays.totals(values, index, slots)
 
-    def highest(values: Tensor) -> Tensor:
-        return table.new_zeros(slots).scatter_reduce_(0, owners, values, "amax")
-
-    columns = table.unbind(1)
-    count = total(columns[COUNT])
-    share = columns[COUNT] / usable_unit(count)[owners]
-    unit = usable_unit(highest(columns[RMS]))
-    row_unit = unit[owners]
-    rms = total((columns[RMS] / row_unit).square_() * share).sqrt_() * unit
-    merged = [count, rms]
-    if len(columns) >= Depth.PEAK:
-        merged.append(torch.where(rms.isnan(), rms, highest(columns[PEAK])))
-    if len(columns) == Depth.ALL:
-        mean = total(columns[MEAN] * share)
-        offset = columns[MEAN] / row_unit - (mean / unit)[owners]
-        merged += [mean, total(((columns[STD] / row_unit).square() + offset.square()) * share).sqrt_() * unit]
-    return torch.stack(merged, 1)
+    with np.errstate(all="ignore"):
+        count = total(columns[COUNT])
+        share = columns[COUNT] / usable_unit(count)[index]
+        unit = usable_unit(arrays.maxima(columns[RMS], index, slots))
+        row_unit = unit[index]
+        rms = library.sqrt(total((columns[RMS] / row_unit) ** 2 * share)) * unit
+        merged = [count, rms]
+        if len(columns) >= Depth.PEAK:
+            merged.append(library.where(library.isnan(rms), rms, arrays.maxima(columns[PEAK], index, slots)))
+        if len(columns) == Depth.ALL:
+            mean = total(columns[MEAN] * share)
+            offset = columns[MEAN] / row_unit - (mean / unit)[index]
+            merged += [mean, library.sqrt(total(((columns[STD] / row_unit) ** 2 + offset**2) * share)) * unit]
+    return library.stack(merged, 1)
 
 
-def merge_tables(tables: Tensor) -> Tensor:
-    """Merge a stack of tables with the same slots, slot by slot."""
-    count, slots, _ = tables.shape
-    if count == 1:
+def merge_tables(tables: Sequence[Array] | np.ndarray) -> Array:
+    """Merge tables with the same slots, slot by slot."""
+    if len(tables) == 1:
         return tables[0]
-    return merge(tables.flatten(0, 1), torch.arange(slots, device=tables.device).repeat(count), slots)
+    slots, rows = len(tables[0]), arrays.library(tables[0]).concatenate(list(tables))
+    return merge(rows, np.tile(np.arange(slots), len(tables)), slots)
 
 
-def unscale(table: Tensor, scale: Tensor | None) -> Tensor:
+def unscale(table: Array, scale: Tensor | None) -> Array:
     if scale is not None:
-        table[:, RMS:] /= to_device(scale, table.device)
+        with np.errstate(all="ignore"):
+            table[:, RMS:] /= arrays.beside(scale, table)
     return table
 
 
@@ -89,12 +76,3 @@ def l2_norms(table: np.ndarray) -> np.ndarray:
 def total_norm(norms: np.ndarray) -> float:
     top = float(norms.max(initial=0.0))
     return top * float(np.linalg.norm(norms / top)) if 0 < top < np.inf else top
-
-
-def read(tensors: Sequence[Tensor], device: torch.device) -> list[np.ndarray]:
-    """Bring several tensors to the host in one read, as float64."""
-    if not tensors:
-        return []
-    flat = torch.cat([to_device(tensor, device).flatten() for tensor in tensors]).cpu().double().numpy()
-    parts = np.split(flat, np.cumsum([tensor.numel() for tensor in tensors[:-1]], dtype=int))
-    return [part.reshape(tensor.shape) for part, tensor in zip(parts, tensors, strict=True)]

@@ -7,7 +7,7 @@ from typing import Any
 from torch import Tensor, nn
 from torch.autograd.graph import Node
 
-from lightning_gradwatch.measure.samples import FlatEnds
+from lightning_gradwatch.measure.tally import FlatEnds
 from lightning_gradwatch.model.layers import Layers
 
 # A smooth activation is flat where its slope is under 2% of its steepest, which for tanh is beyond 0.99.

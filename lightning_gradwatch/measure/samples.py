@@ -1,26 +1,51 @@
-"""Statistics that a fixed sample of a large tensor estimates well enough."""
+"""The fixed sample of a large tensor, from which some statistics are estimated. A small tensor is its own."""
 
 import math
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from functools import lru_cache
 
-import numpy as np
 import torch
 from torch import Tensor
 
-from lightning_gradwatch.measure.bundle import SMALL, Block, Group, flat_view, stacks
-from lightning_gradwatch.measure.moments import to_device, usable_unit, wide_dtype
+from lightning_gradwatch.measure.bundle import SMALL, Block, Group, flat_view, pieces, stacked
 from lightning_gradwatch.model.layout import Shard
-from lightning_gradwatch.records import bins
 
 SAMPLE_SIZE = 2**14
-NEAR_ZERO = 0.01  # of the layer's RMS
 
-# Columns of a tally: the values that were seen and two sums over them, then those that could saturate and that did.
-SEEN, MAGNITUDE, ZEROS, BOUNDED, SATURATED = range(5)
 
-FlatEnds = tuple[float, float]
-"""A value at or below the first, or at or above the second, is saturated."""
+class Samples:
+    """The samples of what was reduced. Those beyond ``room`` values are taken when they are asked for."""
+
+    def __init__(self, room: float = math.inf) -> None:
+        self._room = room
+        self._kept: list[Block] = []
+        self._later: list[Group] = []
+
+    @property
+    def has_room(self) -> bool:
+        return self._room > 0
+
+    def keep(self, block: Block) -> None:
+        self._kept.append(block)
+        self._room -= block.matrix.numel()
+
+    def take_later(self, piece: Group) -> None:
+        self._later.append(piece)
+
+    def relabel(self, slots: Sequence[int], unwanted: int) -> None:
+        """Replace each owner by its slot. Tensors whose slot is ``unwanted`` are not sampled any more."""
+        self._kept = [block._replace(owners=[slots[at] for at in block.owners]) for block in self._kept]
+        later, self._later = self._later, []
+        for tensors, owners, weight in later:
+            if kept := [place for place, owner in enumerate(owners) if slots[owner] != unwanted]:
+                self._later.append(Group([tensors[at] for at in kept], [slots[owners[at]] for at in kept], weight))
+
+    def hand_over(self) -> Iterator[Block]:
+        """Copies, in the order of ``sample_blocks``. They are not kept any longer."""
+        while self._kept:
+            yield self._kept.pop(0)
+        later, self._later = self._later, []
+        yield from sample_blocks(later)
 
 
 def sample_of(tensor: Tensor, weight: float) -> Shard:
@@ -36,68 +61,23 @@ def sample_of(tensor: Tensor, weight: float) -> Shard:
     return sample, weight * size / sample.numel()
 
 
+def sample_pieces(group: Group) -> list[Group]:
+    """The group in parts whose samples fit one block."""
+    size = group.tensors[0].numel()
+    return pieces(group, size if size <= SMALL else math.ceil(size / _stride(size)))
+
+
 def sample_blocks(groups: Iterable[Group]) -> Iterator[Block]:
     """Copies of the samples of all these tensors."""
     for group in groups:
-        if not group.is_small:
-            samples = [sample_of(tensor, group.weight) for tensor in group.tensors]
-            group = Group([sample for sample, _ in samples], group.owners, samples[0][1])
-        yield from stacks(group)
+        for piece in sample_pieces(group):
+            if not piece.is_small:
+                samples = [sample_of(tensor, piece.weight) for tensor in piece.tensors]
+                piece = Group([sample for sample, _ in samples], piece.owners, samples[0][1])
+            yield stacked(piece)
 
 
 @lru_cache(maxsize=1024)
 def _stride(size: int) -> int:
     """The longest one that shares no factor with any dimension, so that it comes round to every channel."""
     return next(stride for stride in range(size // SAMPLE_SIZE, 0, -1) if math.gcd(stride, size) == 1)
-
-
-class Tally:
-    """Weighted sums over samples, for each slot. Tallies of several ranks simply add."""
-
-    def __init__(self, slots: int, device: torch.device, histograms: bool) -> None:
-        self.sums = torch.zeros(slots, 5, dtype=wide_dtype(device), device=device)
-        self.counts = self.sums.new_zeros(slots, bins.BIN_COUNT) if histograms else None
-
-    def add(self, blocks: Sequence[Block], rms: Tensor, flat_ends: Mapping[int, FlatEnds]) -> None:
-        """Uses up the blocks, which must be copies."""
-        if not blocks:
-            return
-        device = self.sums.device
-        owners = to_device([owner for block in blocks for owner in block.owners], device, torch.int64)
-        unit = usable_unit(rms)[owners]
-        heights = [len(block.owners) for block in blocks]
-        sums = []
-        for block, block_unit, block_owners in zip(blocks, unit.split(heights), owners.split(heights), strict=True):
-            matrix = block.matrix
-            self._count_saturated(block, flat_ends)
-            if self.counts is not None:
-                self.counts.index_add_(0, block_owners, to_device(_histograms(matrix), device) * block.weight)
-            # In units of the RMS, the sum of magnitudes cannot overflow.
-            relative = matrix.abs_().div_(to_device(block_unit, matrix.device, matrix.dtype).unsqueeze(1))
-            sums.append(to_device(torch.stack([relative.sum(1), relative.le_(NEAR_ZERO).sum(1)], 1), device))
-        sizes, weights = to_device(
-            np.repeat([(b.matrix.shape[1], b.weight) for b in blocks], heights, 0), device
-        ).unbind(1)
-        magnitudes, zeros = torch.cat(sums).unbind(1)
-        self.sums[:, : ZEROS + 1].index_add_(
-            0, owners, torch.stack([sizes, magnitudes * unit, zeros], 1) * weights[:, None]
-        )
-
-    def _count_saturated(self, block: Block, flat_ends: Mapping[int, FlatEnds]) -> None:
-        rows = [row for row, owner in enumerate(block.owners) if owner in flat_ends] if flat_ends else []
-        if rows:
-            matrix, device = block.matrix, self.sums.device
-            owners = [block.owners[row] for row in rows]
-            values = matrix[to_device(rows, matrix.device, torch.int64)]
-            ends = to_device([end for owner in owners for end in flat_ends[owner]], matrix.device, matrix.dtype)
-            flat = to_device(((values <= ends[0::2, None]) | (values >= ends[1::2, None])).sum(1), device)
-            where = to_device(owners, device, torch.int64)
-            self.sums[:, SATURATED].index_add_(0, where, flat * block.weight)
-            self.sums[:, BOUNDED].index_add_(0, where, torch.full_like(flat, matrix.shape[1] * block.weight))
-
-
-def _histograms(matrix: Tensor) -> Tensor:
-    level = matrix.abs().log2_().sub_(bins.LOWEST_EXPONENT).mul_(bins.PER_OCTAVE).floor_().add_(1)
-    index = level.clamp_(0, bins.PER_SIGN).copysign_(matrix).add_(bins.ZERO_BIN)
-    index = torch.where(matrix.isfinite(), index, bins.NONFINITE_BIN).long()
-    return matrix.new_zeros(len(matrix), bins.BIN_COUNT).scatter_add_(1, index, matrix.new_ones(()).expand_as(index))

@@ -8,7 +8,8 @@ from typing import Any, Literal, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from lightning_gradwatch.measure import moments
+from lightning_gradwatch.measure import arrays, moments
+from lightning_gradwatch.measure.arrays import Array
 from lightning_gradwatch.measure.bundle import as_real, dense_parts, grouped, has_values
 from lightning_gradwatch.measure.moments import Depth
 from lightning_gradwatch.measure.reduce import reduce, surely_finite
@@ -69,8 +70,8 @@ class StateCheck:
                         with_nan += [held.name] if held.tensor.isnan().any() else []
         return with_nan
 
-    def screen(self, optimizers: Sequence[Any], buffers_only: bool = False) -> Tensor:
-        """Whether anything on this rank is poisoned, as a flag on the device."""
+    def screen(self, optimizers: Sequence[Any], buffers_only: bool = False) -> Array:
+        """Whether anything on this rank is poisoned, as a flag in the place where sums are collected."""
         device = self._layout.ranks.device
         with self._contained():
             if self._excused or buffers_only:
@@ -83,12 +84,13 @@ class StateCheck:
             if surely_finite(strict):
                 strict = []
             if not strict and not lenient:
-                return torch.zeros((), dtype=torch.bool, device=device)
+                return arrays.zeros((), device)
             rules = [_MUST_BE_FINITE] * len(strict) + [_MAY_BE_INFINITE] * len(lenient)
             groups = grouped(rules, [(tensor, 1.0) for tensor in strict + lenient])
             rms = reduce(groups, Depth.NORM, device).merged(2)[:, moments.RMS]
-            return ~rms[_MUST_BE_FINITE].isfinite() | rms[_MAY_BE_INFINITE].isnan()
-        return torch.zeros((), dtype=torch.bool, device=device)
+            library = arrays.library(rms)
+            return ~library.isfinite(rms[_MUST_BE_FINITE]) | library.isnan(rms[_MAY_BE_INFINITE])
+        return arrays.zeros((), device)
 
     def local(self, optimizers: Sequence[Any], buffers_only: bool = False) -> list[Poison]:
         return self._locate(optimizers, buffers_only) if self.screen(optimizers, buffers_only).item() else []
@@ -96,7 +98,7 @@ class StateCheck:
     def everywhere(self, optimizers: Sequence[Any], buffers_only: bool = False) -> list[Poison]:
         """What is poisoned on any rank. Every rank must call it."""
         ranks = self._layout.ranks
-        if not ranks.gather(self.screen(optimizers, buffers_only).float().reshape(1)).any().item():
+        if not arrays.gather([self.screen(optimizers, buffers_only)], ranks)[0].any():
             return []
         return [poison for found in ranks.share(self._locate(optimizers, buffers_only)) for poison in found]
 
@@ -127,7 +129,7 @@ class StateCheck:
     def _all_tensors(self, optimizers: Sequence[Any]) -> tuple[list[Tensor], list[Tensor]]:
         """The tensors of ``_walk`` by their rule, when nothing is excused, without the cost of naming them."""
         modules = self._layers.modules
-        parameters = [p for module in modules for p in private.own_parameters(module).values() if p is not None]
+        parameters = [p for table in map(private.own_parameters, modules) for p in table.values() if p is not None]
         by_rule: tuple[list[Tensor], list[Tensor]] = (
             [s[0] for s in self._layout.weights(parameters) if s is not None],
             [],

@@ -39,6 +39,10 @@ class Layers:
         self.modules: list[nn.Module] = []
         self.owners: dict[int, int] = {}
         """The layer of each parameter, by ``id``."""
+        self.parameters: list[Tensor] = []
+        """The parameters of all layers, in the order of ``owners``."""
+        self.selected = np.zeros(1, bool)
+        """Whether each slot is to be measured."""
         self.opaque: dict[str, str] = {}
         """The modules with layers that hooks cannot see, each with the reason."""
         self.waiting = False
@@ -73,6 +77,13 @@ class Layers:
                 self._entry(name, grow=True)
         self._closed = True
         self._scan(grow=False)
+
+    def slots_of(self, parameters: Sequence[Tensor]) -> np.ndarray:
+        slots: list[Any] = list(map(self.owners.get, map(id, parameters)))
+        if None in slots:  # the model has changed, or the optimizer also holds tensors from outside it
+            self.refresh()
+            slots = [self.owners.get(id(parameter), self.outside) for parameter in parameters]
+        return np.array(slots, np.intp)
 
     def layer_of(self, module_name: str) -> str:
         return self._module_layers.get(module_name, clean_name(module_name))
@@ -152,7 +163,7 @@ class Layers:
         owning = {self._module_layers[name] for name, module in named if _has_parameters(module)}
 
         self.modules = [module for _, module in named]
-        self.owners, self.opaque, self._table, self.waiting = {}, {}, None, False
+        self.owners, self.parameters, self.opaque, self._table, self.waiting = {}, [], {}, None, False
         for old in self.entries:
             old.module, old.hook_target, old.parameters = None, None, []
         for name, chain in chains.items():
@@ -169,7 +180,9 @@ class Layers:
             for parameter in own_parameters(module).values():
                 if index is not None and parameter is not None and id(parameter) not in self.owners:
                     self.owners[id(parameter)] = index
+                    self.parameters.append(parameter)
                     self.entries[index].parameters.append(parameter)
+        self.selected = np.array([entry.selected for entry in self.entries] + [False])
         self._scanned = self._contents()
 
 

@@ -3,6 +3,7 @@
 import gc
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -17,17 +18,10 @@ NORM_WITH_STATISTICS = nn.modules.batchnorm._NormBase
 _NO_CONTEXT = nullcontext()
 
 
-def own_parameters(module: nn.Module) -> dict[str, Any]:
-    """The module's own table: 20 times faster than ``named_parameters(recurse=False)``, and it can be written to."""
-    return module._parameters
-
-
-def own_buffers(module: nn.Module) -> dict[str, Any]:
-    return module._buffers
-
-
-def own_children(module: nn.Module) -> dict[str, Any]:
-    return module._modules
+# A module's own tables: 20 times faster than `named_parameters(recurse=False)`, and they can be written to.
+own_parameters: Callable[[nn.Module], dict[str, Any]] = attrgetter("_parameters")
+own_buffers: Callable[[nn.Module], dict[str, Any]] = attrgetter("_buffers")
+own_children: Callable[[nn.Module], dict[str, Any]] = attrgetter("_modules")
 
 
 def hook_tables(module: nn.Module, pre: bool) -> tuple[dict[int, Any], dict[int, bool]]:
@@ -39,11 +33,6 @@ def hook_tables(module: nn.Module, pre: bool) -> tuple[dict[int, Any], dict[int,
 
 def foreach_norm(tensors: Sequence[Tensor], dtype: torch.dtype) -> Sequence[Tensor]:
     return torch._foreach_norm(list(tensors), 2, dtype=dtype)
-
-
-def joined_values(tensors: list[Tensor]) -> Tensor:
-    """``cat`` of the flattened tensors, without a Python call for each."""
-    return torch._C._nn.flatten_dense_tensors(tensors)  # type: ignore[attr-defined]
 
 
 def foreach_copy(targets: list[Tensor], sources: list[Tensor]) -> None:

@@ -1,12 +1,14 @@
 """The state of one step."""
 
+from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 
 from torch import Tensor
 
+from lightning_gradwatch.measure.arrays import Array
 from lightning_gradwatch.measure.gradients import Look, Reading
-from lightning_gradwatch.measure.meter import Measurement
+from lightning_gradwatch.measure.measurement import Measurement
 from lightning_gradwatch.measure.state import Poison
 from lightning_gradwatch.records.events import Incident
 from lightning_gradwatch.records.row import Position
@@ -23,13 +25,14 @@ class Step:
     hooks: ExitStack = field(default_factory=ExitStack)
     forwards: int = 0
     backwards: int = 0
-    unread_loss: Tensor | None = None
+    unread_loss: Array | None = None
     loss: float | None = None
     scale: float | None = None
     looks: dict[int, Look] = field(default_factory=dict)
     readings: dict[int, Reading] = field(default_factory=dict)
     measured: set[int] = field(default_factory=set)
-    updating: set[int] = field(default_factory=set)
+    updating: dict[int, Sequence[Tensor]] = field(default_factory=dict)
+    """The optimizers whose step is under way, with their parameters."""
     updated: set[int] = field(default_factory=set)
     spoiled_buffers: list[Poison] = field(default_factory=list)
     """Those that this rank had to put back before the step was judged."""

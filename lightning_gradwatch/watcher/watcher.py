@@ -6,13 +6,15 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, Protocol
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from lightning_gradwatch.guard.policy import Policy, Verdict
 from lightning_gradwatch.measure.gradients import Gauge, Look, Reading
 from lightning_gradwatch.measure.ledger import Ledger
-from lightning_gradwatch.measure.meter import Measurement, Meter
+from lightning_gradwatch.measure.measurement import Measurement
+from lightning_gradwatch.measure.meter import Meter
 from lightning_gradwatch.measure.moments import Depth
 from lightning_gradwatch.measure.state import StateCheck
 from lightning_gradwatch.model.host import Host
@@ -151,17 +153,18 @@ class Watcher:
         Raises:
             NonFiniteError: If the policy says so.
         """
-        step, parameters = self.open_step(), self._parameters(optimizer)
+        step = self.open_step()
         if step.dropped or optimizer in self._doomed:
             self._doomed.discard(optimizer)
-            self._host.layout.clear_gradients(parameters)
+            self._host.layout.clear_gradients(self._parameters(optimizer))
             return False
         measuring, again = optimizer in self._owed, optimizer in step.updating
         look, applied = step.looks.pop(optimizer, None), None
         if look is None:
             look = self._look(step, optimizer, scale)
         elif altered or (clipped and measuring):
-            applied = self._gauge.look(parameters, scale, Depth.NORM)
+            applied = self._gauge.look(self._parameters(optimizer), scale, Depth.NORM)
+        parameters = (applied or look).parameters
         reading, verdict = self._judge(step, look, applied, skips_overflow)
         step.overflowed |= verdict == "overflow"
         if measuring:
@@ -184,15 +187,14 @@ class Watcher:
         if step.dropped:
             self._host.layout.clear_gradients(parameters)
         else:
-            step.updating.add(optimizer)
+            step.updating[optimizer] = parameters
             self._state.note_other_writes()
         return not step.dropped
 
     def note_update(self, optimizer: int) -> None:
         if (step := self._step) is not None and optimizer in step.updating:
-            step.updating.discard(optimizer)
             step.updated.add(optimizer)
-            self._state.note_optimizer_done(optimizer, self._parameters(optimizer))
+            self._state.note_optimizer_done(optimizer, step.updating.pop(optimizer))
             if step.measurement is not None:
                 step.measurement.after_update()
 
@@ -249,7 +251,7 @@ class Watcher:
         # A forward without a loss gives no other sign that it spoiled the running statistics.
         unvouched = self._host.sees_batches and step.forwards > step.backwards
         buffers = self._state.screen([], buffers_only=True) if unvouched else None
-        buffers = torch.ones(()) if step.spoiled_buffers else buffers
+        buffers = np.ones(()) if step.spoiled_buffers else buffers
         reading = self._gauge.read(look, applied, step.unread_loss, buffers, self._host.loss_scale())
         step.unread_loss, step.judged, step.scale = None, True, reading.scale
         step.loss = reading.loss if step.loss is None else step.loss

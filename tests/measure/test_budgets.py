@@ -13,7 +13,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from lightning_gradwatch import GradWatch
 from lightning_gradwatch.integrations.loop import LoopHost
 from lightning_gradwatch.measure.bundle import grouped
-from lightning_gradwatch.measure.meter import Measurement, Meter
+from lightning_gradwatch.measure.measurement import Measurement
+from lightning_gradwatch.measure.meter import Meter
 from lightning_gradwatch.measure.moments import Depth
 from lightning_gradwatch.measure.reduce import reduce
 from lightning_gradwatch.model.layers import Layers
@@ -25,7 +26,7 @@ META = torch.device("meta")
 
 @pytest.fixture
 def accelerator_path(monkeypatch):
-    monkeypatch.setattr("lightning_gradwatch.measure.reduce.takes_cpu_path", lambda tensor: False)
+    monkeypatch.setattr("lightning_gradwatch.measure.arrays.takes_cpu_path", lambda device: False)
 
 
 class Counter(TorchDispatchMode):
@@ -100,7 +101,7 @@ def test_a_reduction_reads_nothing_from_the_device(depth):
 
 
 def test_hooks_read_nothing_from_the_device(monkeypatch):
-    monkeypatch.setattr("lightning_gradwatch.measure.pool._MOST_HELD", 1000)  # so that they also flush and tally
+    monkeypatch.setattr("lightning_gradwatch.measure.pool.MOST_HELD", 1000)  # so that they also flush and tally
     with META:
         model = nn.Sequential(nn.Linear(6, 9000), nn.ReLU(), nn.Linear(9000, 200), nn.Tanh(), nn.Linear(200, 3))
         options = GradWatch(histograms=True)._options

@@ -181,7 +181,8 @@ def test_large_tensors_are_exact_where_promised_and_close_elsewhere():
 
 
 def test_more_small_tensors_than_are_held_at_once(monkeypatch):
-    monkeypatch.setattr("lightning_gradwatch.measure.pool._MOST_HELD", 50)
+    for module in ("pool", "measurement"):
+        monkeypatch.setattr(f"lightning_gradwatch.measure.{module}.MOST_HELD", 50)
     compare(Regressor)
 
 
