@@ -97,4 +97,6 @@ PEERS = {
     "wandb.watch": WandbWatch,
     "detect_anomaly": DetectAnomaly,
 }
-TOOLS = {"unwatched": Tool} | OURS | PEERS
+# A second unwatched run shows what the method cannot resolve.
+CONTROL = "unwatched, again"
+TOOLS = {"unwatched": Tool, CONTROL: Tool} | OURS | PEERS

@@ -92,25 +92,21 @@ def stacks(group: Group) -> Iterator[Block]:
     return map(stacked, pieces(group, group.tensors[0].numel()))
 
 
-def chunk_size(tensor: Tensor) -> int:
-    return CPU_CHUNK if tensor.is_cpu else ACCELERATOR_CHUNK
-
-
-def flat_view(tensor: Tensor) -> Tensor | None:
-    """The values in the order of memory, unless they have gaps or overlap."""
+def in_memory_order(tensor: Tensor) -> Tensor | None:
+    """A contiguous view, unless the values have gaps or overlap."""
     if tensor.is_contiguous():
-        return tensor if tensor.ndim == 1 else tensor.view(-1)
+        return tensor
     strides = tensor.stride()
     tensor = tensor.permute(sorted(range(len(strides)), key=strides.__getitem__, reverse=True))
-    return tensor.view(-1) if tensor.is_contiguous() else None
+    return tensor if tensor.is_contiguous() else None
 
 
 def chunks(tensor: Tensor, size: int) -> Iterable[Tensor]:
-    """Flat pieces of at most this size. They are views where they can be."""
-    if (flat := flat_view(tensor)) is not None:
-        return (flat,) if flat.numel() <= size else flat.split(size)
+    """Contiguous pieces of at most this size. They are views where they can be."""
+    if (dense := in_memory_order(tensor)) is not None:
+        return (dense,) if dense.numel() <= size else dense.view(-1).split(size)
     if tensor.numel() <= size:
-        return (tensor.contiguous().view(-1),)
+        return (tensor.contiguous(),)
     outermost = max((dim for dim in range(tensor.ndim) if tensor.shape[dim] > 1), key=tensor.stride)
     return (chunk for half in tensor.chunk(2, outermost) for chunk in chunks(half, size))
 

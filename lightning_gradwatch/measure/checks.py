@@ -7,7 +7,6 @@ from torch import Tensor, nn
 
 from lightning_gradwatch.measure import arrays, moments
 from lightning_gradwatch.measure.arrays import Array
-from lightning_gradwatch.measure.bundle import grouped
 from lightning_gradwatch.measure.gradients import look_at
 from lightning_gradwatch.measure.moments import Depth
 from lightning_gradwatch.measure.reduce import reduce
@@ -78,7 +77,8 @@ def find_nonfinite(module: nn.Module) -> list[str]:
         if is_parameter and tensor.grad is not None:
             named.append((f"{name}.grad", tensor.grad, True))
     with plain_arithmetic():
-        groups = grouped(range(len(named)), [(local_part(tensor), 1.0) for _, tensor, _ in named])
-        rms = arrays.on_host(reduce(groups, Depth.NORM, device_of(module)).merged(len(named))[:, moments.RMS])
+        shards = [(local_part(tensor), 1.0) for _, tensor, _ in named]
+        table = reduce(range(len(named)), shards, Depth.NORM, device_of(module)).merged(len(named))
+    rms = arrays.on_host(table[:, moments.RMS])
     states = zip(named, np.isnan(rms), np.isinf(rms), strict=True)
     return [name for (name, _, strict), is_nan, is_infinite in states if is_nan or (strict and is_infinite)]

@@ -10,10 +10,9 @@ from torch import Tensor
 
 from lightning_gradwatch.measure import arrays, moments
 from lightning_gradwatch.measure.arrays import Array
-from lightning_gradwatch.measure.bundle import grouped
-from lightning_gradwatch.measure.moments import Depth
+from lightning_gradwatch.measure.moments import Depth, Partials
 from lightning_gradwatch.measure.pool import Pool
-from lightning_gradwatch.measure.reduce import Partials, reduce
+from lightning_gradwatch.measure.reduce import reduce
 from lightning_gradwatch.measure.samples import Samples
 from lightning_gradwatch.model.layers import Layers
 from lightning_gradwatch.model.layout import Layout, local_part
@@ -72,8 +71,8 @@ def look_at(
     samples: Samples | None = None,
 ) -> Look:
     with plain_arithmetic():
-        groups = grouped(range(len(parameters)), layout.gradients(parameters))
-        by_parameter, slots = reduce(groups, depth, layout.ranks.device, samples), layers.slots_of(parameters)
+        by_parameter = reduce(range(len(parameters)), layout.gradients(parameters), depth, layout.ranks.device, samples)
+        slots = layers.slots_of(parameters)
         table = moments.merge(by_parameter.table, slots[by_parameter.owners], layers.slots)
         return Look(moments.unscale(table, scale), parameters, slots, by_parameter)
 

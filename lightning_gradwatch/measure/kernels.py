@@ -17,6 +17,8 @@ from lightning_gradwatch.measure.moments import Depth, usable_unit
 
 # A float32 norm of this many values is within 3e-7. One of 65,536 can be 2e-4 off.
 _STRIP = 256
+# Shorter strips cost too much.
+_SHORTEST_STRIP = 16
 # Below this mean square, the squares of float32 values lose digits to underflow.
 _LOWEST_SAFE_POWER = 1e-30
 # Variance from raw sums loses the ratio of mean square to variance in precision. 16 times 6e-7 is within 1e-5.
@@ -53,7 +55,7 @@ def fast(matrix: Tensor, depth: Depth) -> np.ndarray:
                 mean[cancelled] = np.einsum("ij->i", matrix.numpy()[cancelled], dtype=float) / size
             variance = power - mean * mean
             rows[:, 2], rows[:, 3] = mean, np.sqrt(variance)
-        trusted = _is_trusted(power, variance)
+        trusted = is_trusted(power, variance)
     if not trusted.all():
         # All zeros is the common suspect, and the fast result for it is right.
         suspect = ~trusted & ((rows[:, 1] if depth >= Depth.PEAK else _peaks(matrix)) != 0)
@@ -63,9 +65,14 @@ def fast(matrix: Tensor, depth: Depth) -> np.ndarray:
 
 
 def fast_single(values: Tensor, depth: Depth) -> list[float]:
-    """``fast`` for one long vector of anyone's. Python's own numbers cost a fifth of what arrays of one value do."""
+    """``fast`` for one large contiguous tensor. It runs in hooks, with cold caches, so it makes few calls."""
     size = values.numel()
-    variance = power = float(_squares(values)) / size
+    if size % _STRIP:
+        squares = float(_squares(values.view(-1)))
+    else:
+        strips = strip_norms(values, _STRIP).numpy().astype(float)
+        squares = float(np.vdot(strips, strips))
+    variance = power = squares / size
     row = [math.sqrt(power)]
     if depth >= Depth.PEAK or power == 0:
         low, high = torch.aminmax(values)
@@ -76,27 +83,39 @@ def fast_single(values: Tensor, depth: Depth) -> list[float]:
             mean = values.sum(dtype=torch.float64).item() / size
         variance = power - mean * mean
         row += mean, math.sqrt(max(variance, 0))
-    if _is_trusted(power, variance) or row[1:2] == [0]:
+    if is_trusted(power, variance) or row[1:2] == [0]:
         return row[: depth - 1]
-    return list(careful(values[None], depth)[0].tolist())
+    return list(careful(values.view(1, -1), depth)[0].tolist())
+
+
+def strip_length(size: int) -> int:
+    """One that divides the size, or 0 if there is no suitable one."""
+    if size <= _STRIP:
+        return size
+    return strip if (strip := math.gcd(size, _STRIP)) >= _SHORTEST_STRIP else 0
+
+
+def strip_norms(values: Tensor, strip: int) -> Tensor:
+    """Of a contiguous tensor whose size is a multiple of the strip."""
+    return vector_norm(values.as_strided((values.numel() // strip, strip), (strip, 1)), dim=1)
 
 
 def _has_cancelled(mean: Any, power: Any, size: int) -> Any:
     return mean * mean * size < _SMALLEST_SAFE_SUM**2 * power
 
 
-def _is_trusted(power: Any, variance: Any) -> Any:
+def is_trusted(power: Any, variance: Any) -> Any:
     return (power > _LOWEST_SAFE_POWER) & (power < math.inf) & (variance * _MOST_CANCELLATION > power)
 
 
 def _squares(values: Tensor) -> np.ndarray:
     """The sums of squares along the last dimension, in float64."""
     *rows, size = values.shape
-    if size > _STRIP and size % _STRIP:
+    if not (strip := strip_length(size)):
         whole, rest = values.split([size - size % _STRIP, size % _STRIP], -1)
         with np.errstate(all="ignore"):
             return _squares(whole) + _squares(rest)
-    strips = vector_norm(values.view(*rows, -1, min(size, _STRIP)), dim=-1).numpy().astype(float)
+    strips = vector_norm(values.view(*rows, -1, strip), dim=-1).numpy().astype(float)
     return np.einsum("...i,...i", strips, strips)
 
 

@@ -11,15 +11,16 @@ from torch import Tensor
 from lightning_gradwatch.measure import arrays, moments
 from lightning_gradwatch.measure.activations import Activations
 from lightning_gradwatch.measure.arrays import Array
-from lightning_gradwatch.measure.bundle import Block, Group, grouped
+from lightning_gradwatch.measure.bundle import Block, grouped
 from lightning_gradwatch.measure.gradients import Gauge, Look
 from lightning_gradwatch.measure.meter import CHANGE, Measured, Merged, Meter, Tallies
-from lightning_gradwatch.measure.moments import Depth
+from lightning_gradwatch.measure.moments import Depth, Partials, joined
 from lightning_gradwatch.measure.pool import MOST_HELD, Pool
-from lightning_gradwatch.measure.reduce import Partials, joined, reduce
+from lightning_gradwatch.measure.reduce import reduce
 from lightning_gradwatch.measure.roles import Roles
 from lightning_gradwatch.measure.samples import Samples, sample_blocks
 from lightning_gradwatch.measure.updates import Update
+from lightning_gradwatch.model.layout import Shard
 from lightning_gradwatch.model.private import plain_arithmetic
 from lightning_gradwatch.records.wording import listing
 
@@ -84,8 +85,8 @@ class Measurement:
             if look.by_parameter is not None and self._layers.outside in slots:
                 chosen = Partials(look.by_parameter.table, slots[look.by_parameter.owners])
                 table = moments.unscale(chosen.merged(self._slots), scale)
-            samples.relabel(slots.tolist(), unwanted=self._layers.outside)
-            return look._replace(pool=self._meter.pool(scale=lambda: scale).fill(table, samples.hand_over()))
+            blocks = samples.hand_over(slots.tolist(), unwanted=self._layers.outside)
+            return look._replace(pool=self._meter.pool(scale=lambda: scale).fill(table, blocks))
         return look
 
     def before_update(self, optimizer: Any, parameters: Sequence[Tensor], gradients: Pool | None) -> None:
@@ -155,32 +156,30 @@ class Measurement:
             wanted &= ~np.isin(list(map(id, parameters)), list(map(id, done)))
         return np.where(wanted, slots, self._layers.outside)
 
-    def _weights(self, parameters: Sequence[Tensor], slots: np.ndarray) -> list[Group]:
+    def _weights(self, parameters: Sequence[Tensor], slots: np.ndarray) -> tuple[list[int], list[Shard | None]]:
         shards = self._host.layout.weights(parameters)
         for at in np.flatnonzero(slots == self._layers.outside).tolist():
             shards[at] = None
-        return grouped(slots.tolist(), shards)
+        return slots.tolist(), shards
 
     def _start_update(self, parameters: Sequence[Tensor]) -> None:
         slots = self._measured_slots(parameters, self._layers.slots_of(parameters), ())
-        groups = self._weights(parameters, slots)
-        if self._weighed:  # by an earlier optimizer's step, and some of these may be among them
-            before = list(sample_blocks(groups))
+        if self._weighed:  # at an earlier optimizer's step, and some of these may be among them
+            before = list(sample_blocks(grouped(*self._weights(parameters, slots))))
         else:
-            table = self._reduce_weights(parameters, groups, samples := Samples())
+            table = self._weigh(parameters, slots, samples := Samples())
             self._pool_weights(table, before := list(samples.hand_over()))
-        self._update = Update(before, lambda: self._weights(parameters, slots))
+        self._update = Update(before, lambda: grouped(*self._weights(parameters, slots)))
 
     def _weigh_the_rest(self, parameters: Sequence[Tensor]) -> None:
         weighed = set(map(id, self._weighed))
         if fresh := [parameter for parameter in parameters if id(parameter) not in weighed]:
-            groups = self._weights(fresh, self._measured_slots(fresh, self._layers.slots_of(fresh), ()))
-            table = self._reduce_weights(fresh, groups, samples := Samples(room=MOST_HELD))
-            self._pool_weights(table, samples.hand_over())
+            slots = self._measured_slots(fresh, self._layers.slots_of(fresh), ())
+            self._pool_weights(self._weigh(fresh, slots, samples := Samples(room=MOST_HELD)), samples.hand_over())
 
-    def _reduce_weights(self, parameters: Sequence[Tensor], groups: list[Group], samples: Samples) -> Array:
+    def _weigh(self, parameters: Sequence[Tensor], slots: np.ndarray, samples: Samples) -> Array:
         self._weighed += parameters
-        return reduce(groups, Depth.ALL, self._device, samples).merged(self._slots)
+        return reduce(*self._weights(parameters, slots), Depth.ALL, self._device, samples).merged(self._slots)
 
     def _pool_weights(self, table: Array, samples: Iterable[Block]) -> None:
         self._pools["weight"].append(self._meter.pool().fill(table, samples))
@@ -196,7 +195,7 @@ class Measurement:
         pooled = self._pools.items()
         sums = {source: moments.merge_tables([pool.flush() for pool in pools]) for source, pools in pooled if pools}
         if "weight" in sums:
-            sums[CHANGE] = joined(self._changes or [reduce([], Depth.NORM, self._device)]).merged(self._slots)
+            sums[CHANGE] = joined(self._changes or [reduce([], [], Depth.NORM, self._device)]).merged(self._slots)
         return sums
 
     def _read(self, merged: dict[str, Merged]) -> tuple[dict[str, np.ndarray], Tallies]:

@@ -7,6 +7,7 @@ finite value never overflows, and a row can be given any weight by changing its 
 import math
 from collections.abc import Sequence
 from enum import IntEnum
+from typing import NamedTuple
 
 import numpy as np
 from torch import Tensor
@@ -23,6 +24,23 @@ class Depth(IntEnum):
     NORM = 2
     PEAK = 3
     ALL = 5
+
+
+class Partials(NamedTuple):
+    """A table in the place where sums are collected, and the owner of each of its rows."""
+
+    table: Array
+    owners: np.ndarray
+
+    def merged(self, slots: int) -> Array:
+        return merge(self.table, self.owners, slots)
+
+
+def joined(parts: Sequence[Partials]) -> Partials:
+    if len(parts) == 1:
+        return parts[0]
+    tables, owners = zip(*parts, strict=True)
+    return Partials(arrays.library(tables[0]).concatenate(tables), np.concatenate(owners))
 
 
 def usable_unit(magnitude: Array) -> Array:

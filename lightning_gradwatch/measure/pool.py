@@ -1,6 +1,7 @@
 """Collects one source's tensors during a step, in bounded memory."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -10,8 +11,8 @@ from torch import Tensor
 from lightning_gradwatch.measure import moments
 from lightning_gradwatch.measure.arrays import Array, to_device
 from lightning_gradwatch.measure.bundle import SMALL, Block, Group, as_real, dense_parts, has_values, stacks
-from lightning_gradwatch.measure.moments import Depth
-from lightning_gradwatch.measure.reduce import Partials, Reducer, joined
+from lightning_gradwatch.measure.moments import Depth, Partials, joined
+from lightning_gradwatch.measure.reduce import Reducer
 from lightning_gradwatch.measure.tally import FlatEnds, Tally
 from lightning_gradwatch.model.private import outside_modes, plain_arithmetic
 
@@ -46,7 +47,8 @@ class Pool:
         self._copies: dict[tuple[Any, ...], tuple[list[Tensor], list[int]]] = {}
         """Small tensors and samples that can be stacked, with their owners."""
         self._table: Array | None = None
-        self._waiting: list[Block] = []
+        self._waiting: deque[tuple[Block | Group, Tensor | None]] = deque()
+        """What is reduced and not yet tallied, with the factor that is still in its values."""
         self._held = 0
 
     def add(self, owner: int, tensor: Tensor, weight: float = 1.0) -> None:
@@ -70,8 +72,9 @@ class Pool:
     def fill(self, table: Array, samples: Iterable[Block]) -> "Pool":
         """Take partial sums that are known already, without the loss scale, and copies to use as their samples."""
         self._table = table
-        for block in self._unscaled(samples):
-            self._waiting.append(block)
+        scale = self._scale()
+        for block in samples:
+            self._waiting.append((block, scale))
             self._held += block.matrix.numel()
             if self._held > MOST_HELD:
                 self.settle(table[:, moments.RMS])
@@ -82,31 +85,35 @@ class Pool:
         if self._table is None or self._copies:
             with outside_modes(), plain_arithmetic():
                 reducer, self._reducer = self._reducer, Reducer(Depth.ALL, self._device)
-                blocks = []
+                scale = self._scale()
                 while self._copies:
                     (*_, weight, is_sample), (copies, owners) = self._copies.popitem()
-                    for block in stacks(Group(copies, owners, weight)) if has_values(copies[0]) else ():
-                        blocks.append(block)
-                        if not is_sample:
+                    if is_sample:
+                        self._waiting.append((Group(copies, owners, weight), scale))
+                    elif has_values(copies[0]):
+                        for block in stacks(Group(copies, owners, weight)):
                             reducer.add_block(block)
+                            self._waiting.append((block, scale))
                 parts = [reducer.result()]
-                moments.unscale(parts[0].table, self._scale())
+                moments.unscale(parts[0].table, scale)
                 if self._table is not None:
                     parts.append(Partials(self._table, np.arange(self._slots)))
                 self._table = joined(parts).merged(self._slots)
-                self._waiting += self._unscaled(blocks)
         return self._table
 
     def settle(self, rms: Array) -> None:
         """Tally the flushed samples against each slot's RMS, and let go of them."""
-        with outside_modes(), plain_arithmetic():
-            self.tally.add(self._waiting, rms, self._flat_ends)
-        self._waiting, self._held = [], 0
+        if self._waiting:
+            with outside_modes(), plain_arithmetic():
+                self.tally.add(self._unscaled_blocks(), rms, self._flat_ends)
+        self._held = 0
 
-    def _unscaled(self, blocks: Iterable[Block]) -> Iterable[Block]:
-        scale = self._scale()
-        for block in blocks:
-            if scale is not None:
-                matrix = as_real(block.matrix)
-                block = block._replace(matrix=matrix.div_(to_device(scale, matrix.device, matrix.dtype)))
-            yield block
+    def _unscaled_blocks(self) -> Iterator[Block]:
+        """Each is made just before its use, which then finds it in the cache."""
+        while self._waiting:
+            part, scale = self._waiting.popleft()
+            for block in [part] if isinstance(part, Block) else stacks(part):
+                if scale is not None:
+                    matrix = as_real(block.matrix)
+                    block = block._replace(matrix=matrix.div_(to_device(scale, matrix.device, matrix.dtype)))
+                yield block

@@ -1,51 +1,50 @@
 """The fixed sample of a large tensor, from which some statistics are estimated. A small tensor is its own."""
 
 import math
+from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
 from functools import lru_cache
 
 import torch
 from torch import Tensor
 
-from lightning_gradwatch.measure.bundle import SMALL, Block, Group, flat_view, pieces, stacked
+from lightning_gradwatch.measure.bundle import SMALL, Block, Group, in_memory_order, pieces, stacked
 from lightning_gradwatch.model.layout import Shard
 
 SAMPLE_SIZE = 2**14
 
 
 class Samples:
-    """The samples of what was reduced. Those beyond ``room`` values are taken when they are asked for."""
+    """The samples of what was reduced. Those beyond ``room`` values are taken only when they are asked for."""
 
     def __init__(self, room: float = math.inf) -> None:
         self._room = room
-        self._kept: list[Block] = []
-        self._later: list[Group] = []
+        self._parts: deque[Block | Group] = deque()
 
     @property
     def has_room(self) -> bool:
         return self._room > 0
 
     def keep(self, block: Block) -> None:
-        self._kept.append(block)
+        self._parts.append(block)
         self._room -= block.matrix.numel()
 
     def take_later(self, piece: Group) -> None:
-        self._later.append(piece)
+        self._parts.append(piece)
 
-    def relabel(self, slots: Sequence[int], unwanted: int) -> None:
-        """Replace each owner by its slot. Tensors whose slot is ``unwanted`` are not sampled any more."""
-        self._kept = [block._replace(owners=[slots[at] for at in block.owners]) for block in self._kept]
-        later, self._later = self._later, []
-        for tensors, owners, weight in later:
-            if kept := [place for place, owner in enumerate(owners) if slots[owner] != unwanted]:
-                self._later.append(Group([tensors[at] for at in kept], [slots[owners[at]] for at in kept], weight))
+    def hand_over(self, labels: Sequence[int] | None = None, unwanted: int = -1) -> Iterator[Block]:
+        """Copies, in the order of ``sample_blocks``, which are then kept no longer.
 
-    def hand_over(self) -> Iterator[Block]:
-        """Copies, in the order of ``sample_blocks``. They are not kept any longer."""
-        while self._kept:
-            yield self._kept.pop(0)
-        later, self._later = self._later, []
-        yield from sample_blocks(later)
+        Args:
+            labels: What to replace each owner by.
+            unwanted: A block with no other label than this is left out.
+        """
+        while self._parts:
+            part = self._parts.popleft()
+            if labels is not None:
+                part = part._replace(owners=[labels[owner] for owner in part.owners])
+            if any(owner != unwanted for owner in part.owners):
+                yield from [part] if isinstance(part, Block) else sample_blocks([part])
 
 
 def sample_of(tensor: Tensor, weight: float) -> Shard:
@@ -53,18 +52,18 @@ def sample_of(tensor: Tensor, weight: float) -> Shard:
     size = tensor.numel()
     if size <= SMALL:
         return tensor, weight
-    stride = _stride(size)
-    if (flat := flat_view(tensor)) is not None:
-        sample = flat[::stride]
+    stride, count = _spacing(size)
+    if (dense := in_memory_order(tensor)) is not None:
+        sample = dense.as_strided((count,), (stride,))
     else:
         sample = tensor.take(torch.arange(0, size, stride, device=tensor.device))
-    return sample, weight * size / sample.numel()
+    return sample, weight * size / count
 
 
 def sample_pieces(group: Group) -> list[Group]:
     """The group in parts whose samples fit one block."""
     size = group.tensors[0].numel()
-    return pieces(group, size if size <= SMALL else math.ceil(size / _stride(size)))
+    return pieces(group, size if size <= SMALL else _spacing(size)[1])
 
 
 def sample_blocks(groups: Iterable[Group]) -> Iterator[Block]:
@@ -78,6 +77,7 @@ def sample_blocks(groups: Iterable[Group]) -> Iterator[Block]:
 
 
 @lru_cache(maxsize=1024)
-def _stride(size: int) -> int:
-    """The longest one that shares no factor with any dimension, so that it comes round to every channel."""
-    return next(stride for stride in range(size // SAMPLE_SIZE, 0, -1) if math.gcd(stride, size) == 1)
+def _spacing(size: int) -> tuple[int, int]:
+    """The longest stride that shares no factor with any dimension, so that it meets every channel, and its count."""
+    stride = next(stride for stride in range(size // SAMPLE_SIZE, 0, -1) if math.gcd(stride, size) == 1)
+    return stride, len(range(0, size, stride))

@@ -10,9 +10,10 @@ from torch import Tensor, nn
 
 from lightning_gradwatch.measure import arrays, moments
 from lightning_gradwatch.measure.arrays import Array
-from lightning_gradwatch.measure.bundle import as_real, dense_parts, grouped, has_values
+from lightning_gradwatch.measure.bundle import as_real, dense_parts, has_values
 from lightning_gradwatch.measure.moments import Depth
-from lightning_gradwatch.measure.reduce import reduce, surely_finite
+from lightning_gradwatch.measure.reduce import reduce
+from lightning_gradwatch.measure.shortcuts import surely_finite
 from lightning_gradwatch.model import private
 from lightning_gradwatch.model.buffers import may_be_infinite
 from lightning_gradwatch.model.layers import Layers
@@ -86,8 +87,8 @@ class StateCheck:
             if not strict and not lenient:
                 return arrays.zeros((), device)
             rules = [_MUST_BE_FINITE] * len(strict) + [_MAY_BE_INFINITE] * len(lenient)
-            groups = grouped(rules, [(tensor, 1.0) for tensor in strict + lenient])
-            rms = reduce(groups, Depth.NORM, device).merged(2)[:, moments.RMS]
+            shards = [(tensor, 1.0) for tensor in strict + lenient]
+            rms = reduce(rules, shards, Depth.NORM, device).merged(2)[:, moments.RMS]
             library = arrays.library(rms)
             return ~library.isfinite(rms[_MUST_BE_FINITE]) | library.isnan(rms[_MAY_BE_INFINITE])
         return arrays.zeros((), device)
@@ -138,10 +139,11 @@ class StateCheck:
             for name, buffer in private.own_buffers(module).items():
                 if is_real(buffer):
                     by_rule[_buffer_rule(module, name)].append(local_part(buffer))
-        states = [state for optimizer in optimizers for state in _states(optimizer).values()]
-        values = [value for state in states for value in (state.values() if type(state) is dict else (state,))]
-        by_rule[_MUST_BE_FINITE].extend(value for value in values if type(value) is Tensor)
-        others = [value for value in values if type(value) is not Tensor]
+        others: list[Any] = []
+        for optimizer in optimizers:
+            for state in _states(optimizer).values():
+                for value in state.values() if type(state) is dict else (state,):
+                    (by_rule[_MUST_BE_FINITE] if type(value) is Tensor else others).append(value)
         by_rule[_MUST_BE_FINITE].extend(map(local_part, tensors_in(others)))
         return by_rule
 

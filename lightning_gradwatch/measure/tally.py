@@ -1,6 +1,6 @@
 """The statistics that samples estimate well enough: mean magnitude, shares of values, and histograms."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping
 
 import numpy as np
 import torch
@@ -28,32 +28,32 @@ class Tally:
         self.sums = arrays.zeros((slots, 5), device)
         self.counts = arrays.zeros((slots, bins.BIN_COUNT), device) if histograms else None
 
-    def add(self, blocks: Sequence[Block], rms: Array, flat_ends: Mapping[int, FlatEnds]) -> None:
-        """Leaves the blocks as they are."""
-        if not blocks:
-            return
+    def add(self, blocks: Iterable[Block], rms: Array, flat_ends: Mapping[int, FlatEnds]) -> None:
+        """Takes one block at a time, and leaves it as it is."""
         sums, library = self.sums, arrays.library(self.sums)
-        owners = arrays.indices([owner for block in blocks for owner in block.owners], sums)
-        unit = usable_unit(arrays.beside(rms, sums))[owners]
-        magnitudes, zeros, start = [], [], 0
+        units = usable_unit(arrays.beside(rms, sums))
+        indices, found, facts = [], [], []
         for block in blocks:
-            matrix, rows = as_real(block.matrix), slice(start, start := start + len(block.owners))
-            self._count_saturated(block._replace(matrix=matrix), flat_ends)
+            matrix, index = as_real(block.matrix), arrays.indices(block.owners, sums)
+            if flat_ends:
+                self._count_saturated(block._replace(matrix=matrix), flat_ends)
             if self.counts is not None:
-                arrays.add_rows(self.counts, owners[rows], arrays.beside(_histograms(matrix), sums) * block.weight)
+                arrays.add_rows(self.counts, index, arrays.beside(_histograms(matrix), sums) * block.weight)
             # In units of the RMS, the sum of magnitudes cannot overflow.
-            relative = matrix.div(to_device(unit[rows, None], matrix.device, matrix.dtype)).abs_()
-            magnitudes.append(arrays.beside(relative.sum(1), sums))
-            zeros.append(arrays.beside(relative.le_(NEAR_ZERO).sum(1), sums))
-        facts = np.repeat([(b.matrix.shape[1], b.weight) for b in blocks], [len(b.owners) for b in blocks], 0)
-        sizes, weights = arrays.beside(facts, sums).T
-        with np.errstate(all="ignore"):
-            columns = sizes, library.concatenate(magnitudes) * unit, library.concatenate(zeros)
-            for column, values in zip((SEEN, MAGNITUDE, ZEROS), columns, strict=True):
-                arrays.add_rows(sums[:, column], owners, values * weights)
+            relative = matrix.div(to_device(units[index, None], matrix.device, matrix.dtype)).abs_()
+            found += arrays.beside(relative.sum(1), sums), arrays.beside(relative.le_(NEAR_ZERO).sum(1), sums)
+            indices.append(index)
+            facts += [(matrix.shape[1], block.weight)] * len(index)
+            del relative  # so that the next one gets the same memory, which is in the cache
+        if indices:
+            owners, magnitudes, zeros = map(library.concatenate, (indices, found[0::2], found[1::2]))
+            sizes, weights = arrays.beside(facts, sums).T
+            with np.errstate(all="ignore"):
+                for column, values in ((SEEN, sizes), (MAGNITUDE, magnitudes * units[owners]), (ZEROS, zeros)):
+                    arrays.add_rows(sums[:, column], owners, values * weights)
 
     def _count_saturated(self, block: Block, flat_ends: Mapping[int, FlatEnds]) -> None:
-        rows = [row for row, owner in enumerate(block.owners) if owner in flat_ends] if flat_ends else []
+        rows = [row for row, owner in enumerate(block.owners) if owner in flat_ends]
         if rows:
             matrix, sums = block.matrix, self.sums
             owners = [block.owners[row] for row in rows]

@@ -6,8 +6,8 @@ from typing import NamedTuple
 import torch
 
 from lightning_gradwatch.measure.bundle import Block, Group, as_real
-from lightning_gradwatch.measure.moments import Depth
-from lightning_gradwatch.measure.reduce import Partials, Reducer
+from lightning_gradwatch.measure.moments import Depth, Partials
+from lightning_gradwatch.measure.reduce import Reducer
 from lightning_gradwatch.measure.samples import sample_blocks
 
 

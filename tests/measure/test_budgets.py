@@ -12,7 +12,6 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from lightning_gradwatch import GradWatch
 from lightning_gradwatch.integrations.loop import LoopHost
-from lightning_gradwatch.measure.bundle import grouped
 from lightning_gradwatch.measure.measurement import Measurement
 from lightning_gradwatch.measure.meter import Meter
 from lightning_gradwatch.measure.moments import Depth
@@ -97,7 +96,7 @@ def test_the_guards_operators_do_not_grow_with_depth():
 def test_a_reduction_reads_nothing_from_the_device(depth):
     dtypes = (torch.float16, torch.float32, torch.float64, torch.complex64)
     shards = [(torch.empty(size, dtype=dtype, device=META), 1.0) for dtype in dtypes for size in (0, 5, 5_000_000)]
-    assert reduce(grouped(range(12), shards), depth, META).merged(12).shape == (12, depth)
+    assert reduce(range(12), shards, depth, META).merged(12).shape == (12, depth)
 
 
 def test_hooks_read_nothing_from_the_device(monkeypatch):

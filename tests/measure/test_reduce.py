@@ -6,7 +6,6 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from lightning_gradwatch.measure import moments
-from lightning_gradwatch.measure.bundle import grouped
 from lightning_gradwatch.measure.moments import Depth
 from lightning_gradwatch.measure.reduce import reduce
 from lightning_gradwatch.measure.samples import SAMPLE_SIZE, sample_of
@@ -24,7 +23,7 @@ EXPONENTS = {
 
 
 def sums(tensors, depth=Depth.ALL):
-    return reduce(grouped([0] * len(tensors), [(t, 1.0) for t in tensors]), depth, CPU).merged(1)[0].tolist()
+    return reduce([0] * len(tensors), [(t, 1.0) for t in tensors], depth, CPU).merged(1)[0].tolist()
 
 
 def assert_true_sums(tensors):
