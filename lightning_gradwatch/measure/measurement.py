@@ -19,6 +19,7 @@ from lightning_gradwatch.measure.pool import MOST_HELD, Pool
 from lightning_gradwatch.measure.reduce import reduce
 from lightning_gradwatch.measure.roles import Roles
 from lightning_gradwatch.measure.samples import Samples, sample_blocks
+from lightning_gradwatch.measure.units import UnitKey
 from lightning_gradwatch.measure.updates import Update
 from lightning_gradwatch.model.layout import Shard
 from lightning_gradwatch.model.private import plain_arithmetic
@@ -200,7 +201,8 @@ class Measurement:
 
     def _read(self, merged: dict[str, Merged]) -> tuple[dict[str, np.ndarray], Tallies]:
         """Everything that is left on the device, in one read."""
-        sums, histograms = {}, {}
+        sums: dict[str, Array] = {}
+        histograms: dict[str, Array] = {}
         for source in merged.keys() & self._pools.keys():
             (table, counted), pools = merged[source], self._pools[source]
             weight = 1 if counted is None else arrays.placed(counted[:, None], self._device)
@@ -212,7 +214,9 @@ class Measurement:
                 histograms[source] = sum(pool.tally.counts for pool in pools) * weight
         activity = self._activations.activity if self._activations else {}
         from_gradients = self._meter.nonlinearities.feed_relu if "act_grad" not in merged else ()
-        levels = {key: seen.levels for key, seen in activity.items() if key[0] not in from_gradients}
+        levels: dict[UnitKey, Array] = {
+            key: seen.levels for key, seen in activity.items() if key[0] not in from_gradients
+        }
         tables = {source: table for source, (table, _) in merged.items()}
         parts: list[dict[Any, Array]] = [tables, sums, histograms, levels]
         values = iter(arrays.read([array for part in parts for array in part.values()], self._device))

@@ -3,6 +3,7 @@
 import math
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from typing import cast
 
 import numpy as np
 import torch
@@ -77,6 +78,7 @@ def _batches(tensors: Sequence[Tensor | None]) -> Iterator[tuple[list[int], int,
     Sorting by shape alone takes a third of the time. What then cannot be stacked is given as ``None``.
     """
     by_shape: dict[torch.Size, list[int]] = defaultdict(list)
+    present = cast(Sequence[Tensor], tensors)
     for at, tensor in enumerate(tensors):
         if tensor is not None:
             by_shape[tensor.shape].append(at)
@@ -86,7 +88,7 @@ def _batches(tensors: Sequence[Tensor | None]) -> Iterator[tuple[list[int], int,
         for start in range(0, len(places), rows):
             chosen = places[start : start + rows]
             try:
-                batch = tensors[chosen[0]] if len(chosen) == 1 else torch.stack([tensors[at] for at in chosen])
+                batch = present[chosen[0]] if len(chosen) == 1 else torch.stack([present[at] for at in chosen])
             except RuntimeError:  # they differ in layout or device
                 batch = None
             yield chosen, size, batch

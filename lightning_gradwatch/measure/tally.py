@@ -26,13 +26,14 @@ class Tally:
 
     def __init__(self, slots: int, device: torch.device, histograms: bool) -> None:
         self.sums = arrays.zeros((slots, 5), device)
-        self.counts = arrays.zeros((slots, bins.BIN_COUNT), device) if histograms else None
+        self.counts: Array = arrays.zeros((slots, bins.BIN_COUNT), device) if histograms else None
 
     def add(self, blocks: Iterable[Block], rms: Array, flat_ends: Mapping[int, FlatEnds]) -> None:
         """Takes one block at a time, and leaves it as it is."""
         sums, library = self.sums, arrays.library(self.sums)
         units = usable_unit(arrays.beside(rms, sums))
-        indices, found, facts = [], [], []
+        indices, facts = [], []
+        found: list[Array] = []
         for block in blocks:
             matrix, index = as_real(block.matrix), arrays.indices(block.owners, sums)
             if flat_ends:
