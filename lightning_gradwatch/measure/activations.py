@@ -2,7 +2,8 @@
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from functools import cache, partial
+from dataclasses import dataclass
+from functools import cache
 from typing import Any
 
 import torch
@@ -128,13 +129,13 @@ class Activations:
                     note_activity(self.activity, index, values, self._is_map, signed=False)
             if self._gradients is not None and tensor.requires_grad and self._undo is not None:
                 carrier = gradient_carrier(tensor, tensors, inputs)
-                handle = carrier.register_hook(
-                    partial(self._on_gradient, index, view_geometry(tensor, carrier), self._is_map)
-                )
-                if carrier.is_leaf:  # the others end with their graph
-                    self._undo.enter_context(handle)
+                hook = _GradientHook(self, index, view_geometry(tensor, carrier), self._is_map)
+                if carrier.is_leaf:
+                    self._undo.enter_context(carrier.register_hook(hook))
+                else:  # it ends with its graph
+                    private.hook_gradient(carrier, hook)
 
-    def _on_gradient(self, index: int, geometry: Any, is_map: bool | None, gradient: Tensor | None) -> None:
+    def take_gradient(self, index: int, geometry: Any, is_map: bool | None, gradient: Tensor | None) -> None:
         counts = self.in_backward if self._sees_batches else not torch.is_grad_enabled()
         if not counts or gradient is None or self._undo is None or self._gradients is None:
             return
@@ -145,6 +146,21 @@ class Activations:
                     note_activity(self.activity, index, as_view(values, geometry), is_map, signed=True)
         except Exception as error:
             self._failures.report("measure an activation", error)
+
+
+@dataclass(slots=True)
+class _GradientHook:
+    """A ``partial`` would be four objects for each layer, which in a deep model bring on full garbage collections."""
+
+    activations: Activations
+    index: int
+    geometry: Any
+    is_map: bool | None
+
+    __torch_unserializable__ = True  # or saving the activation would warn that its hook is left out
+
+    def __call__(self, gradient: Tensor | None) -> None:
+        self.activations.take_gradient(self.index, self.geometry, self.is_map, gradient)
 
 
 @cache

@@ -43,6 +43,24 @@ class Block(NamedTuple):
     weight: float
 
 
+class Scratch:
+    """One piece of memory for a run of temporary blocks, each of which is gone when the next is made.
+
+    The CPU's allocator would give each a fresh megabyte, which is not in the cache, and leave the heap in fragments.
+    """
+
+    def __init__(self) -> None:
+        self._memory: dict[torch.dtype, Tensor] = {}
+
+    def out(self, like: Tensor, dtype: torch.dtype | None = None) -> Tensor | None:
+        """The ``out`` argument for a result like this tensor, with no more than ``CPU_STACK`` values."""
+        if not like.is_cpu:
+            return None
+        if (dtype := dtype or like.dtype) not in self._memory:
+            self._memory[dtype] = torch.empty(CPU_STACK, dtype=dtype, device=like.device)
+        return self._memory[dtype].resize_(0)
+
+
 def grouped(owners: Iterable[int], shards: Iterable[Shard | None]) -> list[Group]:
     """The tensors that have floating-point values, sorted into groups. This loop runs on every step."""
     places: dict[tuple[Any, ...], list[Any]] = defaultdict(list)
@@ -83,13 +101,14 @@ def pieces(group: Group, size: int) -> list[Group]:
     return [Group(tensors[at : at + rows], owners[at : at + rows], weight) for at in range(0, len(tensors), rows)]
 
 
-def stacked(piece: Group) -> Block:
+def stacked(piece: Group, scratch: Scratch | None = None) -> Block:
     """A copy of the tensors, as the rows of a matrix."""
-    return Block(torch.stack(list(piece.tensors)).reshape(len(piece.tensors), -1), piece.owners, piece.weight)
+    copy = torch.stack(list(piece.tensors), out=scratch and scratch.out(piece.tensors[0]))
+    return Block(copy.reshape(len(piece.tensors), -1), piece.owners, piece.weight)
 
 
-def stacks(group: Group) -> Iterator[Block]:
-    return map(stacked, pieces(group, group.tensors[0].numel()))
+def stacks(group: Group, scratch: Scratch | None = None) -> Iterator[Block]:
+    return (stacked(piece, scratch) for piece in pieces(group, group.tensors[0].numel()))
 
 
 def in_memory_order(tensor: Tensor) -> Tensor | None:

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from lightning_gradwatch.measure import moments
 from lightning_gradwatch.measure.arrays import Array, to_device
-from lightning_gradwatch.measure.bundle import SMALL, Block, Group, as_real, dense_parts, has_values, stacks
+from lightning_gradwatch.measure.bundle import SMALL, Block, Group, Scratch, as_real, dense_parts, has_values, stacks
 from lightning_gradwatch.measure.moments import Depth, Partials, joined
 from lightning_gradwatch.measure.reduce import Reducer
 from lightning_gradwatch.measure.tally import FlatEnds, Tally
@@ -59,15 +59,16 @@ class Pool:
             return
         if self._held > MOST_HELD:
             self.settle(self.flush()[:, moments.RMS])
-        if is_sample := tensor.numel() > SMALL and has_values(tensor):
+        if is_sample := (size := tensor.numel()) > SMALL and has_values(tensor):
             copy, weight = self._reducer.add_and_sample(owner, tensor, weight)
+            size = copy.numel()
         else:
             copy = tensor.clone()
         key = copy.shape, copy.dtype, copy.get_device(), weight, is_sample
         copies, owners = self._copies.get(key) or self._copies.setdefault(key, ([], []))
         copies.append(copy)
         owners.append(owner)
-        self._held += copy.numel()
+        self._held += size
 
     def fill(self, table: Array, samples: Iterable[Block]) -> "Pool":
         """Take partial sums that are known already, without the loss scale, and copies to use as their samples."""
@@ -110,9 +111,10 @@ class Pool:
 
     def _unscaled_blocks(self) -> Iterator[Block]:
         """Each is made just before its use, which then finds it in the cache."""
+        scratch = Scratch()
         while self._waiting:
             part, scale = self._waiting.popleft()
-            for block in [part] if isinstance(part, Block) else stacks(part):
+            for block in [part] if isinstance(part, Block) else stacks(part, scratch):
                 if scale is not None:
                     matrix = as_real(block.matrix)
                     block = block._replace(matrix=matrix.div_(to_device(scale, matrix.device, matrix.dtype)))

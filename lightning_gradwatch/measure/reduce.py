@@ -13,6 +13,7 @@ from lightning_gradwatch.measure.bundle import (
     CPU_CHUNK,
     Block,
     Group,
+    Scratch,
     as_real,
     chunks,
     grouped,
@@ -56,7 +57,7 @@ class Reducer:
     """``reduce``, for tensors that come one at a time."""
 
     def __init__(self, depth: Depth, device: torch.device) -> None:
-        self._depth, self._device = depth, device
+        self._depth, self._device, self._scratch = depth, device, Scratch()
         self._on_host: list[np.ndarray] = []
         self._singles: list[list[float]] = []
         self._on_device: list[Tensor] = []
@@ -66,7 +67,7 @@ class Reducer:
 
     def add_group(self, group: Group) -> None:
         if group.is_small:
-            for block in stacks(group):
+            for block in stacks(group, self._scratch):
                 self.add_block(block)
         else:
             for owner, tensor in zip(group.owners, group.tensors, strict=True):

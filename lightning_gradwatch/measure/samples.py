@@ -8,7 +8,7 @@ from functools import lru_cache
 import torch
 from torch import Tensor
 
-from lightning_gradwatch.measure.bundle import SMALL, Block, Group, in_memory_order, pieces, stacked
+from lightning_gradwatch.measure.bundle import SMALL, Block, Group, Scratch, in_memory_order, pieces, stacked
 from lightning_gradwatch.model.layout import Shard
 
 SAMPLE_SIZE = 2**14
@@ -66,14 +66,14 @@ def sample_pieces(group: Group) -> list[Group]:
     return pieces(group, size if size <= SMALL else _spacing(size)[1])
 
 
-def sample_blocks(groups: Iterable[Group]) -> Iterator[Block]:
+def sample_blocks(groups: Iterable[Group], scratch: Scratch | None = None) -> Iterator[Block]:
     """Copies of the samples of all these tensors."""
     for group in groups:
         for piece in sample_pieces(group):
             if not piece.is_small:
                 samples = [sample_of(tensor, piece.weight) for tensor in piece.tensors]
                 piece = Group([sample for sample, _ in samples], piece.owners, samples[0][1])
-            yield stacked(piece)
+            yield stacked(piece, scratch)
 
 
 @lru_cache(maxsize=1024)

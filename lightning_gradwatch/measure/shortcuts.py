@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from lightning_gradwatch.measure import arrays, kernels
-from lightning_gradwatch.measure.bundle import CPU_CHUNK, CPU_STACK, Group, as_real, chunks
+from lightning_gradwatch.measure.bundle import CPU_CHUNK, CPU_STACK, Group, Scratch, as_real, chunks
 from lightning_gradwatch.measure.moments import Partials
 from lightning_gradwatch.model.layout import Shard
 from lightning_gradwatch.model.private import foreach_norm
@@ -73,12 +73,12 @@ def surely_finite(tensors: Sequence[Tensor]) -> bool:
 
 
 def _batches(tensors: Sequence[Tensor | None]) -> Iterator[tuple[list[int], int, Tensor | None]]:
-    """Stacks of small tensors, and the others as they are, with their places and the size of one.
+    """Float32 stacks of small tensors, and the others as they are, with their places and the size of one.
 
     Sorting by shape alone takes a third of the time. What then cannot be stacked is given as ``None``.
     """
     by_shape: dict[torch.Size, list[int]] = defaultdict(list)
-    present = cast(Sequence[Tensor], tensors)
+    present, scratch = cast(Sequence[Tensor], tensors), Scratch()
     for at, tensor in enumerate(tensors):
         if tensor is not None:
             by_shape[tensor.shape].append(at)
@@ -87,9 +87,10 @@ def _batches(tensors: Sequence[Tensor | None]) -> Iterator[tuple[list[int], int,
         rows = CPU_STACK // size if 0 < size <= _CHEAPER_STACKED else 1
         for start in range(0, len(places), rows):
             chosen = places[start : start + rows]
+            alike = [present[at] for at in chosen]
             try:
-                batch = present[chosen[0]] if len(chosen) == 1 else torch.stack([present[at] for at in chosen])
-            except RuntimeError:  # they differ in layout or device
+                batch = alike[0] if len(alike) == 1 else torch.stack(alike, out=scratch.out(alike[0], torch.float32))
+            except (RuntimeError, TypeError):  # one is sparse, complex or on another device
                 batch = None
             yield chosen, size, batch
 

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from lightning_gradwatch.measure import arrays
 from lightning_gradwatch.measure.arrays import Array, to_device
-from lightning_gradwatch.measure.bundle import Block, as_real
+from lightning_gradwatch.measure.bundle import Block, Scratch, as_real
 from lightning_gradwatch.measure.moments import usable_unit
 from lightning_gradwatch.records import bins
 
@@ -32,7 +32,7 @@ class Tally:
         """Takes one block at a time, and leaves it as it is."""
         sums, library = self.sums, arrays.library(self.sums)
         units = usable_unit(arrays.beside(rms, sums))
-        indices, facts = [], []
+        indices, facts, scratch = [], [], Scratch()
         found: list[Array] = []
         for block in blocks:
             matrix, index = as_real(block.matrix), arrays.indices(block.owners, sums)
@@ -41,11 +41,11 @@ class Tally:
             if self.counts is not None:
                 arrays.add_rows(self.counts, index, arrays.beside(_histograms(matrix), sums) * block.weight)
             # In units of the RMS, the sum of magnitudes cannot overflow.
-            relative = matrix.div(to_device(units[index, None], matrix.device, matrix.dtype)).abs_()
+            unit = to_device(units[index, None], matrix.device, matrix.dtype)
+            relative = torch.div(matrix, unit, out=scratch.out(matrix)).abs_()
             found += arrays.beside(relative.sum(1), sums), arrays.beside(relative.le_(NEAR_ZERO).sum(1), sums)
             indices.append(index)
             facts += [(matrix.shape[1], block.weight)] * len(index)
-            del relative  # so that the next one gets the same memory, which is in the cache
         if indices:
             owners, magnitudes, zeros = map(library.concatenate, (indices, found[0::2], found[1::2]))
             sizes, weights = arrays.beside(facts, sums).T

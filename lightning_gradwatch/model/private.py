@@ -1,6 +1,7 @@
 """Every private name of torch that we rely on. Each has no public equivalent, and a test that fails when it moves."""
 
 import gc
+from collections import OrderedDict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from operator import attrgetter
@@ -16,6 +17,7 @@ __all__ = ["TorchDispatchMode"]
 CONVOLUTION = nn.modules.conv._ConvNd
 NORM_WITH_STATISTICS = nn.modules.batchnorm._NormBase
 _NO_CONTEXT = nullcontext()
+_OUR_KEY = -1  # torch numbers its hooks from 0
 
 
 # A module's own tables: 20 times faster than `named_parameters(recurse=False)`, and they can be written to.
@@ -29,6 +31,16 @@ def hook_tables(module: nn.Module, pre: bool) -> tuple[dict[int, Any], dict[int,
     if pre:
         return module._forward_pre_hooks, module._forward_pre_hooks_with_kwargs
     return module._forward_hooks, module._forward_hooks_with_kwargs
+
+
+def hook_gradient(tensor: Tensor, hook: Callable[..., None]) -> None:
+    """``register_hook`` on a tensor that is no leaf, without the handle, which is half of the cost."""
+    if type(tensor) is Tensor and tensor._backward_hooks is None:
+        tensor._backward_hooks = hooks = OrderedDict()
+        tensor.grad_fn._register_hook_dict(tensor)  # type: ignore[union-attr]
+        hooks[_OUR_KEY] = hook
+    else:
+        tensor.register_hook(hook)
 
 
 def foreach_norm(tensors: Sequence[Tensor], dtype: torch.dtype) -> Sequence[Tensor]:
