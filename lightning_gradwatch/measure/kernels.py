@@ -70,8 +70,7 @@ def fast_single(values: Tensor, depth: Depth) -> list[float]:
     if size % _STRIP:
         squares = float(_squares(values.view(-1)))
     else:
-        strips = strip_norms(values, _STRIP).numpy().astype(float)
-        squares = float(np.vdot(strips, strips))
+        squares = vector_norm(strip_norms(values, _STRIP), dtype=torch.float64).item() ** 2
     variance = power = squares / size
     row = [math.sqrt(power)]
     if depth >= Depth.PEAK or power == 0:
