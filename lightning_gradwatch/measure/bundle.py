@@ -15,9 +15,8 @@ from lightning_gradwatch.model.layout import Shard
 
 # Up to this size a tensor is stacked with its like, and is its own sample.
 SMALL = 3 * 2**14
-# One megabyte in float32, which fits a core's own cache.
-CPU_STACK = 2**18
-# Smaller chunks cost more in calls than they gain from the cache.
+# Two megabytes in float32. Smaller stacks and chunks cost more in calls than they gain from the cache.
+CPU_STACK = 2**19
 CPU_CHUNK = 2**20
 # An accelerator pays for each launch, so its chunks and stacks are larger: 16 MB in float64.
 ACCELERATOR_CHUNK = 2**21
@@ -46,7 +45,7 @@ class Block(NamedTuple):
 class Scratch:
     """One piece of memory for a run of temporary blocks, each of which is gone when the next is made.
 
-    The CPU's allocator would give each a fresh megabyte, which is not in the cache, and leave the heap in fragments.
+    On the CPU each would otherwise get fresh memory, since small tensors soon take up the holes that the others left.
     """
 
     def __init__(self) -> None:
