@@ -6,6 +6,7 @@ import math
 from functools import partial
 
 import lightning as L
+import numpy as np
 import pytest
 import torch
 from lightning.pytorch import callbacks
@@ -222,3 +223,45 @@ def test_an_output_that_cannot_be_measured_costs_one_warning():
         "GradWatch could not measure an activation (OSError: not today). Training goes on."
     ]
     assert watch.history["act_l2"].present.all()
+
+
+def test_no_storage_loses_the_power_to_be_resized():
+    """FSDP and quantization observers need it, and `numpy()` takes it away."""
+    seen = []
+
+    def keep(module, args, output):
+        seen.append(output)
+        output.register_hook(seen.append)
+
+    class Keeping(Regressor):
+        def on_before_optimizer_step(self, optimizer):
+            seen.extend(parameter.grad for parameter in self.parameters())
+
+        def on_before_backward(self, loss):
+            seen.append(loss)
+
+    module = Keeping(nn.Sequential(nn.Linear(6, 20_000), nn.BatchNorm1d(20_000), nn.ReLU(), nn.Linear(20_000, 3)))
+    for layer in module.net:
+        layer.register_forward_hook(keep)
+    trainer = fit(module, data(3), GradWatch(every_n_steps=3, histograms=True))
+    seen += [*module.state_dict().values(), *(t for s in trainer.optimizers[0].state.values() for t in s.values())]
+    assert all(tensor.untyped_storage().resizable() for tensor in seen)
+
+
+@pytest.mark.parametrize("factor", [0, 1e-30, 1e15])
+def test_a_user_who_makes_numpy_raise_its_warnings(factor):
+    module = Regressor(optimizer=torch.optim.SGD, loss=lambda output, _: output.square().mean() * factor)
+    with np.errstate(all="raise"):
+        fit(module, data(1), watch := GradWatch(histograms=True))
+    assert watch.history["grad_l2"].present.all()
+
+
+@pytest.mark.filterwarnings("error:backward hook")
+def test_an_activation_can_be_saved_on_a_measured_step():
+    class Saving(Regressor):
+        def forward(self, x):
+            torch.save(output := self.net(x), "output.pt")
+            return output
+
+    fit(Saving(), data(1), GradWatch())
+    assert torch.load("output.pt").shape == (8, 3)

@@ -180,10 +180,42 @@ def test_large_tensors_are_exact_where_promised_and_close_elsewhere():
     assert history["weight_update_ratio"].values == pytest.approx(ratio, rel=0.03)
 
 
+@pytest.mark.usefixtures("either_path")
+def test_large_activations_under_autocast():
+    def make():
+        return Regressor(nn.Sequential(nn.Linear(6, 1500), nn.Tanh(), nn.LayerNorm(1500), nn.Linear(1500, 3)), SGD)
+
+    compare(make, data(2, shape=(65, 6), out=(65, 3)), lambda: {"precision": "bf16-mixed"}, measures=EXACT)
+
+
 def test_more_small_tensors_than_are_held_at_once(monkeypatch):
     for module in ("pool", "measurement"):
         monkeypatch.setattr(f"lightning_gradwatch.measure.{module}.MOST_HELD", 50)
     compare(Regressor)
+    whole, narrowed = (watched(Regressor(), data(2), include=include).history for include in (None, "net.4"))
+    for stat in ("grad_abs_mean", "grad_near_zero", "weight_abs_mean", "weight_update_ratio"):
+        assert narrowed[stat].layers == ["net.4"]
+        assert narrowed[stat].values[:, 0] == pytest.approx(whole[stat].values[:, -1], rel=1e-6)
+
+
+@pytest.mark.usefixtures("either_path")
+def test_more_alike_layers_than_one_stack_holds(monkeypatch):
+    for name in ("CPU_STACK", "ACCELERATOR_CHUNK"):
+        monkeypatch.setattr(f"lightning_gradwatch.measure.bundle.{name}", 100)
+    history = compare(
+        lambda: Regressor(nn.Sequential(*(nn.Linear(6, 6) for _ in range(7))), SGD), data(2, out=(8, 6))
+    ).history
+    ratio = 0.01 * history["grad_l2"].values / history["weight_l2"].values
+    assert history["weight_update_ratio"].values == pytest.approx(ratio, rel=1e-3)
+
+
+@pytest.mark.parametrize("rows", [8, 20_000])
+def test_a_gradient_of_zeros_that_has_no_memory(rows):
+    """The derivative of `sgn` is such a tensor."""
+    module = Regressor(nn.Linear(6, 3), loss=lambda output, _: output.sgn().sum())
+    history = watched(module, data(1, shape=(rows, 6))).history
+    assert history["act_grad_inf"].values.tolist() == [[0]]
+    assert history["act_grad_near_zero"].values.tolist() == [[1]]
 
 
 def test_modules_in_eval_mode_are_measured_and_validation_is_not():

@@ -32,6 +32,15 @@ def test_operations_on_tensors():
     assert private.operator_arguments(torch.ops.aten.add_.Tensor)[0].alias_info.is_write
 
 
+def test_a_gradient_hook_without_a_handle_keeps_its_place_among_others():
+    seen, output = [], torch.ones((), requires_grad=True) * 2
+    private.hook_gradient(output, lambda gradient: seen.append(gradient.item()))
+    output.register_hook(lambda gradient: gradient * 10)
+    private.hook_gradient(output, lambda gradient: seen.append(gradient.item()))
+    (output * 3).backward()
+    assert seen == [3, 30]
+
+
 def test_the_state_of_autograd():
     seen = []
 
