@@ -54,6 +54,7 @@ class Turns:
 
 def train(workload, name, steps, device, pipe):
     warnings.simplefilter("ignore")
+    warnings.filterwarnings("error", "GradWatch could not")  # work that failed would pass for speed
     logging.disable(logging.WARNING)
     torch.manual_seed(0)
     (net, batch), tool = WORKLOADS[workload](), TOOLS[name]()

@@ -8,6 +8,7 @@ import torch
 from lightning.pytorch.utilities import grad_norm
 
 from lightning_gradwatch import GradWatch
+from lightning_gradwatch.records.stats import SOURCES
 
 
 class Tool(L.Callback):
@@ -23,14 +24,15 @@ class Tool(L.Callback):
 class Ours(Tool):
     def __init__(self, **options):
         self.watch, self.every = GradWatch(**options), options.get("every_n_steps", 50)
+        self.sources = options.get("sources", SOURCES)
 
     def settings(self):
         return {"callbacks": [self.watch]}
 
     def check(self, trainer, steps):
         assert len(self.watch.state_dict()["policy"]["recent_norms"][0]) == min(steps, 128)
-        if self.every:
-            series = self.watch.history["grad_l2"]
+        for source in self.sources if self.every else ():
+            series = self.watch.history[f"{source}_l2"]
             assert series.present.all()
             assert len(series.steps) == len({0, *range(self.every - 1, steps, self.every)})
 
@@ -88,7 +90,7 @@ class DetectAnomaly(Tool):
 OURS = {
     "guard only": lambda: Ours(every_n_steps=0),
     "defaults": Ours,
-    "grad, every step": lambda: Ours(every_n_steps=1, sources="grad"),
+    "grad, every step": lambda: Ours(every_n_steps=1, sources=["grad"]),
     "everything, every step": lambda: Ours(every_n_steps=1),
 }
 PEERS = {
