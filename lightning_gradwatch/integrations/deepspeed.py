@@ -58,6 +58,8 @@ class _Unreadable(Layout):
 
 
 class DeepSpeedHost(TrainerHost):
+    step_unscales_and_clips = True
+
     def __init__(self, trainer: Any, undo: ExitStack) -> None:
         super().__init__(trainer, undo)
         self._engine = trainer.strategy.model

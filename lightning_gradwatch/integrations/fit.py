@@ -161,9 +161,10 @@ class Fit:
 
     def _admit(self, index: int, scaled: bool, skips_overflow: Callable[[], bool]) -> bool:
         self._unused.look()
-        scale, clipped = self._host.loss_scale() if scaled else None, bool(self._trainer.gradient_clip_val)
-        if isinstance(self._host, DeepSpeedHost):  # it unscales, clips and skips inside its step
-            scale, clipped, skips_overflow = self._host.loss_scale(), False, lambda: True
+        clipped = bool(self._trainer.gradient_clip_val)
+        if self._host.step_unscales_and_clips:
+            scaled, clipped, skips_overflow = True, False, lambda: True
+        scale = self._host.loss_scale() if scaled else None
         admitted = self._watcher.admit(index, scale, skips_overflow, clipped, self._may_alter_gradients)
         if not admitted:
             self._host.after_refusal()

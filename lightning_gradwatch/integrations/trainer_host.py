@@ -31,6 +31,8 @@ class TrainerHost:
     """
 
     sees_batches = True
+    step_unscales_and_clips = False
+    """Whether that happens inside ``optimizer.step``, which then also skips an overflow by itself."""
 
     def __init__(self, trainer: Any, undo: ExitStack) -> None:
         self.trainer, self._undo = trainer, undo
