@@ -150,7 +150,7 @@ class Activations:
 
 @dataclass(slots=True)
 class _GradientHook:
-    """A ``partial`` would be four objects for each layer, which in a deep model bring on full garbage collections."""
+    """Hands one output's gradient on. A ``partial`` is four objects, and those wake the garbage collector."""
 
     activations: Activations
     index: int

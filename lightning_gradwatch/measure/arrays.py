@@ -45,6 +45,7 @@ def to_device(values: Tensor | ArrayLike, device: torch.device, dtype: torch.dty
 
 
 def on_host(values: Tensor | ArrayLike) -> np.ndarray:
+    """A tensor with dimensions must be one of our own."""
     if not isinstance(values, Tensor):
         return np.asarray(values, float)
     if values.ndim == 0:  # the loss, or its scale: no tensor of ours

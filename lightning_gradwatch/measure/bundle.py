@@ -102,7 +102,7 @@ def pieces(group: Group, size: int) -> list[Group]:
 
 def stacked(piece: Group, scratch: Scratch | None = None) -> Block:
     """A copy of the tensors, as the rows of a matrix."""
-    copy = torch.stack(list(piece.tensors), out=scratch and scratch.out(piece.tensors[0]))
+    copy = torch.stack(list(piece.tensors), out=scratch.out(piece.tensors[0]) if scratch else None)
     return Block(copy.reshape(len(piece.tensors), -1), piece.owners, piece.weight)
 
 

@@ -48,9 +48,8 @@ def with_nonfinite_counted(counts: np.ndarray, table: np.ndarray) -> np.ndarray:
 
 def update_ratios(changes: np.ndarray, weights: np.ndarray, flags: np.ndarray) -> Column:
     # A layer that waits for another optimizer's turn has no update to speak of. A frozen one has none at all.
-    waits = (
-        flags & (Flag.STEPPED | Flag.IN_OPTIMIZER | Flag.TRAINABLE).value == (Flag.IN_OPTIMIZER | Flag.TRAINABLE).value
-    )
+    could_step = Flag.IN_OPTIMIZER | Flag.TRAINABLE
+    waits = (flags & (could_step | Flag.STEPPED).value) == could_step.value
     size = moments.l2_norms(weights)
     with np.errstate(all="ignore"):
         return Column.where(~waits & (size != 0), moments.l2_norms(changes) / size)

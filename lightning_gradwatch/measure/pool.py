@@ -28,7 +28,7 @@ class Pool:
         slots: The number of rows of the result.
         device: Where the partial sums are collected.
         histograms: Whether to count values into bins.
-        scale: Gives the factor to take out of the values at the time of a flush.
+        scale: Gives the factor to take out of the values at the time of a flush, as a tensor that stays as it is.
         flat_ends: The saturating values of the slots that have any. It may be filled in during the step.
     """
 
@@ -59,7 +59,8 @@ class Pool:
             return
         if self._held > MOST_HELD:
             self.settle(self.flush()[:, moments.RMS])
-        if is_sample := (size := tensor.numel()) > SMALL and has_values(tensor):
+        size = tensor.numel()
+        if is_sample := size > SMALL and has_values(tensor):
             copy, weight = self._reducer.add_and_sample(owner, tensor, weight)
             size = copy.numel()
         else:
@@ -104,9 +105,9 @@ class Pool:
 
     def settle(self, rms: Array) -> None:
         """Tally the flushed samples against each slot's RMS, and let go of them."""
-        if self._waiting:
+        if owners := [owner for part, _ in self._waiting for owner in part.owners]:
             with outside_modes(), plain_arithmetic():
-                self.tally.add(self._unscaled_blocks(), rms, self._flat_ends)
+                self.tally.add(self._unscaled_blocks(), owners, rms, self._flat_ends)
         self._held = 0
 
     def _unscaled_blocks(self) -> Iterator[Block]:

@@ -1,6 +1,7 @@
 """The one place that reduces tensors to partial sums, with a path for the CPU and one for accelerators."""
 
 from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -53,17 +54,20 @@ def reduce(
     return joined([*parts, reducer.result(), *(shortcuts.foreach_norms(alike, device) for alike in fused.values())])
 
 
+class _Rows(NamedTuple):
+    """Results of one form, with the owner and the count of each of their rows."""
+
+    values: list[Any]
+    owners: list[int]
+    counts: list[float]
+
+
 class Reducer:
     """``reduce``, for tensors that come one at a time."""
 
     def __init__(self, depth: Depth, device: torch.device) -> None:
         self._depth, self._device, self._scratch = depth, device, Scratch()
-        self._on_host: list[np.ndarray] = []
-        self._singles: list[list[float]] = []
-        self._on_device: list[Tensor] = []
-        # The owners and the counts of the rows in each of those three.
-        self._owners: tuple[list[int], ...] = ([], [], [])
-        self._counts: tuple[list[float], ...] = ([], [], [])
+        self._on_host, self._singles, self._on_device = _Rows([], [], []), _Rows([], [], []), _Rows([], [], [])
 
     def add_group(self, group: Group) -> None:
         if group.is_small:
@@ -88,19 +92,21 @@ class Reducer:
     def add_block(self, block: Block) -> None:
         """The matrix must be a copy of our own, if it is on the CPU."""
         matrix = as_real(block.matrix)
-        if on_host := arrays.takes_cpu_path(matrix.device):
-            self._on_host.append(kernels.fast(matrix, self._depth))
+        if arrays.takes_cpu_path(matrix.device):
+            rows = self._on_host
+            rows.values.append(kernels.fast(matrix, self._depth))
         else:
-            self._on_device.append(to_device(kernels.careful(matrix, self._depth), self._device))
-        self._owners[0 if on_host else 2].extend(block.owners)
-        self._counts[0 if on_host else 2].extend([block.weight * matrix.shape[1]] * len(block.owners))
+            rows = self._on_device
+            rows.values.append(to_device(kernels.careful(matrix, self._depth), self._device))
+        rows.owners.extend(block.owners)
+        rows.counts.extend([block.weight * matrix.shape[1]] * len(block.owners))
 
     def add_large(self, owner: int, tensor: Tensor, weight: float) -> None:
         if arrays.takes_cpu_path(tensor.device):
             for chunk in chunks(tensor, CPU_CHUNK):
-                self._singles.append(kernels.fast_single(as_real(chunk), self._depth))
-                self._owners[1].append(owner)
-                self._counts[1].append(weight * chunk.numel())
+                self._singles.values.append(kernels.fast_single(as_real(chunk), self._depth))
+                self._singles.owners.append(owner)
+                self._singles.counts.append(weight * chunk.numel())
         else:
             for chunk in chunks(tensor, ACCELERATOR_CHUNK):
                 self.add_block(Block(chunk.view(1, -1), (owner,), weight))
@@ -112,11 +118,11 @@ class Reducer:
         return sample.clone(), weight
 
     def result(self) -> Partials:
-        on_host = np.concatenate([*self._on_host, np.array(self._singles).reshape(-1, self._depth - 1)])
+        on_host = np.concatenate([*self._on_host.values, np.array(self._singles.values).reshape(-1, self._depth - 1)])
         values = arrays.placed(on_host, self._device)
         library = arrays.library(values)
-        if self._on_device:
-            values = library.concatenate([values, arrays.beside(torch.cat(self._on_device), values)])
-        counts = arrays.beside([*self._counts[0], *self._counts[1], *self._counts[2]], values)
-        owners = np.array([*self._owners[0], *self._owners[1], *self._owners[2]], np.intp)
+        if self._on_device.values:
+            values = library.concatenate([values, arrays.beside(torch.cat(self._on_device.values), values)])
+        counts = arrays.beside(self._on_host.counts + self._singles.counts + self._on_device.counts, values)
+        owners = np.array(self._on_host.owners + self._singles.owners + self._on_device.owners, np.intp)
         return Partials(library.concatenate([counts[:, None], values], 1), owners)

@@ -40,8 +40,8 @@ class Roles:
         """Called after the batch, when ``toggle_optimizer`` has given the other optimizers' parameters back."""
         slots = np.fromiter(self._layers.owners.values(), int)
         # Where a layer has stepped, one of its parameters was trainable, and asking again is a pass over cold memory.
-        self._mark(self._flags & Flag.STEPPED.value != 0, Flag.TRAINABLE)
-        others = np.flatnonzero(self._flags[slots] & Flag.TRAINABLE.value == 0)
+        self._mark((self._flags & Flag.STEPPED.value) != 0, Flag.TRAINABLE)
+        others = np.flatnonzero((self._flags[slots] & Flag.TRAINABLE.value) == 0)
         self._mark(slots[others[_trainable([self._layers.parameters[at] for at in others.tolist()])]], Flag.TRAINABLE)
         self._mark(list(held_still), Flag.HELD_STILL)
         return self._flags

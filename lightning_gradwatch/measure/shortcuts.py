@@ -17,27 +17,30 @@ from lightning_gradwatch.model.private import foreach_norm
 
 # Up to this size, copying a tensor into a stack costs less than the operator that it saves.
 _CHEAPER_STACKED = 2**13
+# The strips of all tensors wait together, so a tensor with more than this is left to be reduced in chunks.
+_MOST_STRIPS = 2**12
 
 
 def cpu_norms(owners: Sequence[int], shards: Sequence[Shard | None]) -> tuple[Partials, list[int]]:
     """The norms of strips, added up for all tensors in one go. Returns the rows, and the places that it has left."""
-    strips, taken, facts, heights, left = [], [], [], [], []
+    strips, taken, left = [], [], []
+    layouts = []  # for each batch: the size of one tensor, its number of strips, and the number of tensors
     for places, size, batch in _batches([shard and shard[0] for shard in shards]):
         strip = kernels.strip_length(size)
-        if strip and batch is not None and _is_ordinary(batch):
+        if 0 < size <= strip * _MOST_STRIPS and batch is not None and _is_ordinary(batch):
             strips.append(kernels.strip_norms(batch, strip))
             taken += places
-            facts.append((size, size // strip))
-            heights.append(len(places))
+            layouts.append((size, size // strip, len(places)))
         else:
             left += places
-    sizes, lengths = np.array(facts, np.intp).reshape(-1, 2).repeat(heights, 0).T
+    by_batch = np.array(layouts, np.intp).reshape(-1, 3)
+    sizes, lengths, _ = by_batch.repeat(by_batch[:, 2], 0).T
     weights = np.array([shards[at][1] for at in taken])  # type: ignore[index]
     with np.errstate(all="ignore"):
         squares = np.square(torch.cat(strips).numpy() if strips else (), dtype=float)
         power = np.add.reduceat(squares, lengths.cumsum() - lengths) / sizes
         rows = Partials(np.array([sizes * weights, np.sqrt(power)]).T, np.array([owners[at] for at in taken], np.intp))
-        trusted = kernels.is_trusted(power, power)
+        trusted = kernels.is_trusted(power, variance=power)  # no mean is taken out
     if trusted.all():
         return rows, left
     return Partials(rows.table[trusted], rows.owners[trusted]), left + np.array(taken)[~trusted].tolist()
@@ -75,7 +78,7 @@ def surely_finite(tensors: Sequence[Tensor]) -> bool:
 def _batches(tensors: Sequence[Tensor | None]) -> Iterator[tuple[list[int], int, Tensor | None]]:
     """Float32 stacks of small tensors, and the others as they are, with their places and the size of one.
 
-    Sorting by shape alone takes a third of the time. What then cannot be stacked is given as ``None``.
+    Sorting by shape alone is three times as fast as ``grouped``. What then cannot be stacked is given as ``None``.
     """
     by_shape: dict[torch.Size, list[int]] = defaultdict(list)
     present, scratch = cast(Sequence[Tensor], tensors), Scratch()
@@ -83,6 +86,9 @@ def _batches(tensors: Sequence[Tensor | None]) -> Iterator[tuple[list[int], int,
         if tensor is not None:
             by_shape[tensor.shape].append(at)
     for shape, places in by_shape.items():
+        if present[places[0]].is_nested:  # its shape has no size
+            yield places, 0, None
+            continue
         size = shape.numel()
         rows = CPU_STACK // size if 0 < size <= _CHEAPER_STACKED else 1
         for start in range(0, len(places), rows):

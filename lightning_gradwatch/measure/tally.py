@@ -1,6 +1,6 @@
 """The statistics that samples estimate well enough: mean magnitude, shares of values, and histograms."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 
 import numpy as np
 import torch
@@ -28,30 +28,31 @@ class Tally:
         self.sums = arrays.zeros((slots, 5), device)
         self.counts: Array = arrays.zeros((slots, bins.BIN_COUNT), device) if histograms else None
 
-    def add(self, blocks: Iterable[Block], rms: Array, flat_ends: Mapping[int, FlatEnds]) -> None:
-        """Takes one block at a time, and leaves it as it is."""
-        sums, library = self.sums, arrays.library(self.sums)
-        units = usable_unit(arrays.beside(rms, sums))
-        indices, facts, scratch = [], [], Scratch()
-        found: list[Array] = []
+    def add(
+        self, blocks: Iterable[Block], owners: Sequence[int], rms: Array, flat_ends: Mapping[int, FlatEnds]
+    ) -> None:
+        """Takes one block at a time, and leaves it as it is. ``owners`` joins theirs, to go to the device at once."""
+        sums, index, scratch = self.sums, arrays.indices(owners, self.sums), Scratch()
+        units = usable_unit(arrays.beside(rms, sums))[index]
+        magnitudes, zeros = [], []
+        sizes_and_weights: list[tuple[int, float]] = []
         for block in blocks:
-            matrix, index = as_real(block.matrix), arrays.indices(block.owners, sums)
+            matrix, start = as_real(block.matrix), len(sizes_and_weights)
+            rows = slice(start, start + len(block.owners))
             if flat_ends:
                 self._count_saturated(block._replace(matrix=matrix), flat_ends)
             if self.counts is not None:
-                arrays.add_rows(self.counts, index, arrays.beside(_histograms(matrix), sums) * block.weight)
+                arrays.add_rows(self.counts, index[rows], arrays.beside(_histograms(matrix), sums) * block.weight)
             # In units of the RMS, the sum of magnitudes cannot overflow.
-            unit = to_device(units[index, None], matrix.device, matrix.dtype)
+            unit = to_device(units[rows, None], matrix.device, matrix.dtype)
             relative = torch.div(matrix, unit, out=scratch.out(matrix)).abs_()
-            found += arrays.beside(relative.sum(1), sums), arrays.beside(relative.le_(NEAR_ZERO).sum(1), sums)
-            indices.append(index)
-            facts += [(matrix.shape[1], block.weight)] * len(index)
-        if indices:
-            owners, magnitudes, zeros = map(library.concatenate, (indices, found[0::2], found[1::2]))
-            sizes, weights = arrays.beside(facts, sums).T
-            with np.errstate(all="ignore"):
-                for column, values in ((SEEN, sizes), (MAGNITUDE, magnitudes * units[owners]), (ZEROS, zeros)):
-                    arrays.add_rows(sums[:, column], owners, values * weights)
+            magnitudes.append(arrays.beside(relative.sum(1), sums))
+            zeros.append(arrays.beside(relative.le_(NEAR_ZERO).sum(1), sums))
+            sizes_and_weights += [(matrix.shape[1], block.weight)] * len(block.owners)
+        join, (sizes, weights) = arrays.library(sums).concatenate, arrays.beside(sizes_and_weights, sums).T
+        with np.errstate(all="ignore"):
+            for column, values in ((SEEN, sizes), (MAGNITUDE, join(magnitudes) * units), (ZEROS, join(zeros))):
+                arrays.add_rows(sums[:, column], index, values * weights)
 
     def _count_saturated(self, block: Block, flat_ends: Mapping[int, FlatEnds]) -> None:
         rows = [row for row, owner in enumerate(block.owners) if owner in flat_ends]

@@ -40,6 +40,18 @@ def test_ordinary_norms_beside_those_that_need_another_way():
     assert_true_norms([values, values.to_sparse(), values.to_sparse_csr()])
 
 
+def test_a_jagged_tensor_leaves_the_others_checked():
+    jagged = torch.nested.nested_tensor([torch.ones(1, 2), torch.ones(7, 2)], layout=torch.jagged)
+    assert norms([jagged, torch.ones(9)]) == pytest.approx([4, 3])
+    assert not surely_finite([torch.ones(9), jagged * math.nan])
+
+
+@pytest.mark.parametrize("size", [2 * CPU_CHUNK, 16 * 5001])
+def test_a_tensor_of_many_strips_is_left_to_be_reduced_in_chunks(size):
+    assert cpu_norms([0], [(torch.ones(size), 1.0)])[1] == [0]
+    assert_true_norms([torch.ones(size)])
+
+
 def test_more_alike_tensors_than_one_stack_holds():
     tensors = [torch.full((64, 64), 1.0 + at) for at in range(2 * CPU_STACK // 64**2 + 1)]
     assert norms(tensors) == pytest.approx([64.0 * (1 + at) for at in range(len(tensors))], rel=2e-6)
