@@ -49,7 +49,8 @@ class Tally:
             magnitudes.append(arrays.beside(relative.sum(1), sums))
             zeros.append(arrays.beside(relative.le_(NEAR_ZERO).sum(1), sums))
             sizes_and_weights += [(matrix.shape[1], block.weight)] * len(block.owners)
-        join, (sizes, weights) = arrays.library(sums).concatenate, arrays.beside(sizes_and_weights, sums).T
+        join = arrays.library(sums).concatenate
+        sizes, weights = arrays.beside(sizes_and_weights, sums).T
         with np.errstate(all="ignore"):
             for column, values in ((SEEN, sizes), (MAGNITUDE, join(magnitudes) * units), (ZEROS, join(zeros))):
                 arrays.add_rows(sums[:, column], index, values * weights)

@@ -1,4 +1,4 @@
-"""Every private name of torch that we rely on. Each has no public equivalent, and a test that fails when it moves."""
+"""Every private name of torch that we rely on. Each lacks a fast public equivalent, and has a test of its own."""
 
 import gc
 from collections import OrderedDict
