@@ -9,7 +9,7 @@ from torch import Tensor
 
 from lightning_gradwatch.integrations.internals import is_a
 from lightning_gradwatch.integrations.trainer_host import TrainerHost
-from lightning_gradwatch.model.layout import Layout, Shard
+from lightning_gradwatch.model.layout import Layout, Shards
 from lightning_gradwatch.model.patching import replaced
 
 
@@ -19,8 +19,8 @@ class _PartitionedGradients(Layout):
     def groups(self, optimizer: Any) -> Iterator[tuple[dict[str, Any], Sequence[Tensor]]]:
         return zip(optimizer.param_groups, optimizer.bit16_groups, strict=True)
 
-    def gradients(self, parameters: Sequence[Any]) -> list[Shard | None]:
-        return [None if p._hp_mapping is None else (self._fragment(p), 1.0) for p in parameters]
+    def gradients(self, parameters: Sequence[Any]) -> Shards:
+        return Shards.alike([None if p._hp_mapping is None else self._fragment(p) for p in parameters])
 
     @staticmethod
     def _fragment(parameter: Any) -> Tensor:
@@ -36,18 +36,18 @@ class _PartitionedEverything(Layout):
         for index, parameters in enumerate(optimizer.fp16_groups):
             yield optimizer.param_groups[optimizer.sub_group_to_group_id[index]], parameters
 
-    def weights(self, parameters: Sequence[Any]) -> list[Shard | None]:
-        return [self._unpadded(p, p.ds_tensor) for p in parameters]
+    def weights(self, parameters: Sequence[Any]) -> Shards:
+        return Shards.alike([self._unpadded(p, p.ds_tensor) for p in parameters])
 
-    def gradients(self, parameters: Sequence[Any]) -> list[Shard | None]:
+    def gradients(self, parameters: Sequence[Any]) -> Shards:
         from deepspeed.utils import safe_get_local_grad
 
-        return [self._unpadded(p, safe_get_local_grad(p)) for p in parameters]
+        return Shards.alike([self._unpadded(p, safe_get_local_grad(p)) for p in parameters])
 
-    def _unpadded(self, parameter: Any, part: Tensor | None) -> Shard | None:
+    def _unpadded(self, parameter: Any, part: Tensor | None) -> Tensor | None:
         if part is None:
             return None
-        return part.flatten()[: max(parameter.ds_numel - self.ranks.rank * part.numel(), 0)], 1.0
+        return part.flatten()[: max(parameter.ds_numel - self.ranks.rank * part.numel(), 0)]
 
 
 class _Unreadable(Layout):

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from lightning_gradwatch.model.layout import Shard
+from lightning_gradwatch.model.layout import Shard, Shards
 
 # Up to this size a tensor is stacked with its like, and is its own sample.
 SMALL = 3 * 2**14
@@ -60,19 +60,21 @@ class Scratch:
         return self._memory[dtype].resize_(0)
 
 
-def grouped(owners: Iterable[int], shards: Iterable[Shard | None]) -> list[Group]:
-    """The tensors that have floating-point values, sorted into groups. This loop runs on every step."""
+def grouped(owners: Iterable[int], shards: Shards) -> list[Group]:
+    """The tensors that have floating-point values, sorted into groups."""
     places: dict[tuple[Any, ...], list[Any]] = defaultdict(list)
-    for owner, shard in zip(owners, shards, strict=True):
-        if shard is not None:
-            tensor = shard[0]
-            places[tensor.shape, tensor.dtype, tensor.get_device(), tensor.layout, shard[1]] += tensor, owner
+    for owner, tensor, weight in zip(owners, *shards, strict=True):
+        if tensor is not None:
+            try:
+                places[tensor.shape, tensor.dtype, tensor.get_device(), tensor.layout, weight] += tensor, owner
+            except RuntimeError:  # a strided nested tensor has no shape
+                places[torch.jagged, weight] += tensor, owner
     groups = []
     for (*_, layout, weight), found in places.items():
         group = Group(found[0::2], found[1::2], weight)
         if layout is not torch.strided:
             parts = [(owner, part) for t, owner in zip(*group[:2], strict=True) for part in dense_parts(t, weight)]
-            groups += grouped([owner for owner, _ in parts], [part for _, part in parts])
+            groups += grouped([owner for owner, _ in parts], Shards.of([part for _, part in parts]))
         elif has_values(found[0]):
             groups.append(group)
     return groups

@@ -12,7 +12,7 @@ from lightning_gradwatch.measure.moments import Depth
 from lightning_gradwatch.measure.reduce import reduce
 from lightning_gradwatch.model.buffers import may_be_infinite
 from lightning_gradwatch.model.layers import Layers
-from lightning_gradwatch.model.layout import is_sharded, layout_of, local_part
+from lightning_gradwatch.model.layout import Shards, is_sharded, layout_of, local_part
 from lightning_gradwatch.model.names import called_modules, clean_name, device_of, named_state, require_module
 from lightning_gradwatch.model.private import plain_arithmetic
 from lightning_gradwatch.model.ranks import Ranks
@@ -77,7 +77,7 @@ def find_nonfinite(module: nn.Module) -> list[str]:
         if is_parameter and tensor.grad is not None:
             named.append((f"{name}.grad", tensor.grad, True))
     with plain_arithmetic():
-        shards = [(local_part(tensor), 1.0) for _, tensor, _ in named]
+        shards = Shards.alike([local_part(tensor) for _, tensor, _ in named])
         table = reduce(range(len(named)), shards, Depth.NORM, device_of(module)).merged(len(named))
     rms = arrays.on_host(table[:, moments.RMS])
     states = zip(named, np.isnan(rms), np.isinf(rms), strict=True)

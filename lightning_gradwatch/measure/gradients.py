@@ -14,6 +14,7 @@ from lightning_gradwatch.measure.moments import Depth, Partials
 from lightning_gradwatch.measure.pool import Pool
 from lightning_gradwatch.measure.reduce import reduce
 from lightning_gradwatch.measure.samples import Samples
+from lightning_gradwatch.measure.sorter import Sorter
 from lightning_gradwatch.model.layers import Layers
 from lightning_gradwatch.model.layout import Layout, local_part
 from lightning_gradwatch.model.private import plain_arithmetic
@@ -69,9 +70,11 @@ def look_at(
     scale: Tensor | None,
     depth: Depth,
     samples: Samples | None = None,
+    sorter: Sorter | None = None,
 ) -> Look:
     with plain_arithmetic():
-        by_parameter = reduce(range(len(parameters)), layout.gradients(parameters), depth, layout.ranks.device, samples)
+        gradients = layout.gradients(parameters)
+        by_parameter = reduce(range(len(parameters)), gradients, depth, layout.ranks.device, samples, sorter)
         slots = layers.slots_of(parameters)
         table = moments.merge(by_parameter.table, slots[by_parameter.owners], layers.slots)
         return Look(moments.unscale(table, scale), parameters, slots, by_parameter)
@@ -82,7 +85,7 @@ class Gauge:
 
     def __init__(self, layers: Layers, layout: Layout, failures: Failures) -> None:
         self._layers, self._layout, self._failures = layers, layout, failures
-        self._device = layout.ranks.device
+        self._device, self._sorter = layout.ranks.device, Sorter()
 
     def add_loss(self, total: Array | None, loss: Tensor) -> Array | None:
         with self._failures.contained("read the loss, so the guard does NOT check it"), np.errstate(all="ignore"):
@@ -95,7 +98,7 @@ class Gauge:
         self, parameters: Sequence[Tensor], scale: Tensor | None, depth: Depth, samples: Samples | None = None
     ) -> Look:
         with self._failures.contained("read the gradients, so the guard does NOT check them"):
-            return look_at(self._layers, self._layout, parameters, scale, depth, samples)
+            return look_at(self._layers, self._layout, parameters, scale, depth, samples, self._sorter)
         nowhere = np.full(len(parameters), self._layers.outside)
         return Look(arrays.zeros((self._layers.slots, depth), self._device), parameters, nowhere)
 

@@ -16,12 +16,12 @@ from lightning_gradwatch.measure.gradients import Gauge, Look
 from lightning_gradwatch.measure.meter import CHANGE, Measured, Merged, Meter, Tallies
 from lightning_gradwatch.measure.moments import Depth, Partials, joined
 from lightning_gradwatch.measure.pool import MOST_HELD, Pool
-from lightning_gradwatch.measure.reduce import reduce
+from lightning_gradwatch.measure.reduce import Reducer, reduce
 from lightning_gradwatch.measure.roles import Roles
 from lightning_gradwatch.measure.samples import Samples, sample_blocks
 from lightning_gradwatch.measure.units import UnitKey
 from lightning_gradwatch.measure.updates import Update
-from lightning_gradwatch.model.layout import Shard
+from lightning_gradwatch.model.layout import Shards
 from lightning_gradwatch.model.private import plain_arithmetic
 from lightning_gradwatch.records.wording import listing
 
@@ -157,11 +157,9 @@ class Measurement:
             wanted &= ~np.isin(list(map(id, parameters)), list(map(id, done)))
         return np.where(wanted, slots, self._layers.outside)
 
-    def _weights(self, parameters: Sequence[Tensor], slots: np.ndarray) -> tuple[list[int], list[Shard | None]]:
-        shards = self._host.layout.weights(parameters)
-        for at in np.flatnonzero(slots == self._layers.outside).tolist():
-            shards[at] = None
-        return slots.tolist(), shards
+    def _weights(self, parameters: Sequence[Tensor], slots: np.ndarray) -> tuple[list[int], Shards]:
+        shards, wanted = self._host.layout.weights(parameters), slots != self._layers.outside
+        return slots[wanted].tolist(), shards if wanted.all() else shards.take(np.flatnonzero(wanted).tolist())
 
     def _start_update(self, parameters: Sequence[Tensor]) -> None:
         slots = self._measured_slots(parameters, self._layers.slots_of(parameters), ())
@@ -196,7 +194,7 @@ class Measurement:
         pooled = self._pools.items()
         sums = {source: moments.merge_tables([pool.flush() for pool in pools]) for source, pools in pooled if pools}
         if "weight" in sums:
-            sums[CHANGE] = joined(self._changes or [reduce([], [], Depth.NORM, self._device)]).merged(self._slots)
+            sums[CHANGE] = joined(self._changes or [Reducer(Depth.NORM, self._device).result()]).merged(self._slots)
         return sums
 
     def _read(self, merged: dict[str, Merged]) -> tuple[dict[str, np.ndarray], Tallies]:

@@ -23,23 +23,25 @@ from lightning_gradwatch.measure.bundle import (
 )
 from lightning_gradwatch.measure.moments import Depth, Partials, joined
 from lightning_gradwatch.measure.samples import Samples, sample_of, sample_pieces
-from lightning_gradwatch.model.layout import Shard
+from lightning_gradwatch.measure.sorter import Sorter
+from lightning_gradwatch.model.layout import Shard, Shards
 
 
 def reduce(
     owners: Sequence[int],
-    shards: Sequence[Shard | None],
+    shards: Shards,
     depth: Depth,
     device: torch.device,
     samples: Samples | None = None,
+    sorter: Sorter | None = None,
 ) -> Partials:
     """Partial sums that are within 2e-6 for any dtype and magnitude. ``samples`` is filled on the way."""
     parts, only_norms = [], depth is Depth.NORM and samples is None
     if only_norms and arrays.takes_cpu_path(device):
-        rows, left = shortcuts.cpu_norms(owners, shards)
+        rows, left = shortcuts.cpu_norms(owners, shards, sorter or Sorter())
         if not left:
             return rows
-        parts, owners, shards = [rows], [owners[at] for at in left], [shards[at] for at in left]
+        parts, owners, shards = [rows], [owners[at] for at in left], shards.take(left)
     reducer = Reducer(depth, device)
     fused: dict[tuple[torch.dtype, torch.device], list[Group]] = {}
     for group in grouped(owners, shards):

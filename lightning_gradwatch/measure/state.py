@@ -14,10 +14,11 @@ from lightning_gradwatch.measure.bundle import as_real, dense_parts, has_values
 from lightning_gradwatch.measure.moments import Depth
 from lightning_gradwatch.measure.reduce import reduce
 from lightning_gradwatch.measure.shortcuts import surely_finite
+from lightning_gradwatch.measure.sorter import Sorter
 from lightning_gradwatch.model import private
 from lightning_gradwatch.model.buffers import may_be_infinite
 from lightning_gradwatch.model.layers import Layers
-from lightning_gradwatch.model.layout import Layout, local_part
+from lightning_gradwatch.model.layout import Layout, Shards, local_part
 from lightning_gradwatch.model.names import is_real, tensor_name
 from lightning_gradwatch.model.nested import find_tensors, tensors_in
 from lightning_gradwatch.records.problems import Failures
@@ -59,6 +60,7 @@ class StateCheck:
         self._excused: dict[tuple[Part, str], Tensor] = {}
         self._optimized: dict[int, tuple[Sequence[Tensor], list[int]]] = {}
         self._written_elsewhere: set[int] = set()
+        self._sorter = Sorter()
 
     def excuse_present_values(self, optimizers: Sequence[Any]) -> list[str]:
         """Never count the values that are non-finite now. Returns the tensors that have NaN among them."""
@@ -82,13 +84,12 @@ class StateCheck:
                 )
             else:
                 strict, lenient = self._all_tensors(optimizers)
-            if surely_finite(strict):
+            if surely_finite(strict, Sorter() if buffers_only else self._sorter):
                 strict = []
             if not strict and not lenient:
                 return arrays.zeros((), device)
             rules = [_MUST_BE_FINITE] * len(strict) + [_MAY_BE_INFINITE] * len(lenient)
-            shards = [(tensor, 1.0) for tensor in strict + lenient]
-            rms = reduce(rules, shards, Depth.NORM, device).merged(2)[:, moments.RMS]
+            rms = reduce(rules, Shards.alike(strict + lenient), Depth.NORM, device).merged(2)[:, moments.RMS]
             library = arrays.library(rms)
             return ~library.isfinite(rms[_MUST_BE_FINITE]) | library.isnan(rms[_MAY_BE_INFINITE])
         return arrays.zeros((), device)
@@ -131,20 +132,14 @@ class StateCheck:
         """The tensors of ``_walk`` by their rule, when nothing is excused, without the cost of naming them."""
         modules = self._layers.modules
         parameters = [p for table in map(private.own_parameters, modules) for p in table.values() if p is not None]
-        by_rule: tuple[list[Tensor], list[Tensor]] = (
-            [s[0] for s in self._layout.weights(parameters) if s is not None],
-            [],
-        )
+        weights = [tensor for tensor in self._layout.weights(parameters).tensors if tensor is not None]
+        by_rule: tuple[list[Tensor], list[Tensor]] = (weights, [])
         for module in filter(private.own_buffers, modules):
             for name, buffer in private.own_buffers(module).items():
                 if is_real(buffer):
                     by_rule[_buffer_rule(module, name)].append(local_part(buffer))
-        others: list[Any] = []
         for optimizer in optimizers:
-            for state in _states(optimizer).values():
-                for value in state.values() if type(state) is dict else (state,):
-                    (by_rule[_MUST_BE_FINITE] if type(value) is Tensor else others).append(value)
-        by_rule[_MUST_BE_FINITE].extend(map(local_part, tensors_in(others)))
+            by_rule[_MUST_BE_FINITE].extend(_state_tensors(optimizer))
         return by_rule
 
     def _walk(self, optimizers: Sequence[Any], buffers_only: bool) -> Iterator[_Held]:
@@ -166,9 +161,9 @@ class StateCheck:
                         "buffer", tensor_name(prefix, name), layer, local_part(buffer), _buffer_rule(module, name)
                     )
             for name, parameter in () if buffers_only else private.own_parameters(module).items():
-                if parameter is not None and (shard := self._layout.weights([parameter])[0]):
+                if parameter is not None and (weight := self._layout.weights([parameter]).tensors[0]) is not None:
                     holder = None if id(parameter) in self._written_elsewhere else holders.get(id(parameter))
-                    yield _Held("weight", tensor_name(prefix, name), layer, shard[0], _MUST_BE_FINITE, holder)
+                    yield _Held("weight", tensor_name(prefix, name), layer, weight, _MUST_BE_FINITE, holder)
 
     def _walk_states(self, optimizers: Sequence[Any]) -> Iterator[_Held]:
         names = self._layers.parameter_names() if optimizers else {}
@@ -188,6 +183,15 @@ def _buffer_rule(module: nn.Module, name: str) -> int:
 def _states(optimizer: Any) -> Any:
     # ZeroRedundancyOptimizer keeps this rank's state in an inner optimizer.
     return getattr(getattr(optimizer, "optim", optimizer), "state", {})
+
+
+def _state_tensors(optimizer: Any) -> list[Tensor]:
+    states = list(_states(optimizer).values())
+    if {dict}.issuperset(map(type, states)):  # the usual form, which needs no walk
+        states = list(chain.from_iterable(map(dict.values, states)))
+        if {Tensor}.issuperset(map(type, states)):
+            return states
+    return list(map(local_part, tensors_in(states)))
 
 
 def _poison(held: _Held) -> Poison | None:

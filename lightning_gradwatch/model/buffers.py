@@ -28,7 +28,7 @@ class BufferCopy:
         with torch.no_grad():
             for owner, table in self._tables.items():
                 for buffer in table.values():
-                    if type(buffer) is Tensor and buffer.layout is torch.strided and not buffer.is_quantized:
+                    if _is_plain(buffer):
                         groups.setdefault((buffer.dtype, buffer.device), []).append(buffer)
                     elif is_real(buffer):
                         self._saved.append((buffer, buffer.clone()))
@@ -66,6 +66,10 @@ class BufferCopy:
 def may_be_infinite(module: nn.Module, buffer_name: str) -> bool:
     """Masks and quantization observers hold infinities by design. Running statistics never do."""
     return not (isinstance(module, private.NORM_WITH_STATISTICS) or buffer_name in ("running_mean", "running_var"))
+
+
+def _is_plain(buffer: Any) -> bool:
+    return type(buffer) is Tensor and buffer.layout is torch.strided and not (buffer.is_quantized or buffer.is_nested)
 
 
 def _is_spoiled(buffer: Tensor | None) -> bool:

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterator, Sequence
 from itertools import chain
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -15,7 +15,25 @@ from lightning_gradwatch.model.ranks import Ranks
 Shard = tuple[Tensor, float]
 """A plain local tensor, and how much each of its values counts: one over the number of ranks that hold it."""
 
-_PLAIN = (Tensor, nn.Parameter)
+_PLAIN = {Tensor, nn.Parameter, type(None)}
+
+
+class Shards(NamedTuple):
+    """Many shards as two columns, which spares an object for each. ``None`` stands for a tensor that is not here."""
+
+    tensors: Sequence[Any]
+    weights: Sequence[float]
+
+    @classmethod
+    def alike(cls, tensors: Sequence[Tensor | None], weight: float = 1.0) -> "Shards":
+        return cls(tensors, [weight] * len(tensors))
+
+    @classmethod
+    def of(cls, shards: Sequence[Shard | None]) -> "Shards":
+        return cls([shard and shard[0] for shard in shards], [shard[1] if shard else 0.0 for shard in shards])
+
+    def take(self, places: Sequence[int]) -> "Shards":
+        return Shards([self.tensors[at] for at in places], [self.weights[at] for at in places])
 
 
 class Layout:
@@ -35,10 +53,10 @@ class Layout:
             return listed
         return list({id(parameter): parameter for parameter in listed}.values())  # a tied one can be listed twice
 
-    def weights(self, parameters: Sequence[Tensor]) -> list[Shard | None]:
+    def weights(self, parameters: Sequence[Tensor]) -> Shards:
         return self._shards(parameters)
 
-    def gradients(self, parameters: Sequence[Tensor]) -> list[Shard | None]:
+    def gradients(self, parameters: Sequence[Tensor]) -> Shards:
         return self._shards([parameter.grad for parameter in parameters])
 
     def clear_gradients(self, parameters: Sequence[Tensor]) -> None:
@@ -48,14 +66,15 @@ class Layout:
                 if parameter.grad is not None:
                     parameter.grad.zero_()
 
-    def _shards(self, tensors: Sequence[Any]) -> list[Shard | None]:
-        weight = 1 / self.ranks.size
-        shards = [(t, weight) if type(t) in _PLAIN else self._special_shard(t) for t in tensors]
+    def _shards(self, tensors: Sequence[Any]) -> Shards:
+        if _PLAIN.issuperset(map(type, tensors)):
+            return Shards.alike(tensors, 1 / self.ranks.size)
+        shards = list(map(self._shard, tensors))
         if self.ranks.size > 1:
             _finish_partial_sums(tensors, shards)
-        return shards
+        return Shards.of(shards)
 
-    def _special_shard(self, tensor: Any) -> Shard | None:
+    def _shard(self, tensor: Any) -> Shard | None:
         if not is_real(tensor):
             return None
         if not is_distributed(tensor):
@@ -79,14 +98,14 @@ class FlatShardLayout(Layout):
                 for parameter in (flat, *(flat._params or ())):
                     self._weights[id(parameter)] = unit.world_size / ranks.size
 
-    def weights(self, parameters: Sequence[Tensor]) -> list[Shard | None]:
+    def weights(self, parameters: Sequence[Tensor]) -> Shards:
         return self._reweighted(parameters, super().weights(parameters))
 
-    def gradients(self, parameters: Sequence[Tensor]) -> list[Shard | None]:
+    def gradients(self, parameters: Sequence[Tensor]) -> Shards:
         return self._reweighted(parameters, super().gradients(parameters))
 
-    def _reweighted(self, parameters: Sequence[Tensor], shards: list[Shard | None]) -> list[Shard | None]:
-        return [s and (s[0], self._weights.get(id(p), s[1])) for p, s in zip(parameters, shards, strict=True)]
+    def _reweighted(self, parameters: Sequence[Tensor], shards: Shards) -> Shards:
+        return Shards(shards.tensors, list(map(self._weights.get, map(id, parameters), shards.weights)))
 
 
 def layout_of(module: nn.Module, ranks: Ranks) -> Layout:

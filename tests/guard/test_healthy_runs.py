@@ -13,7 +13,7 @@ from lightning.pytorch import callbacks
 from torch import nn
 from torch.ao import quantization
 
-from lightning_gradwatch import GradWatch, GradWatchWarning
+from lightning_gradwatch import GradWatch, GradWatchWarning, NonFiniteError
 from tests.support.runs import (
     Manual,
     Memory,
@@ -202,6 +202,26 @@ def test_values_that_were_non_finite_from_the_start_are_no_incident_but_new_ones
         watch = watched(Sentinels(), data(5), on_nonfinite="warn")
     assert "'unset' held NaN before training began" in str(warned.pop(GradWatchWarning).message)
     assert [incident.step for incident in watch.incidents] == [3]
+
+
+@pytest.mark.filterwarnings("ignore:The PyTorch API of nested tensors")
+@pytest.mark.parametrize("layout", [torch.jagged, torch.strided], ids=str)
+def test_a_nested_buffer_is_checked_like_any_other(layout):
+    class Ragged(Regressor):
+        def __init__(self):
+            super().__init__()
+            self.register_buffer(
+                "rows", torch.nested.nested_tensor([torch.ones(1, 2), torch.ones(3, 2)], layout=layout)
+            )
+
+        def on_train_batch_start(self, batch, batch_idx):
+            if batch_idx == 3:
+                self.rows = self.rows * math.nan
+
+    with pytest.warns(GradWatchWarning, match="the weights are clean"):
+        watched(Ragged(), data(3, bad=[1]), on_nonfinite="skip")
+    with pytest.raises(NonFiniteError, match="'rows'"):
+        watched(Ragged(), data(5))
 
 
 def test_an_output_that_cannot_be_measured_costs_one_warning():

@@ -17,6 +17,7 @@ from lightning_gradwatch.measure.meter import Meter
 from lightning_gradwatch.measure.moments import Depth
 from lightning_gradwatch.measure.reduce import reduce
 from lightning_gradwatch.model.layers import Layers
+from lightning_gradwatch.model.layout import Shards
 from lightning_gradwatch.records.problems import Failures
 from tests.support.runs import Manual, Regressor, data, fit, scaler
 
@@ -95,8 +96,8 @@ def test_the_guards_operators_do_not_grow_with_depth():
 @pytest.mark.parametrize("depth", Depth)
 def test_a_reduction_reads_nothing_from_the_device(depth):
     dtypes = (torch.float16, torch.float32, torch.float64, torch.complex64)
-    shards = [(torch.empty(size, dtype=dtype, device=META), 1.0) for dtype in dtypes for size in (0, 5, 5_000_000)]
-    assert reduce(range(12), shards, depth, META).merged(12).shape == (12, depth)
+    tensors = [torch.empty(size, dtype=dtype, device=META) for dtype in dtypes for size in (0, 5, 5_000_000)]
+    assert reduce(range(12), Shards.alike(tensors), depth, META).merged(12).shape == (12, depth)
 
 
 def test_hooks_read_nothing_from_the_device(monkeypatch):

@@ -9,6 +9,7 @@ from lightning_gradwatch.measure import moments
 from lightning_gradwatch.measure.moments import Depth
 from lightning_gradwatch.measure.reduce import reduce
 from lightning_gradwatch.measure.samples import SAMPLE_SIZE, sample_of
+from lightning_gradwatch.model.layout import Shards
 from tests.support.reference import statistics
 
 pytestmark = pytest.mark.usefixtures("either_path")
@@ -23,7 +24,7 @@ EXPONENTS = {
 
 
 def sums(tensors, depth=Depth.ALL):
-    return reduce([0] * len(tensors), [(t, 1.0) for t in tensors], depth, CPU).merged(1)[0].tolist()
+    return reduce([0] * len(tensors), Shards.alike(tensors), depth, CPU).merged(1)[0].tolist()
 
 
 def assert_true_sums(tensors):
