@@ -12,20 +12,21 @@ from lightning_gradwatch.measure import arrays, moments
 from lightning_gradwatch.measure.activations import Activations
 from lightning_gradwatch.measure.arrays import Array
 from lightning_gradwatch.measure.bundle import Block, grouped
+from lightning_gradwatch.measure.exchange import CHANGE, Exchange, Tallies
 from lightning_gradwatch.measure.gradients import Gauge, Look
-from lightning_gradwatch.measure.meter import CHANGE, Measured, Merged, Meter, Tallies
+from lightning_gradwatch.measure.meter import Measured, Merged, Meter
 from lightning_gradwatch.measure.moments import Depth, Partials, joined
 from lightning_gradwatch.measure.pool import MOST_HELD, Pool
 from lightning_gradwatch.measure.reduce import Reducer, reduce
 from lightning_gradwatch.measure.roles import Roles
 from lightning_gradwatch.measure.samples import Samples, sample_blocks
-from lightning_gradwatch.measure.units import UnitKey
 from lightning_gradwatch.measure.updates import Update
 from lightning_gradwatch.model.layout import Shards
 from lightning_gradwatch.model.private import plain_arithmetic
 from lightning_gradwatch.records.wording import listing
 
 _TASK = "measure a step"
+_NO_ALARM = np.zeros(())
 
 
 class Measurement:
@@ -41,6 +42,7 @@ class Measurement:
         self._sources, self._whole = meter.options.sources, whole
         self._slots, self._device = meter.layers.slots, meter.host.layout.ranks.device
         self._pools: dict[str, list[Pool]] = {source: [] for source in self._sources}
+        self._exchange = Exchange(meter.host.layout.ranks, self._slots, self._sources, meter.options.histograms)
         self._roles = Roles(meter.layers, meter.host.layout)
         self._weighed: list[Tensor] = []
         self._graded: list[Tensor] = []
@@ -109,20 +111,28 @@ class Measurement:
             with self._contained():
                 self._changes.append(update.change(self._device))
 
-    def finish(self, overflowed: bool) -> Measured:
-        """Merge the ranks' partial sums, then their tallies against the merged RMS. Every rank must call it."""
-        ranks = self._host.layout.ranks
+    def share_sums(self, overflowed: bool, alarm: Array = _NO_ALARM) -> bool:
+        """End the collecting. Returns whether any rank's ``alarm`` is set. It travels along, to spare a read."""
         sums: dict[str, Array] = {}
-        tallies: Any = None
         with self._contained():
             sums = self._local_sums(overflowed)
-        all_sums = ranks.share(sums)
+        with plain_arithmetic():
+            return self._exchange.share_sums(sums, list(self._activations.activity if self._activations else ()), alarm)
+
+    def finish(self, overflowed: bool) -> Measured:
+        """Merge the ranks' partial sums, then their tallies against the merged RMS. Every rank must call it."""
+        if self._exchange.tables is None:
+            self.share_sums(overflowed)
+        packed = None
         with self._contained():
-            tables, tallies = self._read(self._meter.merge(all_sums))
-        all_tallies = ranks.share(tallies)
+            merged = self._meter.merge(self._exchange.tables or {})
+            packed = self._exchange.pack(self._tallies(merged))
+        with plain_arithmetic():
+            by_rank = self._exchange.share_tallies(packed)
         with self._contained():
-            if None not in all_tallies:
-                measured = self._meter.columns(tables, all_tallies, self._roles.learning_rates())
+            if by_rank:
+                tables = {source: table for source, (table, _) in merged.items()}
+                measured = self._meter.columns(tables, by_rank, self._roles.learning_rates())
                 self._meter.knows_order |= self._activations is not None
                 return measured
         return Measured({}, {})
@@ -197,8 +207,7 @@ class Measurement:
             sums[CHANGE] = joined(self._changes or [Reducer(Depth.NORM, self._device).result()]).merged(self._slots)
         return sums
 
-    def _read(self, merged: dict[str, Merged]) -> tuple[dict[str, np.ndarray], Tallies]:
-        """Everything that is left on the device, in one read."""
+    def _tallies(self, merged: dict[str, Merged]) -> Tallies:
         sums: dict[str, Array] = {}
         histograms: dict[str, Array] = {}
         for source in merged.keys() & self._pools.keys():
@@ -212,18 +221,10 @@ class Measurement:
                 histograms[source] = sum(pool.tally.counts for pool in pools) * weight
         activity = self._activations.activity if self._activations else {}
         from_gradients = self._meter.nonlinearities.feed_relu if "act_grad" not in merged else ()
-        levels: dict[UnitKey, Array] = {
-            key: seen.levels for key, seen in activity.items() if key[0] not in from_gradients
-        }
-        tables = {source: table for source, (table, _) in merged.items()}
-        parts: list[dict[Any, Array]] = [tables, sums, histograms, levels]
-        values = iter(arrays.read([array for part in parts for array in part.values()], self._device))
-        for part in parts:
-            part.update(zip(list(part), values, strict=False))
-        return tables, Tallies(
+        return Tallies(
             sums=sums,
             histograms=histograms,
-            activity={key: (found, activity[key].samples) for key, found in levels.items()},
+            activity={key: seen for key, seen in activity.items() if key[0] not in from_gradients},
             calls=list(dict.fromkeys(self._activations.calls)) if self._activations else [],
             flags=self._roles.flags(self._activations.held_still if self._activations else ()),
         )

@@ -5,11 +5,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from lightning_gradwatch.measure import arrays, columns, moments
-from lightning_gradwatch.measure.arrays import Array
+from lightning_gradwatch.measure import columns, moments
+from lightning_gradwatch.measure.exchange import CHANGE, Tallies
 from lightning_gradwatch.measure.nonlinearities import Nonlinearities
 from lightning_gradwatch.measure.pool import Pool
-from lightning_gradwatch.measure.units import DeadUnits, UnitKey
+from lightning_gradwatch.measure.units import DeadUnits
 from lightning_gradwatch.model.host import Host
 from lightning_gradwatch.model.layers import Layers
 from lightning_gradwatch.records import stats
@@ -17,26 +17,13 @@ from lightning_gradwatch.records.options import Options
 from lightning_gradwatch.records.problems import Failures
 from lightning_gradwatch.records.row import Column, Flag
 
-CHANGE = "change"
-"""The name of the update's table, among those of the sources."""
-
 
 class Merged(NamedTuple):
     """One source's partial sums over all ranks."""
 
-    table: Array
+    table: np.ndarray
     counted: np.ndarray | None = None
     """For each slot, 0 if this rank only repeats another's values, and else 1."""
-
-
-class Tallies(NamedTuple):
-    """One rank's findings on the host. The first two are by source."""
-
-    sums: dict[str, np.ndarray]
-    histograms: dict[str, np.ndarray]
-    activity: dict[UnitKey, tuple[np.ndarray, int]]
-    calls: list[int]
-    flags: np.ndarray
 
 
 class Measured(NamedTuple):
@@ -56,20 +43,15 @@ class Meter:
     def pool(self, **settings: Any) -> Pool:
         return Pool(self.layers.slots, self.host.layout.ranks.device, self.options.histograms, **settings)
 
-    def merge(self, by_rank: Sequence[dict[str, Array]]) -> dict[str, Merged]:
-        """The tables that every rank has."""
-        ranks = self.host.layout.ranks
-        if ranks.size == 1:
-            return {source: Merged(table) for source, table in by_rank[0].items()}
-        merged = {}
-        for source in by_rank[0]:
-            if all(source in tables for tables in by_rank):
-                stack, counted = np.array([arrays.on_host(tables[source]) for tables in by_rank]), None
-                if source in ("act", "act_grad") and ranks.tensor_parallel > 1:
-                    firsts = columns.first_copies(stack, ranks.tensor_parallel)
-                    stack[:, :, moments.COUNT] *= firsts
-                    counted = firsts[ranks.rank]
-                merged[source] = Merged(moments.merge_tables(stack), counted)
+    def merge(self, stacks: dict[str, np.ndarray]) -> dict[str, Merged]:
+        ranks, merged = self.host.layout.ranks, {}
+        for source, stack in stacks.items():
+            counted = None
+            if source in ("act", "act_grad") and ranks.tensor_parallel > 1:
+                firsts = columns.first_copies(stack, ranks.tensor_parallel)
+                stack[:, :, moments.COUNT] *= firsts
+                counted = firsts[ranks.rank]
+            merged[source] = Merged(moments.merge_tables(stack), counted)
         return merged
 
     def columns(self, tables: dict[str, np.ndarray], by_rank: Sequence[Tallies], learning_rates: Column) -> Measured:

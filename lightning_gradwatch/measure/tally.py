@@ -15,7 +15,8 @@ from lightning_gradwatch.records import bins
 NEAR_ZERO = 0.01  # of the layer's RMS
 
 # Columns of a tally: the values that were seen and two sums over them, then those that could saturate and that did.
-SEEN, MAGNITUDE, ZEROS, BOUNDED, SATURATED = range(5)
+COLUMNS = 5
+SEEN, MAGNITUDE, ZEROS, BOUNDED, SATURATED = range(COLUMNS)
 
 FlatEnds = tuple[float, float]
 """A value at or below the first, or at or above the second, is saturated."""
@@ -25,7 +26,7 @@ class Tally:
     """Weighted sums over samples, for each slot. Tallies of several ranks simply add."""
 
     def __init__(self, slots: int, device: torch.device, histograms: bool) -> None:
-        self.sums = arrays.zeros((slots, 5), device)
+        self.sums = arrays.zeros((slots, COLUMNS), device)
         self.counts: Array = arrays.zeros((slots, bins.BIN_COUNT), device) if histograms else None
 
     def add(

@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from lightning_gradwatch.measure.arrays import Array
 from lightning_gradwatch.model.private import CONVOLUTION, NORM_WITH_STATISTICS
 from lightning_gradwatch.records.row import Column
 
@@ -20,7 +21,7 @@ UnitKey = tuple[int, int]
 
 
 class Activity(NamedTuple):
-    levels: Tensor
+    levels: Array
     """For each unit, zero if it was always off."""
     samples: int
 
@@ -52,7 +53,7 @@ class DeadUnits:
         self._silence: dict[tuple[UnitKey, int], np.ndarray] = {}
 
     def update(
-        self, by_rank: Sequence[dict[UnitKey, tuple[np.ndarray, int]]], tensor_parallel: int, slots: int
+        self, by_rank: Sequence[dict[UnitKey, Activity]], tensor_parallel: int, slots: int
     ) -> tuple[Column, Column]:
         """The share of units that were off in this step, and the share that have been off for a long time."""
         # Ranks with different batches see the same units; ranks with the same batch may each see their own.

@@ -7,8 +7,6 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from lightning_gradwatch.model.nested import map_tensors
-
 T = TypeVar("T")
 
 
@@ -43,9 +41,9 @@ class Ranks:
         return rows
 
     def share(self, value: T) -> list[T]:
-        """Every rank's object. With several ranks, the tensors in it arrive on the CPU."""
+        """Every rank's object. It is pickled, and read from the device in several parts, so it is for rare events."""
         if self.size == 1:
             return [value]
         values: list[Any] = [None] * self.size
-        dist.all_gather_object(values, map_tensors(Tensor.cpu, value))
+        dist.all_gather_object(values, value)
         return values

@@ -58,9 +58,9 @@ class Response:
             self._let_through = step.position.step
         return self._investigator.nonfinite(evidence)
 
-    def to_state(self, step: Step, is_open: bool) -> Incident | None:
+    def to_state(self, step: Step, suspect: bool, is_open: bool) -> Incident | None:
         """Check the weights, buffers and optimizer state. Under "warn", spoiled state is reported once."""
-        known, self._poison = self._poison, self._state.everywhere(self._host.optimizers())
+        known, self._poison = self._poison, self._state.everywhere(self._host.optimizers()) if suspect else []
         if not self._poison or (self._policy.changes_nothing and (known or self._let_through is not None)):
             return None
         if is_open and not self._policy.changes_nothing:

@@ -205,7 +205,9 @@ class Watcher:
         step.hooks.close()
         if not step.dropped and (step.unread_loss is not None or not step.judged):
             self._judge_without_update(step, gradients_carry_over)
-        if step.incident is None and (step.due or self._last is None):
+        if step.incident is None and step.due and step.measurement is not None:
+            self.check_state(step.measurement.share_sums(step.overflowed, self._state.screen(self._host.optimizers())))
+        elif step.incident is None and self._last is None:
             self.check_state()
         self._conclude(step)
 
@@ -214,10 +216,13 @@ class Watcher:
         if self._step is not None:
             self._response.protect_buffers(self._step)
 
-    def check_state(self) -> None:
-        """Weights, buffers and optimizer state. Raises ``NonFiniteError`` if one is spoiled, except under "warn"."""
+    def check_state(self, suspect: bool = True) -> None:
+        """Weights, buffers and optimizer state. Raises ``NonFiniteError`` if one is spoiled, except under "warn".
+
+        ``suspect`` is false if they have just passed the screen on every rank.
+        """
         step = self._step or Step(self._last or self._host.position(), due=False)
-        if incident := self._response.to_state(step, is_open=step is self._step):
+        if incident := self._response.to_state(step, suspect, is_open=step is self._step):
             self._report(step, incident)
             if step is not self._step:
                 self._conclude(step)

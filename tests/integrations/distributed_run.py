@@ -13,14 +13,15 @@ import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 from lightning.pytorch import strategies
+from lightning.pytorch.callbacks import OnExceptionCheckpoint
 from lightning.pytorch.loggers import CSVLogger
 from torch import nn
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from lightning_gradwatch import GradNorms, GradWatch, GradWatchWarning, NonFiniteError, grad_norms, watch_loop
 from lightning_gradwatch.model.layout import local_part
 from lightning_gradwatch.model.nested import tensors_in
-from tests.support.runs import Regressor, data, trainer_for
+from tests.support.counting import added_per_step
+from tests.support.runs import Manual, Regressor, States, data, trainer_for
 
 
 class CpuFSDP(strategies.FSDPStrategy):
@@ -110,16 +111,6 @@ class LocalStates(L.Callback):
         weights = [getattr(p, "ds_tensor", p) for p in module.parameters()]
         state = tensors_in(list(trainer.optimizers[0].state.values()))
         self.after.append([local_part(tensor).clone() for tensor in (*weights, *state)])
-
-
-class Collectives(TorchDispatchMode):
-    def __init__(self):
-        super().__init__()
-        self.count = 0
-
-    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-        self.count += "c10d" in func.namespace
-        return func(*args, **kwargs or {})
 
 
 @contextmanager
@@ -216,9 +207,8 @@ def ddp_only(rank):
         if rank == 1:
             patch.setattr("lightning_gradwatch.measure.pool.Pool.flush", lambda _: 1 / 0)
         run("ddp", rank, Net(), data(bad=[3]), GradWatch(every_n_steps=1))
-    with reporting("collectives", rank) as found:
-        for depth in (0, 12):
-            found[depth] = collectives(rank, depth, GradWatch(every_n_steps=3)) - collectives(rank, depth)
+    with reporting("budget", rank) as found:
+        found |= {depth: budget(rank, depth) for depth in (0, 12)}
     with reporting("metric", rank) as found:
         model, metric, idle = nn.ModuleList([nn.Linear(1, 1, bias=False) for _ in range(3)]), GradNorms(), GradNorms()
         model[rank].weight.grad = torch.full((1, 1), 1.0 + rank)
@@ -253,16 +243,60 @@ def ddp_only(rank):
             found["text"] = str(error)
 
 
-def collectives(rank, depth, *callbacks):
-    counter, marks = Collectives(), []
+def budget(rank, depth):
+    def train(*callbacks):
+        run("ddp", rank, Net(depth=depth), data(6), *callbacks)
 
-    class Mark(L.Callback):
-        def on_train_batch_start(self, *_):
-            marks.append(counter.count)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("lightning_gradwatch.measure.arrays.takes_cpu_path", lambda device: False)
+        return added_per_step(train, GradWatch(every_n_steps=3, histograms=True))
 
-    with counter:
-        run("ddp", rank, Net(depth=depth), data(6), Mark(), *callbacks)
-    return torch.tensor(marks).diff()
+
+class Widths(Net):
+    """One ReLU, which the ranks call at different widths. Of its 3, 4 and 5 units, 1, 2 and 3 are off."""
+
+    def __init__(self):
+        super().__init__()
+        self.relu = nn.ReLU()
+
+    def forward(self, x):
+        for width in (4, 5) if self.global_rank else (3,):
+            self.relu((1.5 - torch.arange(width)).expand(len(x), width))
+        return self.net(x)
+
+
+class SpoiledState(Net):
+    def on_train_batch_start(self, batch, batch_idx):
+        if batch_idx == 2 and self.global_rank == 1:
+            next(iter(self.trainer.optimizers[0].state.values()))["extra"] = torch.tensor([math.nan])
+
+
+class Gathers(Manual):
+    """In the bad batch, which is not synchronized, rank 0 gets no gradient at all."""
+
+    def training_step(self, batch, batch_idx):
+        if batch_idx != 2:
+            return super().training_step(batch, batch_idx)
+        with self.trainer.strategy.block_backward_sync():
+            self.manual_backward(self(batch[0]).sum() * self.global_rank)
+
+
+def when_ranks_differ(rank):
+    with reporting("widths", rank) as found:
+        run("ddp", rank, Widths(), data(1), watch := GradWatch(histograms=True))
+        found["history"] = watch.history
+    with reporting("spoiled-state", rank):
+        callbacks = GradWatch(every_n_steps=1), OnExceptionCheckpoint("rescued")
+        run("ddp", rank, SpoiledState(), data(), *callbacks, enable_checkpointing=True)
+    with reporting("gathers", rank) as found:
+        module = Gathers(Net().net, every=2)
+        run("ddp", rank, module, data(6, bad=[2]), GradWatch(on_nonfinite="skip"), states := States())
+        found["states"] = states.after
+    with reporting("validated", rank) as found:
+        module, watch = Net(), GradWatch(on_nonfinite="skip")
+        module.net.append(nn.BatchNorm1d(3))
+        run("ddp", rank, module, data(4, bad=[2]), watch, accumulate_grad_batches=2, val_check_interval=1)
+        found["incidents"] = watch.incidents
 
 
 def spawned():
@@ -287,5 +321,6 @@ if __name__ == "__main__":
             accumulating(strategy_name, int(os.environ["RANK"]))
         if "ddp" in sys.argv:
             ddp_only(int(os.environ["RANK"]))
+            when_ranks_differ(int(os.environ["RANK"]))
         dist.barrier()
         dist.destroy_process_group()

@@ -8,6 +8,7 @@ import pandas as pd
 import pytest
 import torch
 
+from lightning_gradwatch.records.history import read_rows
 from tests.integrations.distributed_run import Net, WithGain
 from tests.support.reference import Reference, statistics, total_norm
 from tests.support.runs import assert_identical, data, fit, python
@@ -151,10 +152,40 @@ def test_a_failure_of_ours_on_one_rank_neither_hangs_nor_blinds_the_guard(result
     assert "GradWatch could not measure a step (ZeroDivisionError" in second["warnings"][0]
 
 
-def test_one_collective_on_a_plain_step_and_none_for_each_layer(results):
-    counts = results("collectives")[0]
-    assert counts[0].tolist() == counts[12].tolist()
-    assert counts[0][[1, 3, 4]].tolist() == [1, 1, 1]
+@pytest.mark.parametrize("depth", [0, 12])
+def test_one_collective_and_read_on_a_plain_step_and_three_on_a_measured_one(results, depth):
+    for rank in results("budget"):
+        assert rank[depth]["collectives"] == rank[depth]["reads"] == [3, 1, 3, 1, 1]
+
+
+def test_ranks_with_different_units(results):
+    history = results("widths")[0]["history"]
+    dead = history["act_dead"]
+    assert dead.values[0, dead.layers.index("relu")] == pytest.approx((1 + 2 + 3) / (3 + 4 + 5))
+    (row,) = read_rows(history, histograms=["act"])
+    counts = row.histograms["act"][[layer.name for layer in row.layers].index("relu")]
+    assert counts.sum() == 4 * (3 + 4 + 5)
+
+
+def test_state_that_one_rank_spoiled_ends_the_run_on_both_without_a_checkpoint(results):
+    first, second = results("spoiled-state")
+    assert first["error"] == second["error"]
+    assert (first["error"].step, first["error"].layers) == (2, ("net.0",))
+    assert "The checkpoint was not written" in first["warnings"][-1]
+    assert not list(results.folder.glob("rescued/*"))
+
+
+def test_an_update_that_one_rank_gathered_bad_gradients_for_is_dropped_on_both(results):
+    first, second = (rank["states"] for rank in results("gathers"))
+    assert_identical(first, second)
+    assert_identical(first[3], first[1])
+    assert not torch.equal(first[5]["model"]["net.0.weight"], first[3]["model"]["net.0.weight"])
+
+
+def test_buffers_that_one_rank_put_back_before_validation_are_known_to_both(results):
+    first, second = results("validated")
+    assert first["incidents"] == second["incidents"]
+    assert ["running_mean" in incident.message for incident in first["incidents"]] == [True]
 
 
 def test_the_metric_syncs_over_ranks_that_saw_different_layers(results):

@@ -2,13 +2,11 @@
 
 import gc
 import weakref
-from contextlib import contextmanager
 
 import lightning as L
 import pytest
 import torch
 from torch import nn
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from lightning_gradwatch import GradWatch
 from lightning_gradwatch.integrations.loop import LoopHost
@@ -19,6 +17,7 @@ from lightning_gradwatch.measure.reduce import reduce
 from lightning_gradwatch.model.layers import Layers
 from lightning_gradwatch.model.layout import Shards
 from lightning_gradwatch.records.problems import Failures
+from tests.support.counting import added_per_step
 from tests.support.runs import Manual, Regressor, data, fit, scaler
 
 META = torch.device("meta")
@@ -29,68 +28,28 @@ def accelerator_path(monkeypatch):
     monkeypatch.setattr("lightning_gradwatch.measure.arrays.takes_cpu_path", lambda device: False)
 
 
-class Counter(TorchDispatchMode):
-    def __init__(self):
-        super().__init__()
-        self.operators = self.reads = 0
-
-    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-        self.operators += 1
-        self.reads += func.overloadpacket.__name__ in ("_local_scalar_dense", "nonzero", "masked_select", "equal")
-        return func(*args, **kwargs or {})
-
-    @contextmanager
-    def counting(self):
-        """A dispatch mode misses `cpu` and `tolist`. On an accelerator, `numpy` can only follow one of them."""
-
-        def counted(original):
-            def method(tensor, *args, **kwargs):
-                self.reads += 1
-                return original(tensor, *args, **kwargs)
-
-            return method
-
-        with pytest.MonkeyPatch.context() as patch, self:
-            for name in ("cpu", "tolist"):
-                patch.setattr(torch.Tensor, name, counted(getattr(torch.Tensor, name)))
-            yield
-
-
 def deep(blocks):
     return nn.Sequential(
         *(m for _ in range(blocks) for m in (nn.Linear(6, 6), nn.BatchNorm1d(6), nn.ReLU())), nn.Linear(6, 3)
     )
 
 
-def added_per_step(make, options, settings=dict):
-    """The operators and reads that the callback adds to each of six steps."""
-
-    def count(*callbacks):
-        counter, marks = Counter(), []
-
-        class Mark(L.Callback):
-            def on_train_batch_start(self, *_):
-                marks.append((counter.operators, counter.reads))
-
-        with counter.counting():
-            fit(make(), data(7), Mark(), *callbacks, **settings())
-        return torch.tensor(marks).diff(dim=0)
-
-    return (count(GradWatch(**options)) - count()).T
+def added_by_the_callback(make, options, settings=dict):
+    return added_per_step(lambda *callbacks: fit(make(), data(7), *callbacks, **settings()), GradWatch(**options))
 
 
 @pytest.mark.usefixtures("accelerator_path")
 @pytest.mark.parametrize("make", [Regressor, Manual])
 @pytest.mark.parametrize("settings", [dict, lambda: {"plugins": scaler()}])
 def test_one_host_read_on_a_plain_step_and_three_on_a_measured_one(make, settings):
-    _, reads = added_per_step(lambda: make(deep(3)), {"every_n_steps": 3, "histograms": True}, settings)
-    assert reads.tolist() == [3, 1, 3, 1, 1, 3]
+    added = added_by_the_callback(lambda: make(deep(3)), {"every_n_steps": 3, "histograms": True}, settings)
+    assert added["reads"] == [3, 1, 3, 1, 1, 3]
 
 
 @pytest.mark.usefixtures("accelerator_path")
 def test_the_guards_operators_do_not_grow_with_depth():
-    shallow, tall = (added_per_step(lambda: Regressor(deep(n)), {"every_n_steps": 0})[0] for n in (2, 40))  # noqa: B023
-    assert shallow[1:].tolist() == tall[1:].tolist()
+    shallow, tall = (added_by_the_callback(lambda n=n: Regressor(deep(n)), {"every_n_steps": 0}) for n in (2, 40))
+    assert shallow["operators"][1:] == tall["operators"][1:]
 
 
 @pytest.mark.parametrize("depth", Depth)
