@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lightning_gradwatch.integrations.internals import is_a
 from lightning_gradwatch.integrations.trainer_host import TrainerHost
 from lightning_gradwatch.model.layout import Layout, Shards
+from lightning_gradwatch.model.names import is_a
 from lightning_gradwatch.model.patching import replaced
 
 

@@ -16,6 +16,7 @@ from lightning_gradwatch.integrations.recorder import Earlier, Recorder
 from lightning_gradwatch.integrations.results import Results
 from lightning_gradwatch.integrations.trainer_host import TrainerHost
 from lightning_gradwatch.integrations.unused import UnusedParameters
+from lightning_gradwatch.model.names import is_a
 from lightning_gradwatch.model.patching import wrapped
 from lightning_gradwatch.model.private import is_unscaled
 from lightning_gradwatch.records.options import Options
@@ -50,7 +51,7 @@ class Fit:
         self._trainer, self._module, self._results = trainer, trainer.lightning_module, results
         self._on_news, self._failures = on_news, Failures()
         self._undo, self._batch_undo = ExitStack(), ExitStack()
-        host_class = DeepSpeedHost if internals.is_a(trainer.strategy, "DeepSpeedStrategy") else TrainerHost
+        host_class = DeepSpeedHost if is_a(trainer.strategy, "DeepSpeedStrategy") else TrainerHost
         self._host = host_class(trainer, self._undo)
         self._policy = Policy(options, state.get("policy"))
         self._first_step = state.get("next_step", 0)

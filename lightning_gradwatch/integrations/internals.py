@@ -7,6 +7,8 @@ import lightning.pytorch
 import pytorch_lightning
 from torch import Tensor
 
+from lightning_gradwatch.model.names import is_a
+
 if TYPE_CHECKING:  # a checker finds every hook of the two in conflict
     _OtherCallback = object
 else:
@@ -19,11 +21,6 @@ class BothCallbacks(lightning.pytorch.Callback, _OtherCallback):
     def __getstate__(self) -> dict[str, Any]:
         # Lightning sets these two on every callback, and they are methods of the model.
         return {name: value for name, value in vars(self).items() if name not in ("log", "log_dict")}
-
-
-def is_a(value: object, class_name: str) -> bool:
-    """``isinstance`` by name, which holds in both namespaces and imports nothing."""
-    return any(cls.__name__ == class_name for cls in type(value).__mro__)
 
 
 def overrides(value: object, method: str) -> bool:

@@ -13,7 +13,7 @@ from torch import nn
 
 from lightning_gradwatch.integrations import internals
 from lightning_gradwatch.integrations.trainer_host import TrainerHost
-from lightning_gradwatch.model.names import called_modules, device_of, require_module
+from lightning_gradwatch.model.names import called_modules, device_of, is_a, require_module
 from lightning_gradwatch.model.snapshot import untouched
 from lightning_gradwatch.origin import repro
 from lightning_gradwatch.origin.replay import replay
@@ -39,7 +39,7 @@ def reproduce(path: str | os.PathLike[str], module: nn.Module) -> Origin | None:
     folder = Path(path).expanduser()
     setting = repro.read_setting(folder)
     module = called_modules(require_module(module))[""][-1]
-    if not internals.is_a(module, "LightningModule"):
+    if not is_a(module, "LightningModule"):
         raise TypeError(f"`module` must be a LightningModule, but got a {type(module).__name__}.")
     with untouched(module, device_of(module)), ExitStack() as undo:
         trainer = _idle_trainer(module, setting)

@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from lightning_gradwatch.model.names import is_real
+from lightning_gradwatch.model.names import is_a, is_real
 from lightning_gradwatch.model.ranks import Ranks
 
 Shard = tuple[Tensor, float]
@@ -127,7 +127,7 @@ def _outermost(module: nn.Module) -> nn.Module:
 
 
 def _has_part(module: nn.Module, class_name: str) -> bool:
-    return any(cls.__name__ == class_name for kind in set(map(type, module.modules())) for cls in kind.__mro__)
+    return any(is_a(part, class_name) for part in {type(part): part for part in module.modules()}.values())
 
 
 def learning_rate(group: dict[str, Any], key: str = "lr") -> float:

@@ -32,6 +32,11 @@ def named_state(root: nn.Module) -> Iterator[tuple[str, Tensor]]:
                 yield tensor_name(prefix, name), tensor
 
 
+def is_a(value: object, class_name: str) -> bool:
+    """``isinstance`` by name, which imports nothing, and holds under both of Lightning's package names."""
+    return any(cls.__name__ == class_name for cls in type(value).__mro__)
+
+
 def is_real(tensor: Tensor | None) -> bool:
     """False for an empty slot, and for a lazy tensor, which raises on every use."""
     return tensor is not None and not nn.parameter.is_lazy(tensor)
