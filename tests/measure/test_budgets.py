@@ -2,6 +2,8 @@
 
 import gc
 import weakref
+from contextlib import nullcontext
+from functools import partial
 
 import lightning as L
 import pytest
@@ -17,7 +19,7 @@ from lightning_gradwatch.measure.reduce import reduce
 from lightning_gradwatch.model.layers import Layers
 from lightning_gradwatch.model.layout import Shards
 from lightning_gradwatch.records.problems import Failures
-from tests.support.counting import added_per_step
+from tests.support.counting import Allocations, added_per_step
 from tests.support.runs import Manual, Regressor, data, fit, scaler
 
 META = torch.device("meta")
@@ -105,3 +107,21 @@ def test_a_plain_step_holds_no_copy_of_the_weights():
 
     weights = 30 * 100 * 100 * 4
     assert during_a_plain_step(GradWatch()) - during_a_plain_step() < weights / 20
+
+
+HUNGRY = {
+    "large weights": lambda: ([nn.Linear(6, 4096), nn.Linear(4096, 5000), nn.Linear(5000, 3)], 8),
+    "large activations": lambda: ([nn.Linear(6, 2048), nn.Tanh(), nn.Linear(2048, 3)], 8192),
+    "many activations": lambda: ([nn.Linear(6, 48), *(nn.Tanh() for _ in range(300)), nn.Linear(48, 3)], 1024),
+}
+
+
+@pytest.mark.usefixtures("either_path")
+@pytest.mark.parametrize("name", HUNGRY)
+def test_a_measured_step_takes_at_most_64_mb_and_a_tenth_of_the_model(name, monkeypatch):
+    monkeypatch.setattr("lightning_gradwatch.model.private._disable_current_modes", nullcontext)
+    layers, rows = HUNGRY[name]()
+    module = Regressor(nn.Sequential(*layers), partial(torch.optim.SGD, lr=1e-6))
+    with Allocations() as allocations:
+        fit(module, data(1, shape=(rows, 6), out=(rows, 3)), GradWatch(histograms=True))
+    assert 1e6 < allocations.peak <= 64e6 + sum(parameter.nbytes for parameter in module.parameters()) / 10

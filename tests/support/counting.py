@@ -1,11 +1,16 @@
-"""Counts what an accelerator pays for: operators, host reads and collectives."""
+"""Counts what an accelerator pays for: operators, host reads, collectives and memory."""
 
+import traceback
+import weakref
 from contextlib import contextmanager
 
 import lightning as L
 import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+MEASURING = "lightning_gradwatch.measure"
 
 
 class Counter(TorchDispatchMode):
@@ -34,6 +39,26 @@ class Counter(TorchDispatchMode):
             for name in ("cpu", "tolist"):
                 patch.setattr(torch.Tensor, name, counted(getattr(torch.Tensor, name)))
             yield
+
+
+class Allocations(TorchDispatchMode):
+    """The most bytes that were alive at once, of the storage that our measuring made."""
+
+    def __init__(self):
+        super().__init__()
+        self.peak, self.alive = 0, weakref.WeakKeyDictionary()
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        result = func(*args, **kwargs or {})
+        callers = (frame.f_globals["__name__"] for frame, _ in traceback.walk_stack(None))
+        if any(name.startswith(MEASURING) for name in callers):
+            self.alive |= dict.fromkeys(_storages(result) - _storages((args, kwargs)))
+            self.peak = max(self.peak, sum(storage.nbytes() for storage in self.alive))
+        return result
+
+
+def _storages(value):
+    return {leaf.untyped_storage() for leaf in tree_leaves(value) if isinstance(leaf, torch.Tensor)}
 
 
 def added_per_step(train, watch):
