@@ -18,7 +18,7 @@ import numpy as np
 import torch
 from lightning.pytorch.loggers import CSVLogger
 
-from benchmarks.tools import CONTROL, OURS, PEERS, TOOLS
+from benchmarks.tools import CONTROL, FLOORS, OURS, PEERS, TOOLS
 from benchmarks.workloads import WORKLOADS, Classifier
 from lightning_gradwatch.plot import style
 
@@ -106,8 +106,7 @@ def report(workload, results):
         first, median, third = np.percentile(seconds / plain, [25, 50, 75])
         spreads = f"{low:9.3f}-{high:6.3f}{median:8.3f}{first:9.3f}-{third:6.3f}"
         print(f"{name:24}{means[name]:6.3f}{spreads}{(memory - plain_memory) / 1e6:10.0f}", flush=True)
-    del means[CONTROL]
-    return means
+    return {name: mean for name, mean in means.items() if name in OURS | PEERS}
 
 
 def chart(means, path):
@@ -136,7 +135,7 @@ def main():
     means = {}
     for workload in arguments.workloads:
         is_long = workload == "deep x10"  # with the peers and all steps it would take most of an hour
-        names = ["unwatched", CONTROL, *OURS, *([] if arguments.no_peers or is_long else PEERS)]
+        names = ["unwatched", CONTROL, *OURS, *([] if arguments.no_peers or is_long else [*FLOORS, *PEERS])]
         steps = arguments.steps // 2 if is_long else arguments.steps
         means[workload] = report(workload, race(workload, names, steps, arguments.device))
     if arguments.chart:
