@@ -1,7 +1,7 @@
 """Collects one measured step on this rank."""
 
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 import numpy as np
@@ -116,18 +116,19 @@ class Measurement:
         sums: dict[str, Array] = {}
         with self._contained():
             sums = self._local_sums(overflowed)
-        with plain_arithmetic():
+        with self._exchanging():
             return self._exchange.share_sums(sums, list(self._activations.activity if self._activations else ()), alarm)
+        return True
 
     def finish(self, overflowed: bool) -> Measured:
         """Merge the ranks' partial sums, then their tallies against the merged RMS. Every rank must call it."""
         if self._exchange.tables is None:
             self.share_sums(overflowed)
-        packed = None
+        packed, by_rank = None, []
         with self._contained():
             merged = self._meter.merge(self._exchange.tables or {})
             packed = self._exchange.pack(self._tallies(merged))
-        with plain_arithmetic():
+        with self._exchanging():
             by_rank = self._exchange.share_tallies(packed)
         with self._contained():
             if by_rank:
@@ -141,6 +142,10 @@ class Measurement:
     def _contained(self) -> Iterator[None]:
         with self._meter.failures.contained(_TASK), plain_arithmetic():
             yield
+
+    def _exchanging(self) -> AbstractContextManager[None]:
+        """A rank that passed over a failed collective would be out of step with the others."""
+        return self._contained() if self._host.layout.ranks.size == 1 else plain_arithmetic()
 
     def _new_pool(self, source: str, **settings: Any) -> Pool | None:
         if source not in self._sources:
