@@ -4,7 +4,7 @@ BIN := .venv/bin
 TORCH := torch==2.13.0
 DEVICE ?= cpu
 
-.PHONY: demo test test-all lint format bench notebooks
+.PHONY: demo test test-all gpu lint format bench notebooks
 
 demo: .venv/.dev
 	$(BIN)/python examples/demo.py
@@ -14,6 +14,13 @@ test: lint
 
 test-all: test .venv/.heavy
 	PATH="$(CURDIR)/$(BIN):$$PATH" $(BIN)/pytest -m heavy
+
+# Runs in the Python that it finds, offline. That needs a CUDA build of torch, lightning, transformers and pytest.
+gpu:
+	$(PYTHON) -c "import sys, torch; torch.cuda.is_available() or sys.exit('make gpu: torch sees no CUDA device.')"
+	$(PYTHON) -m pytest -o addopts=--import-mode=importlib -q tests/cuda; tests=$$?; \
+	$(PYTHON) -m benchmarks.step_time --device cuda --workloads gpt2 resnet50 --steps 100 --without wandb.watch \
+	&& exit $$tests
 
 lint: .venv/.dev
 	$(BIN)/ruff check .

@@ -18,11 +18,13 @@ import numpy as np
 import torch
 from lightning.pytorch.loggers import CSVLogger
 
-from benchmarks.tools import CONTROL, FLOORS, OURS, PEERS, TOOLS
-from benchmarks.workloads import WORKLOADS, Classifier
+from benchmarks.tools import CONTROL, OURS, PEERS, TOOLS
+from benchmarks.workloads import LARGE, SMALL, WORKLOADS, Classifier
 from lightning_gradwatch.plot import style
 
 WARM_UP = 10
+# A process that trains GPT-2 takes about 15 GB, so an 80 GB card holds this many beside the unwatched one.
+LARGE_AT_ONCE = 3
 # Page faults are the largest noise, so the allocator is told to keep its memory.
 ALLOCATOR = {"MALLOC_MMAP_THRESHOLD_": "33554432", "MALLOC_TRIM_THRESHOLD_": "4000000000", "OMP_NUM_THREADS": "1"}
 
@@ -58,12 +60,13 @@ def train(workload, name, steps, device, pipe):
     logging.disable(logging.WARNING)
     torch.manual_seed(0)
     (net, batch), tool = WORKLOADS[workload](), TOOLS[name]()
-    loader = Turns(batch, steps, pipe, device)
+    loader = Turns([tensor.to(device) for tensor in batch], steps, pipe, device)
     with tempfile.TemporaryDirectory() as folder:
         quiet = {"enable_checkpointing": False, "enable_progress_bar": False, "enable_model_summary": False}
         trainer = L.Trainer(
             accelerator=device,
             devices=1,
+            precision="bf16-mixed" if workload in LARGE else "32-true",
             max_epochs=1,
             logger=CSVLogger(folder),
             default_root_dir=folder,
@@ -127,17 +130,22 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", default="cpu", choices=["cpu", "cuda", "mps"])
     parser.add_argument("--steps", type=int, default=100)
-    parser.add_argument("--workloads", nargs="+", default=list(WORKLOADS), choices=list(WORKLOADS))
+    parser.add_argument("--workloads", nargs="+", default=list(SMALL), choices=list(WORKLOADS))
     parser.add_argument("--no-peers", action="store_true")
+    parser.add_argument("--without", nargs="+", default=[], choices=list(OURS | PEERS), help="tools to leave out")
     parser.add_argument("--chart", help="where to draw the means")
     arguments = parser.parse_args()
     os.environ |= ALLOCATOR
     means = {}
     for workload in arguments.workloads:
         is_long = workload == "deep x10"  # with the peers and all steps it would take most of an hour
-        names = ["unwatched", CONTROL, *OURS, *([] if arguments.no_peers or is_long else [*FLOORS, *PEERS])]
+        tools = [CONTROL, *OURS, *([] if arguments.no_peers or is_long else PEERS)]
+        tools = [name for name in tools if name not in arguments.without]
         steps = arguments.steps // 2 if is_long else arguments.steps
-        means[workload] = report(workload, race(workload, names, steps, arguments.device))
+        at_once = LARGE_AT_ONCE if workload in LARGE else len(tools)
+        for start in range(0, len(tools), at_once):
+            results = race(workload, ["unwatched", *tools[start : start + at_once]], steps, arguments.device)
+            means.setdefault(workload, {}).update(report(workload, results))
     if arguments.chart:
         chart({workload: ratios for workload, ratios in means.items() if workload != "deep x10"}, arguments.chart)
 

@@ -7,7 +7,6 @@ import lightning as L
 import torch
 from lightning.pytorch.utilities import grad_norm
 
-from benchmarks.bare import BareHooks
 from lightning_gradwatch import GradWatch
 from lightning_gradwatch.records.stats import SOURCES
 
@@ -36,11 +35,6 @@ class Ours(Tool):
             series = self.watch.history[f"{source}_l2"]
             assert series.present.all()
             assert len(series.steps) == len({0, *range(self.every - 1, steps, self.every)})
-
-
-class Floor(BareHooks, Tool):
-    def check(self, trainer, steps):
-        assert self.logged == steps
 
 
 class IsnanLoop(Tool):
@@ -105,7 +99,6 @@ PEERS = {
     "wandb.watch": WandbWatch,
     "detect_anomaly": DetectAnomaly,
 }
-FLOORS = {"bare hooks, grad": lambda: Floor(False), "bare hooks, everything": lambda: Floor(True)}
 # A second unwatched run shows what the method cannot resolve.
 CONTROL = "unwatched, again"
-TOOLS = {"unwatched": Tool, CONTROL: Tool} | OURS | PEERS | FLOORS
+TOOLS = {"unwatched": Tool, CONTROL: Tool} | OURS | PEERS

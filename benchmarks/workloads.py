@@ -32,7 +32,36 @@ def deep(blocks=250):
     return nn.Sequential(*body, nn.LayerNorm(64), nn.Linear(64, 10)), (torch.randn(32, 64), torch.randint(10, (32,)))
 
 
-WORKLOADS = {"transformer": transformer, "convnet": convnet, "deep": deep, "deep x10": lambda: deep(2500)}
+class Logits(nn.Module):
+    """A model of `transformers`, with one row of logits for each label."""
+
+    def __init__(self, model):
+        super().__init__()
+        self.model = model
+
+    def forward(self, x):
+        return self.model(x).logits.flatten(0, -2)
+
+
+def gpt2():
+    from transformers import GPT2Config, GPT2LMHeadModel
+
+    tokens = torch.randint(50257, (8, 1024))
+    return Logits(GPT2LMHeadModel(GPT2Config(use_cache=False))), (tokens, tokens.roll(-1, 1).flatten())
+
+
+def resnet50():
+    from transformers import ResNetConfig, ResNetForImageClassification
+
+    net = Logits(ResNetForImageClassification(ResNetConfig(num_labels=1000))).to(memory_format=torch.channels_last)
+    images = torch.randn(64, 3, 224, 224).to(memory_format=torch.channels_last)
+    return net, (images, torch.randint(1000, (64,)))
+
+
+SMALL = {"transformer": transformer, "convnet": convnet, "deep": deep, "deep x10": lambda: deep(2500)}
+# These train in bf16-mixed, from random weights, so nothing is downloaded.
+LARGE = {"gpt2": gpt2, "resnet50": resnet50}
+WORKLOADS = SMALL | LARGE
 
 
 class Classifier(L.LightningModule):

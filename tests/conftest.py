@@ -14,12 +14,15 @@ os.environ.update(
 )
 
 import logging
+from importlib.util import find_spec
 
 import pytest
-from hypothesis import settings
 
-settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
-settings.load_profile("seeded")
+if find_spec("hypothesis"):  # `make gpu` goes without
+    from hypothesis import settings
+
+    settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+    settings.load_profile("seeded")
 
 
 @pytest.fixture(autouse=True)
