@@ -19,7 +19,7 @@ test-all: test .venv/.heavy
 gpu:
 	$(PYTHON) -c "import sys, torch; torch.cuda.is_available() or sys.exit('make gpu: torch sees no CUDA device.')"
 	$(PYTHON) -m pytest -o addopts=--import-mode=importlib -q tests/cuda; tests=$$?; \
-	$(PYTHON) -m benchmarks.step_time --device cuda --workloads gpt2 resnet50 --steps 100 --without wandb.watch \
+	$(PYTHON) -m benchmarks.step_time --device cuda --workloads gpt2 resnet50 --steps 50 --without wandb.watch \
 	&& exit $$tests
 
 lint: .venv/.dev

@@ -53,7 +53,7 @@ def suits_foreach(tensor: Tensor) -> bool:
 
 def foreach_norms(groups: list[Group], device: torch.device) -> Partials:
     """For an accelerator. The groups share a dtype and a device, since a mixed list leaves torch's fused path."""
-    norms = torch.stack(list(foreach_norm([t for group in groups for t in group.tensors], torch.float64)))
+    norms = torch.stack(list(foreach_norm([t for group in groups for t in group.tensors], 2, torch.float64)))
     sizes, weights = np.repeat([(g.tensors[0].numel(), g.weight) for g in groups], [len(g.owners) for g in groups], 0).T
     counts, roots = arrays.placed(np.array([sizes * weights, np.sqrt(sizes)]), device)
     table = arrays.library(counts).stack([counts, arrays.beside(norms, counts) / roots], 1)

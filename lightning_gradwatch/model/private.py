@@ -43,8 +43,8 @@ def hook_gradient(tensor: Tensor, hook: Callable[..., None]) -> None:
         tensor.register_hook(hook)
 
 
-def foreach_norm(tensors: Sequence[Tensor], dtype: torch.dtype) -> Sequence[Tensor]:
-    return torch._foreach_norm(list(tensors), 2, dtype=dtype)
+def foreach_norm(tensors: Sequence[Tensor], order: float, dtype: torch.dtype) -> Sequence[Tensor]:
+    return torch._foreach_norm(list(tensors), order, dtype=dtype)
 
 
 def foreach_copy(targets: list[Tensor], sources: list[Tensor]) -> None:

@@ -26,7 +26,7 @@ def test_operations_on_tensors():
     a, b = torch.tensor([3.0, 4.0]), torch.zeros(2)
     private.foreach_copy([b], [a])
     assert private.write_counts([a, b]) == [0, 1]
-    assert [norm.dtype for norm in private.foreach_norm([b], torch.float64)] == [torch.float64]
+    assert [norm.dtype for norm in private.foreach_norm([b], 2, torch.float64)] == [torch.float64]
     assert private.view_base(a[:1]) is a
     assert private.stored_sparse_values(torch.sparse_coo_tensor([[0, 0]], a)).tolist() == [3, 4]
     assert private.operator_arguments(torch.ops.aten.add_.Tensor)[0].alias_info.is_write
