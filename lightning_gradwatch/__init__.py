@@ -3,6 +3,8 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from lightning_gradwatch.moved import forward_old_modules
+
 if TYPE_CHECKING:
     from lightning_gradwatch import plot
     from lightning_gradwatch.diagnosis.diagnoser import diagnose
@@ -10,14 +12,14 @@ if TYPE_CHECKING:
     from lightning_gradwatch.integrations.capture import TensorCapture
     from lightning_gradwatch.integrations.loop import watch_loop
     from lightning_gradwatch.integrations.reproduce import reproduce
-    from lightning_gradwatch.measure.checks import Norms, find_nonfinite, grad_norms
-    from lightning_gradwatch.measure.metric import GradNorms
-    from lightning_gradwatch.measure.tracker import Stash, Tracker, track
     from lightning_gradwatch.origin.replay import find_origin
     from lightning_gradwatch.records.events import Finding, Incident, NonFiniteError, Origin
     from lightning_gradwatch.records.history import History
     from lightning_gradwatch.records.problems import GradWatchWarning, HistoryError
     from lightning_gradwatch.report.page import write_report
+    from lightning_gradwatch.tools.checks import Norms, find_nonfinite, grad_norms
+    from lightning_gradwatch.tools.metric import GradNorms
+    from lightning_gradwatch.tools.tracker import Stash, Tracker, track
 
 __all__ = [
     "Finding",
@@ -44,6 +46,8 @@ __all__ = [
     "write_report",
 ]
 
+forward_old_modules()
+
 # Names are imported on first use, so that reading a history never pays for torch or Lightning.
 _HOMES = {
     "diagnosis.diagnoser": ("diagnose",),
@@ -51,9 +55,9 @@ _HOMES = {
     "integrations.capture": ("TensorCapture",),
     "integrations.loop": ("watch_loop",),
     "integrations.reproduce": ("reproduce",),
-    "measure.checks": ("Norms", "find_nonfinite", "grad_norms"),
-    "measure.metric": ("GradNorms",),
-    "measure.tracker": ("Stash", "Tracker", "track"),
+    "tools.checks": ("Norms", "find_nonfinite", "grad_norms"),
+    "tools.metric": ("GradNorms",),
+    "tools.tracker": ("Stash", "Tracker", "track"),
     "origin.replay": ("find_origin",),
     "records.events": ("Finding", "Incident", "NonFiniteError", "Origin"),
     "records.history": ("History",),

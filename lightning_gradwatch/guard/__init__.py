@@ -1,1 +1,1 @@
-"""From numbers to verdicts. Nothing here sees a tensor."""
+"""Checks of the gradients and of the state, and the policy that turns their numbers into a verdict."""

@@ -8,9 +8,9 @@ from torch import Tensor
 from typing_extensions import override
 
 from lightning_gradwatch.integrations import internals
-from lightning_gradwatch.measure.tracker import Tracker, TrackOptions
 from lightning_gradwatch.records.options import check_count
 from lightning_gradwatch.records.selection import as_tuple, wrong
+from lightning_gradwatch.tools.tracker import Tracker, TrackOptions
 
 
 class TensorCapture(internals.BothCallbacks):

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from lightning_gradwatch.guard.policy import Spike, Trend
-from lightning_gradwatch.measure.state import Poison
+from lightning_gradwatch.guard.state import Poison
 from lightning_gradwatch.origin.hints import hint_for
 from lightning_gradwatch.origin.tracer import Trace
 from lightning_gradwatch.records.events import Action, Origin

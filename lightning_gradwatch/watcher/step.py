@@ -6,10 +6,10 @@ from dataclasses import dataclass, field
 
 from torch import Tensor
 
+from lightning_gradwatch.guard.state import Poison
 from lightning_gradwatch.measure.arrays import Array
 from lightning_gradwatch.measure.gradients import Look, Reading
 from lightning_gradwatch.measure.measurement import Measurement
-from lightning_gradwatch.measure.state import Poison
 from lightning_gradwatch.records.events import Incident
 from lightning_gradwatch.records.row import Position
 

@@ -11,12 +11,11 @@ import torch
 from torch import Tensor
 
 from lightning_gradwatch.guard.policy import Policy, Verdict
+from lightning_gradwatch.guard.state import StateCheck
 from lightning_gradwatch.measure.gradients import Gauge, Look, Reading
-from lightning_gradwatch.measure.ledger import Ledger
 from lightning_gradwatch.measure.measurement import Measurement
 from lightning_gradwatch.measure.meter import Meter
 from lightning_gradwatch.measure.moments import Depth
-from lightning_gradwatch.measure.state import StateCheck
 from lightning_gradwatch.model.host import Host
 from lightning_gradwatch.model.layers import Layers
 from lightning_gradwatch.origin.investigator import Investigator
@@ -26,6 +25,7 @@ from lightning_gradwatch.records.options import Options
 from lightning_gradwatch.records.problems import Failures
 from lightning_gradwatch.records.row import Position, Row
 from lightning_gradwatch.records.wording import listing
+from lightning_gradwatch.watcher.ledger import Ledger
 from lightning_gradwatch.watcher.response import Response
 from lightning_gradwatch.watcher.step import Step
 

@@ -9,12 +9,12 @@ from torchmetrics import Metric
 from torchmetrics.utilities.data import dim_zero_cat
 
 from lightning_gradwatch.measure import arrays
-from lightning_gradwatch.measure.checks import layer_norms
 from lightning_gradwatch.model.layers import Layers
 from lightning_gradwatch.model.names import require_module
 from lightning_gradwatch.records.problems import warn
 from lightning_gradwatch.records.selection import Blocks, clean_patterns
 from lightning_gradwatch.records.stats import shown_name
+from lightning_gradwatch.tools.checks import layer_norms
 
 _ABSENT = -1.0
 
