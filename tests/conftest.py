@@ -17,6 +17,10 @@ import logging
 from importlib.util import find_spec
 
 import pytest
+import torch
+
+if not torch.cuda.is_available():
+    os.environ["TRITON_INTERPRET"] = "1"
 
 if find_spec("hypothesis"):  # `make gpu` goes without
     from hypothesis import settings

@@ -28,6 +28,18 @@ def statistics(tensors):
     }
 
 
+def assert_true_row(row, tensors):
+    """`row` is a table's: the count, RMS and peak, and then maybe the mean, the deviation and the mean magnitude."""
+    expected, (count, rms, peak, *rest) = statistics(tensors), row.tolist()
+    assert count == pytest.approx(sum(tensor.numel() for tensor in tensors))
+    assert rms == pytest.approx(expected["rms"], rel=2e-6, abs=0)
+    assert peak == pytest.approx(expected["inf"], rel=1e-7, abs=0)
+    if rest:
+        assert rest[0] == pytest.approx(expected["mean"], rel=1e-5, abs=1e-6 * expected["rms"])
+        assert rest[1] == pytest.approx(expected["std"], rel=1e-5, abs=1e-14 * expected["rms"])
+        assert rest[2] == pytest.approx(expected["abs_mean"], rel=2e-6, abs=0)
+
+
 def assert_matches(history, source, expected, measures=MEASURES, rel=1e-5):
     """`expected` has the tensors of each layer by step. Every other cell must be absent."""
     wanted = {(step, layer): statistics(t) for step, layers in expected.items() for layer, t in layers.items() if t}

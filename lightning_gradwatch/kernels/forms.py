@@ -1,0 +1,59 @@
+"""Brings a tensor of any layout into the one form that is reduced: contiguous values, and their sample."""
+
+import math
+from collections.abc import Iterator
+from functools import lru_cache
+
+import torch
+from torch import Tensor
+
+from lightning_gradwatch.kernels.table import wide_dtype
+
+SMALL = 3 * 2**14
+"""Up to this size a tensor is its own sample."""
+SAMPLE_SIZE = 2**14
+PARTS = 4
+"""A temporary of a large tensor is made in this many parts. It is fixed, so that operators do not grow with size."""
+
+
+def contiguous_parts(tensor: Tensor, weight: float) -> Iterator[tuple[Tensor, float]]:
+    """The floating-point values of a tensor in any order, each part with how many values one of its own stands for."""
+    if not (tensor.is_floating_point() or tensor.is_complex()) or tensor.numel() == 0:
+        return
+    if tensor.is_nested:
+        for part in tensor.unbind():
+            yield from contiguous_parts(part, weight)
+    elif tensor.layout is not torch.strided:
+        values = (tensor.coalesce() if tensor.is_sparse else tensor).values()
+        yield from contiguous_parts(values, weight)
+        if zeros := tensor.numel() - values.numel():
+            yield values.new_zeros(1), weight * zeros
+    elif tensor.is_contiguous():
+        yield tensor, weight
+    else:
+        kept = in_memory_order(tensor)
+        weight *= tensor.numel() // kept.numel()
+        # Only values with gaps between them are copied.
+        is_copied_in_parts = not kept.is_contiguous() and kept.numel() > 2**22
+        for part in kept.chunk(PARTS, max(range(kept.ndim), key=kept.size)) if is_copied_in_parts else [kept]:
+            yield part.contiguous(), weight
+
+
+def in_memory_order(tensor: Tensor) -> Tensor:
+    """A view with the longest stride first, and without the dimensions that only repeat values."""
+    dimensions = sorted((pair for pair in zip(tensor.stride(), tensor.shape, strict=True) if pair[0]), reverse=True)
+    return tensor.as_strided([size for _, size in dimensions], [stride for stride, _ in dimensions])
+
+
+@lru_cache(maxsize=4096)
+def sample_stride(size: int) -> int:
+    """The longest stride that leaves a whole sample. It shares no factor with the size, so it meets every channel."""
+    strides = range(size // SAMPLE_SIZE, 1, -1) if size > SMALL else ()
+    return next((stride for stride in strides if math.gcd(stride, size) == 1), 1)
+
+
+def real_values(tensor: Tensor) -> Tensor:
+    """The values in float32 or float64. Complex ones count by their modulus."""
+    if tensor.is_complex():
+        return torch.hypot(*(part.to(wide_dtype(tensor.device)) for part in (tensor.real, tensor.imag)))
+    return tensor if tensor.dtype is torch.float64 else tensor.float()

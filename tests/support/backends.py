@@ -1,0 +1,25 @@
+"""Makes a test's CPU tensors go through one back end."""
+
+import pytest
+import torch
+
+from lightning_gradwatch.kernels import choice
+
+CPU = torch.device("cpu")
+
+
+def use_backend(name, monkeypatch):
+    """Returns the device on which to make the tensors. Triton runs in its interpreter where there is no GPU."""
+    if name == "reference":
+        monkeypatch.setitem(choice._chosen, CPU, None)
+        return CPU
+    pytest.importorskip(name)
+    if name == "triton" and not torch.cuda.is_available():
+        from lightning_gradwatch.kernels import cuda, cuda_program
+
+        monkeypatch.setattr(cuda_program, "SAMPLE_BLOCK", cuda_program.BLOCK * 2)  # the interpreter pays for each loop
+        monkeypatch.setitem(choice._chosen, CPU, cuda.add)
+        return CPU
+    device = CPU if name == "numba" else torch.device("cuda", 0)
+    assert choice.kernel_for(device) is not None
+    return device
