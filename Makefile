@@ -11,6 +11,7 @@ demo: .venv/.dev
 
 test: lint
 	$(BIN)/pytest -n 2
+	$(BIN)/pytest -n 2 --stand-in
 
 test-all: test .venv/.heavy
 	PATH="$(CURDIR)/$(BIN):$$PATH" $(BIN)/pytest -m heavy
@@ -18,7 +19,7 @@ test-all: test .venv/.heavy
 # Runs in the Python that it finds, offline. That needs a CUDA build of torch, lightning, transformers and pytest.
 gpu:
 	$(PYTHON) -c "import sys, torch; torch.cuda.is_available() or sys.exit('make gpu: torch sees no CUDA device.')"
-	$(PYTHON) -m pytest -o addopts=--import-mode=importlib -q tests/cuda; tests=$$?; \
+	$(PYTHON) -m pytest -o addopts=--import-mode=importlib -q tests/cuda tests/kernels/test_conformance.py; tests=$$?; \
 	$(PYTHON) -m benchmarks.step_time --device cuda --workloads gpt2 resnet50 --steps 50 --without wandb.watch \
 	&& exit $$tests
 

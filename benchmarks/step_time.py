@@ -83,7 +83,7 @@ def race(workload, names, steps, device):
     context, pipes = multiprocessing.get_context("spawn"), {}
     for name in names:
         pipes[name], theirs = context.Pipe()
-        context.Process(target=train, args=(workload, name, WARM_UP + steps, device, theirs)).start()
+        context.Process(target=train, args=(workload, name, WARM_UP + steps, device, theirs), daemon=True).start()
         theirs.close()
     for pipe in pipes.values():
         pipe.recv()

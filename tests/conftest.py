@@ -19,6 +19,9 @@ from importlib.util import find_spec
 import pytest
 import torch
 
+from tests.support import stand_in
+from tests.support.backends import use_backend
+
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
 
@@ -29,13 +32,33 @@ if find_spec("hypothesis"):  # `make gpu` goes without
     settings.load_profile("seeded")
 
 
+def pytest_addoption(parser):
+    parser.addoption(
+        "--stand-in", action="store_true", help="run the tests that need the stand-in device, and no others"
+    )
+
+
+def pytest_configure(config):
+    if config.getoption("--stand-in"):
+        stand_in.install()
+
+
+def pytest_collection_modifyitems(config, items):
+    items[:] = [item for item in items if ("accelerator" in item.fixturenames) == config.getoption("--stand-in")]
+
+
+@pytest.fixture
+def accelerator():
+    """The stand-in device's switches and counters."""
+    return stand_in.install()
+
+
 @pytest.fixture(autouse=True)
 def _in_a_scratch_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     logging.disable(logging.INFO)
 
 
-@pytest.fixture(params=["cpu path", "accelerator path"])
-def either_path(request, monkeypatch):
-    if request.param == "accelerator path":
-        monkeypatch.setattr("lightning_gradwatch.measure.arrays.takes_cpu_path", lambda device: False)
+@pytest.fixture(params=["numba", "reference"])
+def either_backend(request, monkeypatch):
+    use_backend(request.param, monkeypatch)

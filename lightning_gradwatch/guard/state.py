@@ -8,13 +8,10 @@ from typing import Any, Literal, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from lightning_gradwatch.measure import arrays, moments
-from lightning_gradwatch.measure.arrays import Array
-from lightning_gradwatch.measure.bundle import as_real, dense_parts, has_values
-from lightning_gradwatch.measure.moments import Depth
-from lightning_gradwatch.measure.reduce import reduce
-from lightning_gradwatch.measure.shortcuts import surely_finite
-from lightning_gradwatch.measure.sorter import Sorter
+from lightning_gradwatch.kernels.forms import contiguous_parts, real_values
+from lightning_gradwatch.kernels.table import PEAK, Depth, moved
+from lightning_gradwatch.measure.accumulator import Accumulator
+from lightning_gradwatch.measure.exchange import Exchange
 from lightning_gradwatch.model import private
 from lightning_gradwatch.model.buffers import may_be_infinite
 from lightning_gradwatch.model.layers import Layers
@@ -60,7 +57,7 @@ class StateCheck:
         self._excused: dict[tuple[Part, str], Tensor] = {}
         self._optimized: dict[int, tuple[Sequence[Tensor], list[int]]] = {}
         self._written_elsewhere: set[int] = set()
-        self._sorter = Sorter()
+        self._exchange = Exchange(layout.ranks, capacity=64)
 
     def excuse_present_values(self, optimizers: Sequence[Any]) -> list[str]:
         """Never count the values that are non-finite now. Returns the tensors that have NaN among them."""
@@ -69,12 +66,12 @@ class StateCheck:
             with self._contained():
                 for held in self._walk(optimizers, buffers_only=False):
                     if held.tensor.layout is torch.strided and _poison(held):
-                        self._excused[held.key] = ~as_real(held.tensor).isfinite()
+                        self._excused[held.key] = ~real_values(held.tensor).isfinite()
                         with_nan += [held.name] if held.tensor.isnan().any() else []
         return with_nan
 
-    def screen(self, optimizers: Sequence[Any], buffers_only: bool = False) -> Array:
-        """Whether anything on this rank is poisoned, as a flag in the place where sums are collected."""
+    def screen(self, optimizers: Sequence[Any], buffers_only: bool = False) -> Tensor:
+        """Whether anything on this rank is poisoned, as a flag on its device."""
         device = self._layout.ranks.device
         with self._contained():
             if self._excused or buffers_only:
@@ -84,15 +81,12 @@ class StateCheck:
                 )
             else:
                 strict, lenient = self._all_tensors(optimizers)
-            if surely_finite(strict, Sorter() if buffers_only else self._sorter):
-                strict = []
-            if not strict and not lenient:
-                return arrays.zeros((), device)
             rules = [_MUST_BE_FINITE] * len(strict) + [_MAY_BE_INFINITE] * len(lenient)
-            rms = reduce(rules, Shards.alike(strict + lenient), Depth.NORM, device).merged(2)[:, moments.RMS]
-            library = arrays.library(rms)
-            return ~library.isfinite(rms[_MUST_BE_FINITE]) | library.isnan(rms[_MAY_BE_INFINITE])
-        return arrays.zeros((), device)
+            tables = Accumulator(2, Depth.NORM).add_all(Shards.alike(strict + lenient), rules).tables()
+            if tables:
+                peaks = torch.stack([moved(table.moments[:, PEAK], device) for table in tables])
+                return (peaks.isnan().any(1) | peaks[:, _MUST_BE_FINITE].isinf()).any()
+        return torch.zeros((), dtype=torch.bool, device=device)
 
     def local(self, optimizers: Sequence[Any], buffers_only: bool = False) -> list[Poison]:
         return self._locate(optimizers, buffers_only) if self.screen(optimizers, buffers_only).item() else []
@@ -100,7 +94,7 @@ class StateCheck:
     def everywhere(self, optimizers: Sequence[Any], buffers_only: bool = False) -> list[Poison]:
         """What is poisoned on any rank. Every rank must call it."""
         ranks = self._layout.ranks
-        if not arrays.gather([self.screen(optimizers, buffers_only)], ranks)[0].any():
+        if not any(rank["bad"] for rank in self._exchange.gather({"bad": self.screen(optimizers, buffers_only)})):
             return []
         return [poison for found in ranks.share(self._locate(optimizers, buffers_only)) for poison in found]
 
@@ -147,7 +141,9 @@ class StateCheck:
             excused = self._excused.get(held.key)
             if excused is not None and excused.shape == held.tensor.shape:
                 # A placeholder that has been filled in is excused no longer.
-                excused = self._excused[held.key] = excused.to(held.tensor.device) & ~as_real(held.tensor).isfinite()
+                excused = self._excused[held.key] = (
+                    excused.to(held.tensor.device) & ~real_values(held.tensor).isfinite()
+                )
                 held = held._replace(tensor=held.tensor.masked_fill(excused, 0))
             yield held
 
@@ -195,10 +191,12 @@ def _state_tensors(optimizer: Any) -> list[Tensor]:
 
 
 def _poison(held: _Held) -> Poison | None:
-    parts = [as_real(part) for part, _ in dense_parts(held.tensor, 1.0) if has_values(part)]
-    if all(part.sum().isfinite() for part in parts):
+    parts = [(real_values(part), repeats) for part, repeats in contiguous_parts(held.tensor.detach(), 1)]
+    if all(part.sum().isfinite() for part, _ in parts):
         return None
-    nan, infinite = sum(int(part.isnan().sum()) for part in parts), sum(int(part.isinf().sum()) for part in parts)
+    nan, infinite = (
+        sum(int(is_bad(part).sum()) * int(n) for part, n in parts) for is_bad in (torch.isnan, torch.isinf)
+    )
     if not nan and not (infinite and held.rule == _MUST_BE_FINITE):
         return None
     dtype = str(held.tensor.dtype).removeprefix("torch.")

@@ -1,24 +1,24 @@
 """Reads each tensor once, and adds it into a table: with numba on the CPU, Triton on CUDA, and else plain torch."""
 
-from collections.abc import Iterable, Sequence
-from itertools import count, repeat
+from collections.abc import Sequence
 
+import numpy as np
 from torch import Tensor
 
 from lightning_gradwatch.kernels import reference
 from lightning_gradwatch.kernels.choice import kernel_for
 from lightning_gradwatch.kernels.forms import contiguous_parts
-from lightning_gradwatch.kernels.spans import span_of
+from lightning_gradwatch.kernels.spans import SPAN, span_of, spans_of
 from lightning_gradwatch.kernels.table import Table
 from lightning_gradwatch.model.private import plain_arithmetic
 
 
 def accumulate(
     tensors: Sequence[Tensor],
-    rows: Iterable[int],
+    rows: Sequence[int],
     table: Table,
-    weights: Iterable[float] | None = None,
-    places: Iterable[int] | None = None,
+    weights: Sequence[float] | None = None,
+    places: Sequence[int] | None = None,
 ) -> None:
     """Add the values of each tensor to its row of the table. Nothing is read back from an accelerator.
 
@@ -30,24 +30,24 @@ def accumulate(
         places: The mark of each tensor. By default, its place in the list.
     """
     kernel = kernel_for(table.device)
-    spans, others = [], []
-    for entry in zip(tensors, rows, places or count(), weights or repeat(1.0), strict=False):
-        if kernel is not None and (span := span_of(*entry)) is not None:
-            spans.append(span)
-        else:
-            others.append(entry)
-    if others:
-        with plain_arithmetic():
-            items = []
-            for tensor, row, place, weight in others:
-                for part, part_weight in contiguous_parts(tensor.detach(), weight):
-                    if kernel is None or (span := span_of(part, row, place, part_weight)) is None:
-                        items.append(reference.Item(part, row, place, part_weight))
-                    elif tensor.layout is part.layout and not tensor.is_nested and span[0] == tensor.data_ptr():
-                        spans.append(span)
-                    else:  # a copy, which must be read before it is freed
-                        kernel([span], table)
-            if items:
-                reference.add(items, table)
-    if kernel is not None and spans:
-        kernel(spans, table)
+    if kernel is not None and len(tensors) == 1:  # what a hook gives, and where every microsecond counts
+        span = span_of(tensors[0], rows[0], places[0] if places else 0, weights[0] if weights else 1.0)
+        if span is not None:
+            kernel.add_one(span, table)
+            return
+    weights, places = weights or [1.0] * len(tensors), places or range(len(tensors))
+    with plain_arithmetic():
+        spans, left = spans_of(tensors, rows, places, weights) if kernel else (np.empty(0, SPAN), range(len(tensors)))
+        more, items = [], []
+        for at in left:
+            for part, weight in contiguous_parts(tensor := tensors[at].detach(), weights[at]):
+                if kernel is None or (span := span_of(part, rows[at], places[at], weight)) is None:
+                    items.append(reference.Item(part, rows[at], places[at], weight))
+                elif len(tensors) > 1 and part.layout is tensor.layout and part.data_ptr() == tensor.data_ptr():
+                    more.append(span)
+                else:  # it may be a copy, which must be read before it is freed
+                    kernel.add_one(span, table)
+        if items:
+            reference.add(items, table)
+        if kernel is not None and (len(spans) or more):
+            kernel.add_many(np.concatenate([spans, np.array(more, SPAN)]) if more else spans, table)

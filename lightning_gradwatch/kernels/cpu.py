@@ -4,7 +4,6 @@ It works on addresses, because ``Tensor.numpy`` leaves a storage unable to be re
 """
 
 import math
-from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
@@ -15,32 +14,46 @@ from llvmlite import ir
 from numba.core import cgutils
 from numba.extending import intrinsic
 
-from lightning_gradwatch.kernels.spans import BFLOAT16, FLOAT32, RECORD, SIZE, Span, chunks
+from lightning_gradwatch.kernels.spans import BFLOAT16, FLOAT32, SPAN, Span, chunks
 from lightning_gradwatch.kernels.table import BEYOND, COUNT, MAGNITUDE, MEAN, PEAK, RMS, STD, Depth, Table
-from lightning_gradwatch.kernels.window import BINS, POSITION_BITS
+from lightning_gradwatch.kernels.window import BINS, POSITION_BITS, SUMS
 from lightning_gradwatch.records import bins
 
 # Starting threads and merging their tables takes about a millisecond, which is what this many values take.
 _LEAST_FOR_A_THREAD = 2**22
-# One integer holds a bin's count above this many bits, and below them the sum of its positions, each in half as many.
-_COUNT_SHIFT = 40
+# A sample is binned in rounds of this many values, so that one integer can hold all three sums of a bin: the count in
+# its top 13 bits, then 21 for the positions, which are taken to 9 bits, and 30 for their squares.
+_ROUND, _POSITION, _COUNT_SHIFT, _POSITIONS_SHIFT = 2**11, 9, 51, 30
+# Values that are in no bin are spread over this many spare ones, or each would wait for the one before.
+_SPARE = 8
 # Before each strip of values, the memory this many bytes ahead is asked for. That saves a third of the time.
 _STRIP, _AHEAD = 512, 4096
 _NORM, _FULL = int(Depth.NORM), int(Depth.FULL)
 
+# numba compiles these in, and compiles again only when this file changes.
+assert (BINS, SUMS, POSITION_BITS, _NORM, _FULL) == (128, 3, 50, 3, 7)
+
 f4, f8, i4, i8 = np.float32, np.float64, np.int32, np.int64
 _compiled = numba.njit(error_model="numpy", no_cpython_wrapper=True, no_cfunc_wrapper=True)
+_entry = numba.njit(cache=True, nogil=True, error_model="numpy", no_cfunc_wrapper=True)
 # Sums may be reordered, which lets them be vectorised. Nothing may assume that values are finite.
 _vectorised = numba.njit(fastmath={"reassoc", "contract"}, no_cpython_wrapper=True, no_cfunc_wrapper=True)
 
 
-def add(spans: Sequence[Span], table: Table) -> None:
+def add_one(span: Span, table: Table) -> None:
+    if span[1] < 2 * _LEAST_FOR_A_THREAD:
+        _add_span(*span, *table.addresses)
+    else:
+        add_many(np.array([span], SPAN), table)
+
+
+def add_many(spans: np.ndarray, table: Table) -> None:
     """Add the spans into the table, on as many threads as torch is set to use."""
-    total = sum([span[SIZE] for span in spans])
+    total = sum(spans["size"].tolist())
     if total < 2 * _LEAST_FOR_A_THREAD or (threads := min(torch.get_num_threads(), total // _LEAST_FOR_A_THREAD)) == 1:
-        _add_spans(np.array(spans, RECORD), *table.addresses)
+        _add_spans(spans, *table.addresses)
         return
-    records = np.array(list(chunks(spans, total // (16 * threads))), RECORD)
+    records = chunks(spans, total // (16 * threads))
     rows, records["row"] = np.unique(records["row"], return_inverse=True)
     shares = np.split(records, records["size"].cumsum().searchsorted(np.arange(1, threads) * total / threads))
     index = torch.from_numpy(rows)
@@ -71,10 +84,13 @@ def _as(_: Any, value: Any, dtype: Any) -> Any:
 
 
 @intrinsic
-def _scratch(_: Any) -> Any:
-    """One integer on the stack for each bin, and one for the values that are in none."""
-    kind = numba.types.CPointer(numba.int64)
-    return kind(), lambda _, builder, *__: cgutils.alloca_once(builder, ir.IntType(64), BINS + 1)
+def _scratch(_: Any, dtype: Any) -> Any:
+    """Room on the stack for the values of one round."""
+
+    def emit(context: Any, builder: Any, *_: Any) -> Any:
+        return cgutils.alloca_once(builder, context.get_value_type(dtype.dtype), _ROUND)
+
+    return numba.types.CPointer(dtype.dtype)(dtype), emit
 
 
 @intrinsic
@@ -132,81 +148,97 @@ def _sums(address: int, code: int, size: int, full: bool, pivot: float) -> tuple
 
 
 @_compiled
-def _count_window(span: Any, factor: float, window: Any, old_peak: float, peak: float, weight: float) -> None:
-    old, top, packed = _as(old_peak, i8) >> POSITION_BITS, _as(peak, i8) >> POSITION_BITS, _scratch()
-    for at in range(BINS + 1):
+def _take(address: int, code: int, start: int, stride: int, length: int, factor: float, values: Any) -> None:
+    """Copy one round of a sample."""
+    for at in range(length):
+        values[at] = f8(_as(_bits(address, code, (start + at) * stride), f4)) * factor
+
+
+@_compiled
+def _count_window(values: Any, length: int, window: Any, top: int, weight: float) -> None:
+    """Add one round of a sample to a window whose peak is at the level ``top``."""
+    indices, terms, packed, lowest = _scratch(i8), _scratch(i8), _scratch(i8), top - BINS if top > BINS else 0
+    for at in range(length):  # this loop is vectorised, and the one that adds cannot be
+        bits = _as(abs(values[at]), i8)
+        level, position = bits >> POSITION_BITS, (bits >> (POSITION_BITS - _POSITION)) & (2**_POSITION - 1)
+        indices[at] = level & (BINS - 1) if level > lowest else BINS + (at & (_SPARE - 1))
+        terms[at] = 2**_COUNT_SHIFT + (position << _POSITIONS_SHIFT) + position * position
+    for at in range(BINS + _SPARE):
         packed[at] = 0
-    lowest, half = top - BINS if top > BINS else 0, _COUNT_SHIFT // 2
-    for at in range(0, span.size, span.stride):
-        bits = _as(abs(f8(_as(_bits(span.address, span.code, at), f4)) * factor), i8)
-        level = bits >> POSITION_BITS
-        position = (bits >> (POSITION_BITS - half)) & ((1 << half) - 1)
-        packed[level & (BINS - 1) if level > lowest else BINS] += (1 << _COUNT_SHIFT) + position
+    for at in range(length):
+        packed[indices[at]] += terms[at]
     for at in range(BINS):
-        kept = f4(((old - at) & (BINS - 1)) < BINS - (top - old))
-        positions = (packed[at] & ((1 << _COUNT_SHIFT) - 1)) / (1 << half)
-        window[at] = window[at] * kept + (packed[at] >> _COUNT_SHIFT) * weight
-        window[BINS + at] = window[BINS + at] * kept + positions * weight
+        count, squares = f8(i4(packed[at] >> _COUNT_SHIFT)), f8(i4(packed[at] & (2**_POSITIONS_SHIFT - 1)))
+        positions = f8(i4((packed[at] & (2**_COUNT_SHIFT - 1)) >> _POSITIONS_SHIFT))
+        # Each position was rounded down, so it gets half a step back.
+        window[at] += count * weight
+        window[BINS + at] += (positions + count / 2) * (weight / 2**_POSITION)
+        window[2 * BINS + at] += (squares + positions + count / 4) * (weight / 4**_POSITION)
 
 
 @_compiled
-def _count_histogram(span: Any, factor: float, counts: Any, weight: float) -> None:
-    for at in range(0, span.size, span.stride):
-        value, index = f8(_as(_bits(span.address, span.code, at), f4)) * factor, bins.NONFINITE_BIN
-        if abs(value) < math.inf:
-            bits = _as(abs(value), i8)
-            mantissa = _as(bits & (2**52 - 1) | 1023 << 52, f8)
-            level = ((bits >> 52) - 1023 - bins.LOWEST_EXPONENT) * bins.PER_OCTAVE + 1
-            level += (mantissa >= 2**0.25) + (mantissa >= 2**0.5) + (mantissa >= 2**0.75)
-            level = 0 if level < 0 else bins.PER_SIGN if level > bins.PER_SIGN else level
-            index = bins.ZERO_BIN + (level if value > 0 else -level)
-        counts[index] += weight
+def _histogram_bin(value: float) -> int:
+    if not abs(value) < math.inf:
+        return bins.NONFINITE_BIN
+    bits = _as(abs(value), i8)
+    mantissa = _as(bits & (2**52 - 1) | 1023 << 52, f8)
+    level = ((bits >> 52) - 1023 - bins.LOWEST_EXPONENT) * bins.PER_OCTAVE + 1
+    level += (mantissa >= 2**0.25) + (mantissa >= 2**0.5) + (mantissa >= 2**0.75)
+    level = 0 if level < 0 else bins.PER_SIGN if level > bins.PER_SIGN else level
+    return bins.ZERO_BIN + (level if value > 0 else -level)
 
 
-@_compiled
-def _count_beyond(span: Any, factor: float, low: float, high: float) -> int:
-    count = 0
-    for at in range(0, span.size, span.stride):
-        value = f8(_as(_bits(span.address, span.code, at), f4)) * factor
-        count += (value <= low) | (value >= high)
-    return count
-
-
-@numba.njit(cache=True, nogil=True, error_model="numpy", no_cfunc_wrapper=True)
-def _add_spans(spans: Any, moments: int, window: int, histograms: int, scale: int, limits: int, marks: int) -> None:
+@_entry
+def _add_span(
+    address: int, size: int, code: int, stride: int, row: int, place: int, weight: float,
+    moments: int, window: int, histograms: int, scale: int, limits: int, marks: int,
+) -> None:  # fmt: skip
+    """The arguments are a ``Span``, and then the ``Addresses`` of a table."""
     full, factor = window != 0, 1 / f8(_pointer(scale, f4)[0]) if scale else 1.0
-    for index in range(len(spans)):
-        span = spans[index]
-        # Sums are taken about one of the values, so that a small deviation is not lost beside a large mean.
-        first = f8(_as(_bits(span.address, span.code, i8(0)), f4))
-        pivot = first if full and abs(first) < math.inf else 0.0
-        total, squares, magnitudes, peak = _sums(span.address, span.code, span.size, full, pivot)
-        offset = total / span.size
-        mean, variance = (pivot + offset) * factor, abs(squares / span.size - offset * offset) * factor * factor
-        if marks and not peak < math.inf:
-            _pointer(marks, f4)[span.place] = 1
+    # Sums are taken about one of the values, so that a small deviation is not lost beside a large mean.
+    first = f8(_as(_bits(address, code, i8(0)), f4))
+    pivot = first if full and abs(first) < math.inf else 0.0
+    total, squares, magnitudes, peak = _sums(address, code, size, full, pivot)
+    mean = (pivot + total / size) * factor
+    variance = abs(squares / size - (total / size) * (total / size)) * factor * factor
+    if marks and not peak < math.inf:
+        _pointer(marks, f4)[place] = 1
 
-        row, count = _pointer(moments + 8 * span.row * (_FULL if full else _NORM), f8), span.weight * span.size
-        share = count / (row[COUNT] + count)
-        rest, old_peak, peak = row[COUNT] / (row[COUNT] + count), row[PEAK], abs(peak * factor)
-        peak = peak if _as(peak, i8) > _as(abs(old_peak), i8) else old_peak
-        unit = peak if 0 < peak < math.inf else 1.0
-        old_rms, old_std = row[RMS] / unit, row[STD] / unit if full else 0.0
-        power = rest * old_rms * old_rms + share * (variance + mean * mean) / unit / unit
-        row[COUNT], row[PEAK] = row[COUNT] + count, peak
-        row[RMS] = math.sqrt(power) * unit if peak < math.inf else peak
-        if full:
-            gap = mean / unit - row[MEAN] / unit
-            row[STD] = math.sqrt(rest * (old_std * old_std + share * gap * gap) + share * variance / unit / unit) * unit
-            row[MEAN] = rest * row[MEAN] + share * mean
-            row[MAGNITUDE] = rest * row[MAGNITUDE] + share * magnitudes * factor / span.size
-            sampled = (span.size + span.stride - 1) // span.stride
-            _count_window(span, factor, _pointer(window + 8 * BINS * span.row, f4), old_peak, peak, count / sampled)
-            if histograms:
-                _count_histogram(
-                    span, factor, _pointer(histograms + 8 * bins.BIN_COUNT * span.row, f8), count / sampled
-                )
-            ends = _pointer(limits + 8 * span.row, f4)
-            if limits and ends[1] == ends[1]:
-                beyond = _count_beyond(span, factor, f8(ends[0]), f8(ends[1]))
-                row[BEYOND] = rest * row[BEYOND] + share * beyond / sampled
+    out, count = _pointer(moments + 8 * row * (_FULL if full else _NORM), f8), weight * size
+    rest, share = out[COUNT] / (out[COUNT] + count), count / (out[COUNT] + count)
+    old, new = _as(abs(out[PEAK]), i8), _as(abs(peak * factor), i8)
+    peak = _as(new if new > old else old, f8)
+    unit = peak if 0 < peak < math.inf else 1.0
+    power = rest * (out[RMS] / unit) * (out[RMS] / unit) + share * (variance + mean * mean) / unit / unit
+    out[COUNT], out[RMS], out[PEAK] = out[COUNT] + count, math.sqrt(power) * unit if peak < math.inf else peak, peak
+    if not full:
+        return
+    gap, old_std = mean / unit - out[MEAN] / unit, out[STD] / unit
+    out[STD] = math.sqrt(rest * (old_std * old_std + share * gap * gap) + share * variance / unit / unit) * unit
+    out[MEAN] = rest * out[MEAN] + share * mean
+    out[MAGNITUDE] = rest * out[MAGNITUDE] + share * magnitudes * factor / size
+
+    kept, old, top = _pointer(window + 4 * SUMS * BINS * row, f4), old >> POSITION_BITS, _as(peak, i8) >> POSITION_BITS
+    for at in range(SUMS * BINS if 0 < old < top else 0):
+        kept[at] *= f4(((old - at) & (BINS - 1)) < BINS - (top - old))
+    counts, ends = _pointer(histograms + 8 * bins.BIN_COUNT * row, f8), _pointer(limits + 8 * row, f4)
+    sampled, beyond, values = (size + stride - 1) // stride, 0, _scratch(f8)
+    for start in range(0, sampled, _ROUND):
+        length = sampled - start if sampled - start < _ROUND else _ROUND
+        _take(address, code, start, stride, length, factor, values)
+        _count_window(values, length, kept, top, count / sampled)
+        for at in range(length if histograms else 0):
+            counts[_histogram_bin(values[at])] += count / sampled
+        for at in range(length if limits and ends[1] == ends[1] else 0):
+            beyond += int((values[at] <= ends[0]) | (values[at] >= ends[1]))
+    out[BEYOND] = rest * out[BEYOND] + share * beyond / sampled
+
+
+@_entry
+def _add_spans(spans: Any, moments: int, window: int, histograms: int, scale: int, limits: int, marks: int) -> None:
+    for at in range(len(spans)):
+        span = spans[at]
+        _add_span(
+            span.address, span.size, span.code, span.stride, span.row, span.place, span.weight,
+            moments, window, histograms, scale, limits, marks,
+        )  # fmt: skip

@@ -1,16 +1,14 @@
 """The back end for CUDA: one Triton launch for any list of tensors, with sums in float64."""
 
-from collections.abc import Sequence
-from operator import itemgetter
+from typing import Any
 from weakref import WeakKeyDictionary
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from lightning_gradwatch.kernels import window
-from lightning_gradwatch.kernels.cuda_program import add_many, add_one
-from lightning_gradwatch.kernels.spans import RECORD, ROW, SIZE, Span, chunk_length, chunks
+from lightning_gradwatch.kernels import cuda_program, window
+from lightning_gradwatch.kernels.spans import Span, chunk_length, chunks
 from lightning_gradwatch.kernels.table import Depth, Table, moved
 
 # Enough programs to keep the memory of a large card busy, and few enough for one program to merge.
@@ -23,22 +21,28 @@ _arrivals: WeakKeyDictionary[Table, Tensor] = WeakKeyDictionary()
 """For each row of a table, how many programs of the running launch are done. The last one sets it back to 0."""
 
 
-def add(spans: Sequence[Span], table: Table) -> None:
+def add_one(span: Span, table: Table) -> None:
+    """One tensor's description fits in the arguments, which spares a hook the upload."""
+    _, size, _, stride, *_ = span
+    length = chunk_length(stride, max(size // _PROGRAMS_FOR_ONE, _SHORTEST_CHUNK))
+    _launch(cuda_program.add_one, -(-size // length), [*span, length], table)
+
+
+def add_many(spans: np.ndarray, table: Table) -> None:
+    by_row = spans[spans["row"].argsort(kind="stable")]
+    pieces = chunks(by_row, max(int(spans["size"].sum()) // _PROGRAMS_FOR_MANY, _SHORTEST_CHUNK))
+    first, end = pieces["row"].searchsorted(pieces["row"]), pieces["row"].searchsorted(pieces["row"], "right")
+    plan = torch.from_numpy(np.column_stack([pieces.view(np.int64).reshape(len(pieces), -1), first, end - first]))
+    _launch(cuda_program.add_many, len(plan), [moved(plan, table.device, torch.int64)], table)
+
+
+def _launch(kernel: Any, programs: int, work: list[Any], table: Table) -> None:
     """Launch on the current stream. A table must not be added to on two streams at once."""
-    device = table.device
     if table not in _arrivals:
-        _arrivals[table] = torch.zeros(len(table.moments), dtype=torch.int32, device=device)
-    if len(spans) == 1:  # its description fits in the arguments, which spares a hook the upload
-        length = chunk_length(spans[0], max(spans[0][SIZE] // _PROGRAMS_FOR_ONE, _SHORTEST_CHUNK))
-        kernel, programs, work = add_one, -(-spans[0][SIZE] // length), (*spans[0], length)
-    else:
-        length = max(sum(span[SIZE] for span in spans) // _PROGRAMS_FOR_MANY, _SHORTEST_CHUNK)
-        records = np.array(list(chunks(sorted(spans, key=itemgetter(ROW)), length)), RECORD)
-        first, end = (records["row"].searchsorted(records["row"], side) for side in ("left", "right"))  # type: ignore[call-overload]
-        plan = np.column_stack([records.view(np.int64).reshape(len(records), -1), first, end - first])
-        kernel, programs, work = add_many, len(plan), (moved(torch.from_numpy(plan), device, torch.int64),)  # type: ignore[assignment]
+        _arrivals[table] = torch.zeros(len(table.moments), dtype=torch.int32, device=table.device)
     is_full = table.depth is Depth.FULL
     # A partial is 8 float64 moments, and then for FULL its window in float32.
-    partials = torch.empty(programs, 8 + window.BINS * is_full, dtype=torch.float64, device=device)
+    width = 8 + window.SUMS * window.BINS // 2 * is_full
+    partials = torch.empty(programs, width, dtype=torch.float64, device=table.device)
     with torch.cuda.device_of(partials):
         kernel[(programs,)](*work, partials, _arrivals[table], *table.addresses, FULL=is_full, **OPTIONS)

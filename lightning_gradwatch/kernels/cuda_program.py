@@ -16,9 +16,9 @@ from lightning_gradwatch.records import bins
 # A kernel sees a global only as a constexpr.
 COUNT, RMS, PEAK, MEAN, STD, MAGNITUDE, BEYOND = map(tl.constexpr, range(columns.BEYOND + 1))
 FLOAT32, BFLOAT16 = tl.constexpr(fields.FLOAT32), tl.constexpr(fields.BFLOAT16)
-BINS, POSITION_BITS = tl.constexpr(window.BINS), tl.constexpr(window.POSITION_BITS)
+BINS, SUMS, POSITION_BITS = map(tl.constexpr, (window.BINS, window.SUMS, window.POSITION_BITS))
 LOWEST_EXPONENT, PER_SIGN, BIN_COUNT = map(tl.constexpr, (bins.LOWEST_EXPONENT, bins.PER_SIGN, bins.BIN_COUNT))
-BLOCK, SAMPLE_BLOCK, MERGE_BLOCK = tl.constexpr(2048), tl.constexpr(32), tl.constexpr(16)
+BLOCK, SAMPLE_BLOCK, MERGE_BLOCK = tl.constexpr(2048), tl.constexpr(16), tl.constexpr(16)
 
 _PLAIN = ["address", "size", "code", "stride", "row", "place", "length"]
 _PARTS = list(columns.Addresses._fields)
@@ -81,7 +81,7 @@ def add_many(
     marks: tl.int64,
     FULL: tl.constexpr,
 ) -> None:
-    """A line of the plan is a ``RECORD``, then the first program of its row and their number."""
+    """A line of the plan is a ``SPAN``, then the first program of its row and their number."""
     line = plan + tl.program_id(0) * 9
     _add_chunk(
         tl.load(line),
@@ -126,7 +126,7 @@ def _add_chunk(
     marks: tensor,
     FULL: tl.constexpr,
 ) -> None:
-    WIDTH: tl.constexpr = 8 + BINS * FULL
+    WIDTH: tl.constexpr = 8 + SUMS * BINS // 2 * FULL
     own = partials + tl.program_id(0) * WIDTH
     factor = 1 / tl.load(_pointer(scale, tl.float32), scale != 0, 1.0).to(tl.float64)
     if code == FLOAT32:
@@ -235,7 +235,7 @@ def _sample(
     ends = _pointer(limits, tl.float32) + 2 * row
     low, high = tl.load(ends, limits != 0, 0.0).to(tl.float64), tl.load(ends + 1, limits != 0, 0.0).to(tl.float64)
     counts, positions = tl.zeros([SAMPLE_BLOCK, BINS], tl.float32), tl.zeros([SAMPLE_BLOCK, BINS], tl.float32)
-    beyond = tl.zeros([SAMPLE_BLOCK], tl.int32)
+    squares, beyond = tl.zeros([SAMPLE_BLOCK, BINS], tl.float32), tl.zeros([SAMPLE_BLOCK], tl.int32)
     for start in range(0, sampled, SAMPLE_BLOCK):
         inside = start + tl.arange(0, SAMPLE_BLOCK) < sampled
         at = (start + tl.arange(0, SAMPLE_BLOCK)) * stride
@@ -251,6 +251,7 @@ def _sample(
         hit = tl.where(inside & (level > lowest), level & (BINS - 1), -1)[:, None] == every[None, :]
         counts += tl.where(hit, 1.0, 0.0)
         positions += tl.where(hit, position[:, None], 0.0)
+        squares += tl.where(hit, _square(position)[:, None], 0.0)
         beyond += (inside & ((value <= low) | (value >= high))).to(tl.int32)
         if histograms != 0:
             counted = _pointer(histograms, tl.float64) + row * BIN_COUNT + _histogram_bin(value)
@@ -259,6 +260,7 @@ def _sample(
     bins = (own + 8).to(tl.pointer_type(tl.float32)) + every
     tl.store(bins, (tl.sum(counts, 0) * each).to(tl.float32))
     tl.store(bins + BINS, (tl.sum(positions, 0) * each).to(tl.float32))
+    tl.store(bins + 2 * BINS, (tl.sum(squares, 0) * each).to(tl.float32))
 
 
 @triton.jit
@@ -299,10 +301,10 @@ def _merge(
     if FULL:
         old_mean, old_std = tl.load(out + MEAN), tl.load(out + STD)
         old_magnitude, old_beyond = tl.load(out + MAGNITUDE), tl.load(out + BEYOND)
-        mean, every = rest * old_mean + tl.sum(sums, 0) / count, tl.arange(0, 2 * BINS)
-        kept = _pointer(window, tl.float32) + row * 2 * BINS + every
-        old_bins = tl.where(_stays(every, _level(old_peak), _level(peak)), tl.load(kept), 0.0)
-        new_bins = tl.zeros([MERGE_BLOCK, 2 * BINS], tl.float32)
+        mean, every = rest * old_mean + tl.sum(sums, 0) / count, tl.arange(0, 4 * BINS)
+        kept = _pointer(window, tl.float32) + row * SUMS * BINS + every
+        old_bins = tl.load(kept, _stays(every, _level(old_peak), _level(peak)), 0.0)
+        new_bins = tl.zeros([MERGE_BLOCK, 4 * BINS], tl.float32)
     for start in range(0, programs, MERGE_BLOCK):
         lines, inside = partials + (start + at) * WIDTH, start + at < programs
         share = _fresh(lines + COUNT, inside) / count
@@ -326,7 +328,7 @@ def _merge(
         tl.store(out + STD, tl.sqrt(rest * old_variance + tl.sum(variances, 0)) * unit)
         tl.store(out + MAGNITUDE, rest * old_magnitude + tl.sum(magnitudes, 0))
         tl.store(out + BEYOND, rest * old_beyond + tl.sum(beyond, 0))
-        tl.store(kept, old_bins + tl.sum(new_bins, 0))
+        tl.store(kept, old_bins + tl.sum(new_bins, 0), every < SUMS * BINS)
 
 
 @triton.jit
@@ -366,8 +368,8 @@ def _level(value: tensor) -> tensor:
 
 @triton.jit
 def _stays(index: tensor, old_top: tensor, new_top: tensor) -> tensor:
-    """Whether a bin of the window is still in it after the peak has risen."""
-    return ((old_top - index) & (BINS - 1)) < BINS - (new_top - old_top)
+    """Whether there is such a place in a window, and its bin is still in it after the peak has risen."""
+    return (index < SUMS * BINS) & (((old_top - index) & (BINS - 1)) < BINS - (new_top - old_top))
 
 
 @triton.jit

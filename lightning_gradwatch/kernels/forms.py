@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from lightning_gradwatch.kernels.table import wide_dtype
+from lightning_gradwatch.model.private import is_zero_tensor
 
 SMALL = 3 * 2**14
 """Up to this size a tensor is its own sample."""
@@ -28,6 +29,8 @@ def contiguous_parts(tensor: Tensor, weight: float) -> Iterator[tuple[Tensor, fl
         yield from contiguous_parts(values, weight)
         if zeros := tensor.numel() - values.numel():
             yield values.new_zeros(1), weight * zeros
+    elif is_zero_tensor(tensor):
+        yield torch.zeros(1, dtype=tensor.dtype, device=tensor.device), weight * tensor.numel()
     elif tensor.is_contiguous():
         yield tensor, weight
     else:

@@ -122,9 +122,11 @@ def _count(sample: Tensor, weights: Tensor, peaks: Tensor, rows: Tensor, table: 
     magnitudes = sample.abs()
     levels = window.levels(magnitudes)
     counted = (levels > (window.levels(peaks) - window.BINS).clamp_(min=0)) * weights.float()
-    index = ((levels & (window.BINS - 1)) + rows * 2 * window.BINS).flatten()
-    table.window.view(-1).scatter_add_(0, index, counted.flatten())
-    table.window.view(-1)[window.BINS :].scatter_add_(0, index, counted.mul_(window.positions(magnitudes)).flatten())
+    index = ((levels & (window.BINS - 1)) + rows * (window.SUMS * window.BINS)).flatten()
+    positions = window.positions(magnitudes)
+    for power in range(window.SUMS):
+        terms = counted.mul_(positions) if power else counted
+        table.window.view(-1)[power * window.BINS :].scatter_add_(0, index, terms.flatten())
     if table.histograms is not None:
         index = magnitudes.log2_().sub_(bins.LOWEST_EXPONENT).mul_(bins.PER_OCTAVE).floor_().add_(1)
         index = index.clamp_(0, bins.PER_SIGN).copysign_(sample).add_(bins.ZERO_BIN)

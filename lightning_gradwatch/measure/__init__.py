@@ -1,1 +1,1 @@
-"""From tensors to partial sums that merge over calls, shards and ranks, and from those to rows."""
+"""One measured step: its tables, their merging over ranks, and the probes that turn them into statistics."""

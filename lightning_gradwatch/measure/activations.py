@@ -1,56 +1,45 @@
-"""The hooks that feed module outputs and their gradients into a step's pools."""
+"""The hooks that hand module outputs and their gradients to a step's accumulators and probes."""
 
-from collections.abc import Iterator
+import threading
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
-from functools import cache
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from lightning_gradwatch.measure.nonlinearities import RECTIFIERS, Nonlinearities
+from lightning_gradwatch.measure.accumulator import Accumulator
 from lightning_gradwatch.measure.outputs import as_view, floating_outputs, gradient_carrier, view_geometry
-from lightning_gradwatch.measure.pool import Pool
-from lightning_gradwatch.measure.units import Activity, UnitKey, makes_maps, note_activity
+from lightning_gradwatch.measure.probes.probe import Probe, Run
 from lightning_gradwatch.model import private
 from lightning_gradwatch.model.hooks import Hooks, takes_hooks
-from lightning_gradwatch.model.host import Host
-from lightning_gradwatch.model.layers import Layers
 from lightning_gradwatch.model.layout import is_partial_sum, local_part
 from lightning_gradwatch.records.problems import Failures
 
 
 class Activations:
-    """Watches the forward and backward passes of one measured step.
-
-    Attributes:
-        calls: The layers, in the order in which they were called.
-        held_still: The layers that ran in eval mode with gradients switched off.
-        activity: Which units were ever on.
-        in_backward: Set by a host that says when the loss's own backward runs. Other gradients, such as those of a
-            gradient penalty, are not the activation gradients.
-    """
+    """Watches the forward and backward passes of one measured step. Its hooks may fire on several threads at once."""
 
     def __init__(
         self,
-        host: Host,
-        layers: Layers,
-        nonlinearities: Nonlinearities,
-        outputs: Pool | None,
-        gradients: Pool | None,
+        run: Run,
+        probes: Sequence[Probe],
+        outputs: Accumulator | None,
+        gradients: Accumulator | None,
         failures: Failures,
     ) -> None:
-        self.calls: list[int] = []
-        self.held_still: set[int] = set()
-        self.activity: dict[UnitKey, Activity] = {}
-        self.in_backward = False
-        self._sees_batches, self._step_is_a_call = host.sees_batches, host.step_is_a_call
-        self._root_depth = 0
-        self._layers, self._nonlinearities, self._failures = layers, nonlinearities, failures
+        self._layers, self._nonlinearities, self._failures = run.layers, run.nonlinearities, failures
+        self._sees_batches, self._step_is_a_call = run.host.sees_batches, run.host.step_is_a_call
         self._outputs, self._gradients = outputs, gradients
-        self._is_map: bool | None = None
-        self._hooks = Hooks()
+        self._for_calls, self._for_outputs, self._for_gradients = (
+            [probe for probe in probes if getattr(type(probe), event) is not getattr(Probe, event)]
+            for event in ("on_call", "on_output", "on_gradient")
+        )
+        self._called: set[int] = set()
+        self._in_backward = False
+        self._root_depth = 0
+        self._hooks, self._lock = Hooks(), threading.Lock()
         self._indices: dict[int, int] = {}
         self._undo: ExitStack | None = None
 
@@ -63,12 +52,21 @@ class Activations:
                 self._attach()
             yield
 
+    @contextmanager
+    def backward(self) -> Iterator[None]:
+        """The loss's own backward. Other gradients, such as a gradient penalty's, are no activation gradients."""
+        self._in_backward = True
+        try:
+            yield
+        finally:
+            self._in_backward = False
+
     def unseen(self) -> list[str]:
         """The layers with parameters that a compiled function may have hidden from the hooks in this step."""
         if not self._hooks.saw_compile or (self._outputs is None and self._gradients is None):
             return []
         entries = self._layers.entries
-        seen = {entries[index].name for index in self.calls}
+        seen = {entries[index].name for index in self._called}
         hooked = (
             entry.name for entry in entries if entry.hook_target is not None and entry.selected and entry.parameters
         )
@@ -93,7 +91,13 @@ class Activations:
         if self._step_is_a_call and module is self._layers.root and self._root_depth == 1:
             return
         if self._counts() and (index := self._indices.get(id(module))) is not None:
-            self.calls.append(index)
+            with self._lock:
+                self._note_call(index, is_held_still=False)
+
+    def _note_call(self, index: int, is_held_still: bool) -> None:
+        self._called.add(index)
+        for probe in self._for_calls:
+            probe.on_call(index, is_held_still)
 
     def _on_result(self, _: nn.Module, args: Any, kwargs: Any, output: Any) -> None:
         with self._failures.contained("measure an activation"):
@@ -106,44 +110,41 @@ class Activations:
         try:
             # A shallow copy of a module shares its table of hooks.
             if self._counts() and (index := self._indices.get(id(module))) is not None:
-                with private.outside_modes():
+                with self._lock, private.outside_modes():
                     self._take_output(index, module, (args, kwargs), floating_outputs(output))
         except Exception as error:
             self._failures.report("measure an activation", error)
 
     def _take_output(self, index: int, module: nn.Module, inputs: Any, tensors: list[Tensor]) -> None:
-        cls: Any = type(self._layers.entries[index].module)
-        is_map, rectifies = _traits(cls)
-        self._is_map = self._is_map if is_map is None else is_map
         # Checkpointing runs a forward twice. Its values count once, but either run may be the one to get gradients.
         first_run = not private.in_backward()
         if first_run and (not tensors or tensors[0].numel()):  # an expert that was given no tokens did not run
-            self.calls.append(index)
-            if not module.training and not private.gradients_wanted():
-                self.held_still.add(index)
+            self._note_call(index, is_held_still=not module.training and not private.gradients_wanted())
         for tensor in tensors:
             if first_run and self._outputs is not None and (values := _local_values(tensor)) is not None:
                 self._nonlinearities.note_output(index, tensor)
-                self._outputs.add(index, values)
-                if rectifies:
-                    note_activity(self.activity, index, values, self._is_map, signed=False)
+                self._outputs.add(values, index)
+                for probe in self._for_outputs:
+                    probe.on_output(index, values)
             if self._gradients is not None and tensor.requires_grad and self._undo is not None:
                 carrier = gradient_carrier(tensor, tensors, inputs)
-                hook = _GradientHook(self, index, view_geometry(tensor, carrier), self._is_map)
+                hook = _GradientHook(self, index, view_geometry(tensor, carrier))
                 if carrier.is_leaf:
                     self._undo.enter_context(carrier.register_hook(hook))
                 else:  # it ends with its graph
                     private.hook_gradient(carrier, hook)
 
-    def take_gradient(self, index: int, geometry: Any, is_map: bool | None, gradient: Tensor | None) -> None:
-        counts = self.in_backward if self._sees_batches else not torch.is_grad_enabled()
+    def take_gradient(self, index: int, geometry: Any, gradient: Tensor | None) -> None:
+        counts = self._in_backward if self._sees_batches else not torch.is_grad_enabled()
         if not counts or gradient is None or self._undo is None or self._gradients is None:
             return
         try:
             if (values := _local_values(gradient)) is not None:
-                self._gradients.add(index, values)
-                if index in self._nonlinearities.feed_relu:
-                    note_activity(self.activity, index, as_view(values, geometry), is_map, signed=True)
+                with self._lock, private.outside_modes():
+                    self._gradients.add(values, index)
+                    for probe in self._for_gradients:
+                        if probe.wants_gradient(index):
+                            probe.on_gradient(index, as_view(values.detach(), geometry))
         except Exception as error:
             self._failures.report("measure an activation", error)
 
@@ -155,21 +156,15 @@ class _GradientHook:
     activations: Activations
     index: int
     geometry: Any
-    is_map: bool | None
 
     __torch_unserializable__ = True  # or saving the activation would warn that its hook is left out
 
     def __call__(self, gradient: Tensor | None) -> None:
-        self.activations.take_gradient(self.index, self.geometry, self.is_map, gradient)
-
-
-@cache
-def _traits(cls: type) -> tuple[bool | None, bool]:
-    return makes_maps(cls), issubclass(cls, RECTIFIERS)
+        self.activations.take_gradient(self.index, self.geometry, gradient)
 
 
 def _local_values(tensor: Tensor) -> Tensor | None:
     """``None`` for one rank's term of a sum, since it would take a collective for each layer to add those up."""
     if type(tensor) is Tensor:
-        return tensor.detach()
+        return tensor
     return None if is_partial_sum(tensor) else local_part(tensor)

@@ -1,99 +1,90 @@
-"""The two collectives that end a measured step. Nothing in them is pickled, so each costs one host read."""
+"""Brings named arrays to the host, from this rank or from all of them."""
 
-from collections.abc import Mapping, Sequence
-from typing import NamedTuple
+import json
+from collections import defaultdict
+from collections.abc import Mapping
+from typing import Any
 
 import numpy as np
+import torch
+from torch import Tensor
 
-from lightning_gradwatch.measure import arrays, tally
-from lightning_gradwatch.measure.arrays import Array
-from lightning_gradwatch.measure.moments import Depth
-from lightning_gradwatch.measure.units import Activity, UnitKey
+from lightning_gradwatch.kernels.table import moved
 from lightning_gradwatch.model.ranks import Ranks
-from lightning_gradwatch.records.bins import BIN_COUNT
 
-CHANGE = "change"
-"""The name of the update's table, among those of the sources."""
+Parts = Mapping[str, Tensor | np.ndarray]
+"""Tensors among them must be our own: NumPy gets to see them, which leaves a storage unable to be resized."""
+Received = dict[str, np.ndarray]
 
-_HEADING = 3  # a layer, its number of units, and its number of samples
-
-
-class Tallies(NamedTuple):
-    """One rank's findings. The first two are by source."""
-
-    sums: dict[str, Array]
-    histograms: dict[str, Array]
-    activity: dict[UnitKey, Activity]
-    calls: list[int]
-    """Each layer that ran, once."""
-    flags: np.ndarray
+_Entry = tuple[str, str, tuple[int, ...]]  # a name, a dtype and a shape
+_LENGTHS = 16  # a message begins with its own length and that of its index
 
 
 class Exchange:
-    """Every rank must share its sums and then its tallies. The first settles the size of the second.
+    """Gathers every rank's parts in one collective and one host read. Nothing is pickled.
 
-    Attributes:
-        tables: The partial sums that every rank has, stacked by rank. ``None`` until they are shared.
+    Ranks may give different parts. They all send ``capacity`` bytes, and if one needed more, all raise it alike and
+    send again.
     """
 
-    def __init__(self, ranks: Ranks, slots: int, sources: Sequence[str], histograms: bool) -> None:
-        self.tables: dict[str, np.ndarray] | None = None
-        self._ranks, self._slots, self._with_histograms = ranks, slots, histograms
-        self._depths = dict.fromkeys(sources, Depth.ALL) | ({CHANGE: Depth.NORM} if "weight" in sources else {})
-        self._tallied: list[str] = []
-        self._most_keys = self._most_units = 0
+    def __init__(self, ranks: Ranks, capacity: int = _LENGTHS) -> None:
+        self._ranks, self._capacity = ranks, capacity
 
-    def share_sums(self, tables: Mapping[str, Array], keys: Sequence[UnitKey], alarm: Array) -> bool:
-        """``keys`` are all that this rank's activity may have. Returns whether any rank's ``alarm`` is set."""
-        facts = np.array([len(keys), sum(units for _, units in keys), *(name in tables for name in self._depths)])
-        own = [tables[name] if name in tables else np.zeros((self._slots, n)) for name, n in self._depths.items()]
-        alarms, facts, *stacks = arrays.gather([alarm, facts, *own], self._ranks)
-        self._most_keys, self._most_units = map(int, facts[:, :2].max(0))
-        found = zip(self._depths, stacks, facts[:, 2:].min(0), strict=True)
-        self.tables = {name: stack for name, stack, is_everywhere in found if is_everywhere}
-        self._tallied = [name for name in self.tables if name != CHANGE]
-        return bool(alarms.any())
+    def gather(self, parts: Parts) -> list[Received]:
+        """Every rank must call it."""
+        if self._ranks.size == 1:
+            return [read(parts)]
+        message = _message(parts, self._ranks.device)
+        while True:
+            sent = torch.nn.functional.pad(message, (0, self._capacity - len(message)))
+            rows = self._ranks.gather(sent).cpu().numpy()
+            lengths = rows[:, :_LENGTHS].copy().view(np.int64)
+            if (longest := int(lengths[:, 0].max())) <= self._capacity:
+                bodies = zip(rows[:, _LENGTHS:], lengths[:, 1], strict=True)
+                return [_unpacked(json.loads(body[:end].tobytes()), body[end:]) for body, end in bodies]
+            self._capacity = longest + longest // 8
 
-    def pack(self, own: Tallies) -> list[Array]:
-        """It has no collective, so it may fail on one rank alone."""
-        present, calls, flags, headings, levels = self._blank()[:5]
-        present[()], calls[: len(own.calls)], flags[:] = 1, own.calls, own.flags
-        for row, (key, seen) in enumerate(own.activity.items()):
-            headings[row] = *key, seen.samples
-        if parts := [arrays.placed(seen.levels, self._ranks.device) for seen in own.activity.values()]:
-            padding = arrays.zeros((self._most_units - sum(map(len, parts)),), self._ranks.device)
-            levels = arrays.library(padding).concatenate([*parts, padding])
-        by_source = [own.sums, own.histograms] if self._with_histograms else [own.sums]
-        return [present, calls, flags, headings, levels, *(part[name] for part in by_source for name in self._tallied)]
 
-    def share_tallies(self, packed: list[Array] | None) -> list[Tallies]:
-        """Those of every rank, or none if one had nothing to give."""
-        present, *stacks = arrays.gather(packed or self._blank(), self._ranks)
-        return [self._unpack(*parts) for parts in zip(*stacks, strict=True)] if present.all() else []
+def read(parts: Parts) -> Received:
+    """The parts as NumPy arrays, in one read for each accelerator that holds any."""
+    received, by_device = _sorted(parts)
+    for tensors in by_device.values():
+        received |= _unpacked(_index(tensors), _bytes(tensors).cpu().numpy())
+    return received
 
-    def _blank(self) -> list[Array]:
-        widths = [tally.COLUMNS, BIN_COUNT] if self._with_histograms else [tally.COLUMNS]
-        return [
-            np.zeros(()),
-            np.full(self._slots, -1),
-            np.zeros(self._slots),
-            np.zeros((self._most_keys, _HEADING)),
-            np.zeros(self._most_units),
-            *(np.zeros((self._slots, width)) for width in widths for _ in self._tallied),
-        ]
 
-    def _unpack(
-        self, calls: np.ndarray, flags: np.ndarray, headings: np.ndarray, levels: np.ndarray, *by_source: np.ndarray
-    ) -> Tallies:
-        activity, start = {}, 0
-        for index, units, samples in headings.astype(int).tolist():
-            if units:
-                activity[index, units] = Activity(levels[start : start + units], samples)
-                start += units
-        return Tallies(
-            sums=dict(zip(self._tallied, by_source, strict=False)),
-            histograms=dict(zip(self._tallied, by_source[len(self._tallied) :], strict=False)),
-            activity=activity,
-            calls=calls[calls >= 0].astype(int).tolist(),
-            flags=flags.astype(int),
-        )
+def _sorted(parts: Parts) -> tuple[Received, dict[torch.device, dict[str, Tensor]]]:
+    on_host: Received = {}
+    by_device: dict[torch.device, dict[str, Tensor]] = defaultdict(dict)
+    for name, part in parts.items():
+        if isinstance(part, Tensor) and not part.is_cpu:
+            by_device[part.device][name] = part
+        else:
+            on_host[name] = part.numpy() if isinstance(part, Tensor) else np.asarray(part)
+    return on_host, by_device
+
+
+def _message(parts: Parts, device: torch.device) -> Tensor:
+    on_host, by_device = _sorted(parts)
+    index = json.dumps(sum(map(_index, by_device.values()), _index(on_host))).encode()
+    head = b"".join([index, *(array.tobytes() for array in on_host.values())])
+    bodies = [_bytes(tensors).to(device) for tensors in by_device.values()]
+    lengths = np.array([_LENGTHS + len(head) + sum(map(len, bodies)), len(index)], np.int64)
+    first = torch.frombuffer(bytearray(lengths.tobytes() + head), dtype=torch.uint8)
+    return torch.cat([moved(first, device, torch.uint8), *bodies])
+
+
+def _index(parts: Mapping[str, Any]) -> list[_Entry]:
+    return [(name, str(part.dtype).removeprefix("torch."), tuple(part.shape)) for name, part in parts.items()]
+
+
+def _bytes(tensors: Mapping[str, Tensor]) -> Tensor:
+    return torch.cat([tensor.contiguous().view(-1).view(torch.uint8) for tensor in tensors.values()])
+
+
+def _unpacked(index: list[_Entry], data: np.ndarray) -> Received:
+    received, start = {}, 0
+    for name, dtype, shape in index:
+        end = start + int(np.prod(shape)) * np.dtype(dtype).itemsize
+        received[name], start = data[start:end].copy().view(dtype).reshape(shape), end
+    return received

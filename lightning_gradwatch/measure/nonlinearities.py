@@ -2,13 +2,17 @@
 
 import math
 from collections.abc import Callable, Iterable
+from functools import cache
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from torch.autograd.graph import Node
 
-from lightning_gradwatch.measure.tally import FlatEnds
 from lightning_gradwatch.model.layers import Layers
+
+FlatEnds = tuple[float, float]
+"""A value at or below the first, or at or above the second, is saturated."""
 
 # A smooth activation is flat where its slope is under 2% of its steepest, which for tanh is beyond 0.99.
 _TANH = 0.99
@@ -49,13 +53,18 @@ class Nonlinearities:
         self._known: set[int] = set()
         self._waiting: dict[Node, list[int]] = {}
 
+    def limits(self) -> Tensor | None:
+        """The flat ends that are known so far, as the limits of a table; ``None`` if there are none."""
+        for index, entry in enumerate(self._layers.entries):
+            if ends := _ends_of(type(entry.module)):  # type: ignore[arg-type]
+                self.flat_ends[index] = ends(entry.module)
+        if not self.flat_ends:
+            return None
+        ends_by_slot = [self.flat_ends.get(slot, (math.nan, math.nan)) for slot in range(self._layers.slots)]
+        return torch.tensor(ends_by_slot, dtype=torch.float32, device="cpu")
+
     def note_output(self, index: int, output: Tensor) -> None:
-        if index in self._known:
-            return
-        module = self._layers.entries[index].module
-        if ends := next((ends for cls, ends in _FLAT_OUTPUTS.items() if isinstance(module, cls)), None):
-            self.flat_ends[index] = ends(module)
-        if output.grad_fn is not None:
+        if index not in self._known and output.grad_fn is not None:
             self._waiting.setdefault(output.grad_fn, []).append(index)
 
     def learn(self, results: Iterable[Tensor] = ()) -> None:
@@ -81,6 +90,11 @@ class Nonlinearities:
 
     def _is_activation(self, index: int) -> bool:
         return isinstance(self._layers.entries[index].module, (*RECTIFIERS, *_FLAT_OUTPUTS))
+
+
+@cache
+def _ends_of(cls: type) -> Callable[[Any], FlatEnds] | None:
+    return next((ends for base, ends in _FLAT_OUTPUTS.items() if issubclass(cls, base)), None)
 
 
 def _producers(node: Node, outputs: dict[Node, list[int]], through: tuple[str, ...], reach: int = 4) -> list[int]:

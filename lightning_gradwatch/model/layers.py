@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from itertools import compress
 from typing import Any
 
 import numpy as np
@@ -84,6 +85,10 @@ class Layers:
             self.refresh()
             slots = [self.owners.get(id(parameter), self.outside) for parameter in parameters]
         return np.array(slots, np.intp)
+
+    def measured(self, parameters: Sequence[Tensor]) -> Sequence[Tensor]:
+        """Those of the parameters that are in a selected layer."""
+        return list(compress(parameters, self.selected[self.slots_of(parameters)].tolist()))
 
     def layer_of(self, module_name: str) -> str:
         return self._module_layers.get(module_name, clean_name(module_name))

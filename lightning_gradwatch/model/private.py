@@ -55,6 +55,11 @@ def view_base(tensor: Tensor) -> Tensor | None:
     return tensor._base
 
 
+def is_zero_tensor(tensor: Tensor) -> bool:
+    """True for a tensor of zeros that has no memory, as the derivative of ``sgn`` is."""
+    return tensor._is_zerotensor()
+
+
 def write_counts(tensors: Sequence[Tensor]) -> list[int]:
     """How often each tensor has been changed in place. Writes through ``.data`` are not counted."""
     return [tensor._version for tensor in tensors]

@@ -1,4 +1,4 @@
-"""The processes of a run, and the only two collectives that we use."""
+"""The processes of a run, and the collectives that we use."""
 
 from dataclasses import dataclass
 from typing import Any, TypeVar
@@ -39,6 +39,12 @@ class Ranks:
         rows = vector.new_empty(self.size, len(vector))
         dist.all_gather(list(rows), vector)
         return rows
+
+    def sum(self, values: Tensor) -> Tensor:
+        """Add up the ranks' tensors, in place."""
+        if self.size > 1:
+            dist.all_reduce(values)
+        return values
 
     def share(self, value: T) -> list[T]:
         """Every rank's object. It is pickled, and read from the device in several parts, so it is for rare events."""

@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
+from lightning_gradwatch.guard.gradients import Reading
 from lightning_gradwatch.guard.policy import Spike
-from lightning_gradwatch.measure.gradients import Reading
 from lightning_gradwatch.model.host import Host
 from lightning_gradwatch.model.layers import Layers
 from lightning_gradwatch.model.snapshot import untouched

@@ -3,13 +3,13 @@
 from typing import NamedTuple
 
 import numpy as np
+import torch
 from torch import Tensor, nn
 
-from lightning_gradwatch.measure import arrays, moments
-from lightning_gradwatch.measure.arrays import Array
-from lightning_gradwatch.measure.gradients import look_at
-from lightning_gradwatch.measure.moments import Depth
-from lightning_gradwatch.measure.reduce import reduce
+from lightning_gradwatch.kernels.table import PEAK, Depth, merge
+from lightning_gradwatch.measure.accumulator import Accumulator
+from lightning_gradwatch.measure.exchange import read
+from lightning_gradwatch.measure.totals import Totals
 from lightning_gradwatch.model.buffers import may_be_infinite
 from lightning_gradwatch.model.layers import Layers
 from lightning_gradwatch.model.layout import Shards, is_sharded, layout_of, local_part
@@ -42,21 +42,23 @@ def grad_norms(module: nn.Module, blocks: Blocks = None) -> dict[str, Norms]:
     layers = Layers(require_module(module), blocks=clean_patterns("blocks", blocks, classes=True))
     for complaint in layers.complaints():
         warn(complaint)
-    names, table = layer_norms(layers)
-    values = arrays.on_host(table)
-    norms = zip(names, moments.l2_norms(values).tolist(), values.tolist(), strict=False)
-    return {name: Norms(l2, row[moments.PEAK]) for name, l2, row in norms if row[moments.COUNT]}
+    names, moments = layer_norms(layers)
+    totals = Totals(read({"moments": moments})["moments"].astype(float))
+    norms = zip(names, totals.l2.tolist(), totals.moments[:, PEAK].tolist(), totals.present, strict=False)
+    return {name: Norms(l2, peak) for name, l2, peak, is_present in norms if is_present}
 
 
-def layer_norms(layers: Layers) -> tuple[list[str], Array]:
-    """The names of the layers, and the partial sums of their gradients over the whole model, left on the device."""
-    sharded = is_sharded(layers.root)
-    ranks = (Ranks.of_process_group if sharded else Ranks)(device_of(layers.root))
-    table = look_at(layers, layout_of(layers.root, ranks), layers.parameters, None, Depth.PEAK).table
-    if ranks.size > 1:
-        stack = ranks.gather(arrays.to_device(table, ranks.device).flatten()).unflatten(1, table.shape)
-        table = moments.merge_tables(stack.unbind())
-    return [entry.name for entry in layers.entries], table
+def layer_norms(layers: Layers) -> tuple[list[str], Tensor]:
+    """The names of the layers, and the moments of their gradients over the whole model, left on the device."""
+    ranks = (Ranks.of_process_group if is_sharded(layers.root) else Ranks)(device_of(layers.root))
+    with plain_arithmetic():
+        shards = layout_of(layers.root, ranks).gradients(layers.parameters)
+        accumulator = Accumulator(layers.slots, Depth.NORM).add_all(shards, list(layers.owners.values()))
+        moments = accumulator.merged(ranks.device).moments
+        if ranks.size > 1:
+            owners = torch.arange(layers.slots, device=ranks.device).repeat(ranks.size)
+            moments = merge(ranks.gather(moments.flatten()).view(-1, Depth.NORM), owners, layers.slots)
+    return [entry.name for entry in layers.entries], moments
 
 
 def find_nonfinite(module: nn.Module) -> list[str]:
@@ -76,9 +78,8 @@ def find_nonfinite(module: nn.Module) -> list[str]:
         named.append((name, tensor, is_parameter or not may_be_infinite(modules[clean_name(owner)][-1], own_name)))
         if is_parameter and tensor.grad is not None:
             named.append((f"{name}.grad", tensor.grad, True))
-    with plain_arithmetic():
-        shards = Shards.alike([local_part(tensor) for _, tensor, _ in named])
-        table = reduce(range(len(named)), shards, Depth.NORM, device_of(module)).merged(len(named))
-    rms = arrays.on_host(table[:, moments.RMS])
-    states = zip(named, np.isnan(rms), np.isinf(rms), strict=True)
+    shards = Shards.alike([local_part(tensor) for _, tensor, _ in named])
+    table = Accumulator(len(named), Depth.NORM).add_all(shards, range(len(named))).merged(device_of(module))
+    peaks = read({"peaks": table.moments[:, PEAK]})["peaks"]
+    states = zip(named, np.isnan(peaks), np.isinf(peaks), strict=True)
     return [name for (name, _, strict), is_nan, is_infinite in states if is_nan or (strict and is_infinite)]

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from torchmetrics import Metric
 from torchmetrics.utilities.data import dim_zero_cat
 
-from lightning_gradwatch.measure import arrays
+from lightning_gradwatch.kernels.table import moved, wide_dtype
 from lightning_gradwatch.model.layers import Layers
 from lightning_gradwatch.model.names import require_module
 from lightning_gradwatch.records.problems import warn
@@ -58,7 +58,7 @@ class GradNorms(Metric):
         for complaint in () if self.names else layers.complaints():
             warn(complaint)
         names, table = layer_norms(layers)
-        count, rms, peak = arrays.to_device(table[:-1], self.device).unbind(1)
+        count, rms, peak = moved(table[:-1], self.device).unbind(1)
         norms = torch.where(count > 0, torch.stack([rms * count.sqrt(), peak]), _ABSENT).T
         self._keep_highest([*self._seen(), (names, norms)])
 
@@ -74,7 +74,7 @@ class GradNorms(Metric):
     def _sync_dist(self, *args: Any, **kwargs: Any) -> None:
         # torchmetrics gives a process without updates an empty state of the default dtype, which others cannot gather.
         if not self.names:
-            self._keep_highest([([], torch.zeros(0, 2, dtype=arrays.wide_dtype(self.device), device=self.device))])
+            self._keep_highest([([], torch.zeros(0, 2, dtype=wide_dtype(self.device), device=self.device))])
         super()._sync_dist(*args, **kwargs)
 
     def _seen(self) -> list[tuple[list[str], Tensor]]:

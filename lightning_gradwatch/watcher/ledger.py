@@ -1,13 +1,11 @@
 """Keeps the guard's readings between measured steps, and builds the summary and the row."""
 
-import math
 from collections.abc import Mapping
 
 import numpy as np
 
-from lightning_gradwatch.measure import moments
-from lightning_gradwatch.measure.gradients import Reading
-from lightning_gradwatch.measure.meter import Measured
+from lightning_gradwatch.guard.gradients import Reading
+from lightning_gradwatch.measure.measurement import Measured
 from lightning_gradwatch.model.host import Host
 from lightning_gradwatch.model.layers import Layers
 from lightning_gradwatch.model.layout import learning_rate
@@ -25,7 +23,7 @@ class Ledger:
         self._clipping: set[int] = set()
 
     def note(self, optimizer: int, reading: Reading, clips: bool) -> None:
-        """``np.maximum`` keeps a NaN, where Python's ``max`` may drop it."""
+        """Raise the peaks to this step's norms. A NaN stays a NaN."""
         if not reading.present.any():
             return
         self._total_peaks[optimizer] = float(np.maximum(self._total_peaks.get(optimizer, 0.0), reading.total))
@@ -40,10 +38,7 @@ class Ledger:
         for optimizer, reading in readings.items():
             if reading.present.any():
                 values = {"grad_l2": reading.total, "grad_l2_peak": self._total_peaks[optimizer]}
-                if reading.table.shape[1] > moments.PEAK:
-                    values["grad_inf"] = float(reading.table[:, moments.PEAK].max())
-                elif not math.isfinite(reading.total):
-                    values["grad_inf"] = reading.total
+                values["grad_inf"] = reading.peak
                 if optimizer in self._clipping and reading.total_applied is not None:
                     values["grad_l2_clipped"] = reading.total_applied
                 suffix = f"/opt{optimizer}" if len(self._host.optimizers()) > 1 else ""

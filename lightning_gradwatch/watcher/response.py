@@ -1,8 +1,8 @@
 """What happens between a bad verdict and its incident: the buffers go back, and the evidence is gathered."""
 
+from lightning_gradwatch.guard.gradients import Reading
 from lightning_gradwatch.guard.policy import Policy, Spike
 from lightning_gradwatch.guard.state import Poison, StateCheck
-from lightning_gradwatch.measure.gradients import Reading
 from lightning_gradwatch.model.buffers import BufferCopy
 from lightning_gradwatch.model.host import Host
 from lightning_gradwatch.model.layers import Layers

@@ -6,10 +6,10 @@ from dataclasses import dataclass, field
 
 from torch import Tensor
 
+from lightning_gradwatch.guard.gradients import Gradients, Reading
 from lightning_gradwatch.guard.state import Poison
-from lightning_gradwatch.measure.arrays import Array
-from lightning_gradwatch.measure.gradients import Look, Reading
-from lightning_gradwatch.measure.measurement import Measurement
+from lightning_gradwatch.measure.accumulator import Accumulator
+from lightning_gradwatch.measure.measurement import Measured, Measurement
 from lightning_gradwatch.records.events import Incident
 from lightning_gradwatch.records.row import Position
 
@@ -22,13 +22,14 @@ class Step:
     due: bool
     """Whether it is a measured step."""
     measurement: Measurement | None = None
+    result: Measured | None = None
     hooks: ExitStack = field(default_factory=ExitStack)
     forwards: int = 0
     backwards: int = 0
-    unread_loss: Array | None = None
+    unread_loss: Tensor | None = None
     loss: float | None = None
     scale: float | None = None
-    looks: dict[int, Look] = field(default_factory=dict)
+    looks: dict[int, tuple[Gradients, Accumulator | None]] = field(default_factory=dict)
     readings: dict[int, Reading] = field(default_factory=dict)
     measured: set[int] = field(default_factory=set)
     updating: dict[int, Sequence[Tensor]] = field(default_factory=dict)

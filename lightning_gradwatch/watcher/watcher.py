@@ -6,16 +6,14 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, Protocol
 
-import numpy as np
 import torch
 from torch import Tensor
 
+from lightning_gradwatch.guard.gradients import GradientCheck, Gradients, Reading
 from lightning_gradwatch.guard.policy import Policy, Verdict
 from lightning_gradwatch.guard.state import StateCheck
-from lightning_gradwatch.measure.gradients import Gauge, Look, Reading
-from lightning_gradwatch.measure.measurement import Measurement
-from lightning_gradwatch.measure.meter import Meter
-from lightning_gradwatch.measure.moments import Depth
+from lightning_gradwatch.measure.accumulator import Accumulator
+from lightning_gradwatch.measure.measurement import Measurement, Meter
 from lightning_gradwatch.model.host import Host
 from lightning_gradwatch.model.layers import Layers
 from lightning_gradwatch.origin.investigator import Investigator
@@ -48,7 +46,7 @@ class Watcher:
         self._layers = Layers(host.module, options.include, options.exclude, options.blocks)
         if host.layout.ranks.size > 1:
             self._layers.agree_on(host.layout.ranks.share([entry.name for entry in self._layers.entries]))
-        self._gauge = Gauge(self._layers, host.layout, self._failures)
+        self._gradients = GradientCheck(self._layers, host.layout, self._failures)
         self._meter = Meter(host, self._layers, options, self._failures)
         self._ledger = Ledger(host, self._layers, keeps_peaks="grad" in options.sources)
         self._state = StateCheck(self._layers, host.layout, self._failures)
@@ -115,7 +113,7 @@ class Watcher:
     def backward(self, loss: Tensor) -> Iterator[None]:
         step = self.open_step()
         step.backwards += 1
-        step.unread_loss = self._gauge.add_loss(step.unread_loss, loss)
+        step.unread_loss = self._gradients.add_loss(step.unread_loss, loss)
         with ExitStack() as stack:
             if step.measurement is not None:
                 stack.enter_context(step.measurement.backward(loss))
@@ -159,27 +157,24 @@ class Watcher:
             self._host.layout.clear_gradients(self._parameters(optimizer))
             return False
         measuring, again = optimizer in self._owed, optimizer in step.updating
-        look, applied = step.looks.pop(optimizer, None), None
-        if look is None:
-            look = self._look(step, optimizer, scale)
-        elif altered or (clipped and measuring):
-            applied = self._gauge.look(self._parameters(optimizer), scale, Depth.NORM)
+        is_noted, applied = optimizer in step.looks, None
+        look, recorded = step.looks.pop(optimizer) if is_noted else self._look(step, optimizer, scale)
+        if is_noted and (altered or (clipped and measuring)):
+            applied = self._gradients.reduce(self._parameters(optimizer), scale)
         parameters = (applied or look).parameters
         reading, verdict = self._judge(step, look, applied, skips_overflow)
         step.overflowed |= verdict == "overflow"
         if measuring:
             self._owed.discard(optimizer)
             step.measured.add(optimizer)
-            step.measurement = self._measurement(step)
-            gradients = None if verdict == "overflow" else look.pool
+            step.measurement = step.measurement or Measurement(self._meter, whole=False)
+            gradients = None if verdict == "overflow" else recorded
             step.measurement.before_update(self._host.optimizers()[optimizer], parameters, gradients)
         spike = None
         if verdict != "overflow" and not again:
             self._ledger.note(optimizer, reading, clipped)
             step.readings.setdefault(optimizer, reading)
             spike = self._policy.note_norm(optimizer, reading.total) if verdict == "fine" else None
-        if not measuring and not again and (spike or verdict == "nonfinite"):
-            step.readings[optimizer] = self._gauge.completed(reading, parameters, scale)
         if spike:
             self._report(step, self._response.to_spike(step, spike, reading))
         elif verdict == "nonfinite":
@@ -206,7 +201,8 @@ class Watcher:
         if not step.dropped and (step.unread_loss is not None or not step.judged):
             self._judge_without_update(step, gradients_carry_over)
         if step.incident is None and step.due and step.measurement is not None:
-            self.check_state(step.measurement.share_sums(step.overflowed, self._state.screen(self._host.optimizers())))
+            step.result = step.measurement.finish(step.overflowed, self._state.screen(self._host.optimizers()))
+            self.check_state(step.result.alarm)
         elif step.incident is None and self._last is None:
             self.check_state()
         self._conclude(step)
@@ -242,22 +238,24 @@ class Watcher:
     def _parameters(self, optimizer: int) -> list[Tensor]:
         return self._host.layout.parameters(self._host.optimizers()[optimizer])
 
-    def _measurement(self, step: Step) -> Measurement:
-        return step.measurement or Measurement(self._meter, whole=False)
-
-    def _look(self, step: Step, optimizer: int, scale: Tensor | None) -> Look:
-        if optimizer in self._owed:
-            return self._measurement(step).look(self._gauge, self._parameters(optimizer), scale)
-        return self._gauge.look(self._parameters(optimizer), scale, Depth.NORM)
+    def _look(self, step: Step, optimizer: int, scale: Tensor | None) -> tuple[Gradients, Accumulator | None]:
+        """The optimizer's gradients, and on a step that records them, what is to be recorded."""
+        parameters = self._parameters(optimizer)
+        if optimizer not in self._owed or "grad" not in self._options.sources:
+            return self._gradients.reduce(parameters, scale), None
+        look = self._gradients.reduce(parameters, scale, self._meter.accumulator)
+        if step.measurement is None:
+            return look, look.accumulator
+        return look, step.measurement.uncounted(look.accumulator, parameters, scale)
 
     def _judge(
-        self, step: Step, look: Look, applied: Look | None, skips_overflow: Callable[[], bool]
+        self, step: Step, look: Gradients, applied: Gradients | None, skips_overflow: Callable[[], bool]
     ) -> tuple[Reading, Verdict]:
         # A forward without a loss gives no other sign that it spoiled the running statistics.
         unvouched = self._host.sees_batches and step.forwards > step.backwards
         buffers = self._state.screen([], buffers_only=True) if unvouched else None
-        buffers = np.ones(()) if step.spoiled_buffers else buffers
-        reading = self._gauge.read(look, applied, step.unread_loss, buffers, self._host.loss_scale())
+        buffers = torch.ones((), dtype=torch.bool) if step.spoiled_buffers else buffers
+        reading = self._gradients.read(look, applied, step.unread_loss, buffers, self._host.loss_scale())
         step.unread_loss, step.judged, step.scale = None, True, reading.scale
         step.loss = reading.loss if step.loss is None else step.loss
         forward_is_finite = not (reading.bad_loss_ranks or reading.bad_buffer_ranks)
@@ -271,19 +269,21 @@ class Watcher:
         """A batch that left its gradients for a later step, or made none."""
         held = {index: self._parameters(index) for index in range(len(self._host.optimizers()))}
         parameters = list({id(p): p for group in held.values() for p in group}.values()) if step.backwards else []
-        look = self._gauge.look(parameters, self._host.loss_scale(), Depth.NORM)
+        look = self._gradients.reduce(parameters, self._host.loss_scale())
         reading, verdict = self._judge(step, look, None, skips_overflow=lambda: True)
         if verdict == "nonfinite":
             self._on_nonfinite(step, reading, look, None, 0)
         if step.dropped and gradients_carry_over:
             # The update that these gradients were being gathered for is dropped whole.
-            waiting = [at for at in held.keys() - step.updated if self._gauge.any_gradient(held[at])]
+            waiting = [at for at in held.keys() - step.updated if self._gradients.any_gradient(held[at])]
             self._doomed.update(*self._host.layout.ranks.share(waiting))
             self._host.layout.clear_gradients(parameters)
 
-    def _on_nonfinite(self, step: Step, reading: Reading, look: Look, applied: Look | None, optimizer: int) -> None:
+    def _on_nonfinite(
+        self, step: Step, reading: Reading, look: Gradients, applied: Gradients | None, optimizer: int
+    ) -> None:
         if step.incident is None:  # under "warn", the batch's next optimizer meets the same values
-            culprits = self._gauge.culprits(reading, look, applied)
+            culprits = self._gradients.culprits(reading, look, applied)
             self._report(step, self._response.to_nonfinite(step, reading, culprits, optimizer))
 
     def _report(self, step: Step, incident: Incident) -> None:
@@ -305,7 +305,7 @@ class Watcher:
         summary = self._ledger.totals(step.readings) | self._policy.summary(step.scale)
         row = None
         if step.measurement is not None:
-            measured = step.measurement.finish(step.overflowed)
+            measured = step.result or step.measurement.finish(step.overflowed)
             optimizers = sorted(step.measured & step.readings.keys())
             with self._failures.contained("record a step"):
                 row = self._ledger.row(step.position, measured, optimizers, summary, step.loss)

@@ -224,13 +224,13 @@ def test_a_nested_buffer_is_checked_like_any_other(layout):
         watched(Ragged(), data(5))
 
 
-@pytest.mark.parametrize("part", ["share_sums", "pack", "share_tallies"])
+@pytest.mark.parametrize("part", ["parts", "totals"])
 def test_a_failed_read_of_the_statistics_costs_one_warning_and_leaves_the_state_checked(part, monkeypatch):
     class Spoiled(Regressor):
         def on_train_batch_start(self, batch, batch_idx):
             self.register_buffer("unused", torch.tensor(math.nan if batch_idx == 2 else 0.0))
 
-    monkeypatch.setattr(f"lightning_gradwatch.measure.exchange.Exchange.{part}", lambda *_: 1 / 0)
+    monkeypatch.setattr(f"lightning_gradwatch.measure.totals.Merger.{part}", lambda *_: 1 / 0)
     with pytest.warns(GradWatchWarning, match="could not measure") as warned, pytest.raises(NonFiniteError) as raised:
         watched(Spoiled(), data(5))
     assert [warning.category for warning in warned].count(GradWatchWarning) == 1

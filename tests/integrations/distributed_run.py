@@ -1,5 +1,6 @@
 """The program that the distributed tests launch. Each rank leaves its results in `<scenario>.<rank>.pt`."""
 
+import atexit
 import math
 import os
 import sys
@@ -205,7 +206,7 @@ def ddp_only(rank):
         found["layers"] = watch.history["act_l2"].layers
     with reporting("one-rank-fails", rank) as found, pytest.MonkeyPatch.context() as patch:
         if rank == 1:
-            patch.setattr("lightning_gradwatch.measure.pool.Pool.flush", lambda _: 1 / 0)
+            patch.setattr("lightning_gradwatch.measure.measurement.Measurement._tables", lambda *_: 1 / 0)
         run("ddp", rank, Net(), data(bad=[3]), GradWatch(every_n_steps=1))
     with reporting("budget", rank) as found:
         found |= {depth: budget(rank, depth) for depth in (0, 12)}
@@ -247,9 +248,7 @@ def budget(rank, depth):
     def train(*callbacks):
         run("ddp", rank, Net(depth=depth), data(6), *callbacks)
 
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("lightning_gradwatch.measure.arrays.takes_cpu_path", lambda device: False)
-        return added_per_step(train, GradWatch(every_n_steps=3, histograms=True))
+    return added_per_step(train, GradWatch(every_n_steps=3, histograms=True))
 
 
 class Widths(Net):
@@ -285,6 +284,10 @@ def when_ranks_differ(rank):
     with reporting("widths", rank) as found:
         run("ddp", rank, Widths(), data(1), watch := GradWatch(histograms=True))
         found["history"] = watch.history
+    with reporting("added-up", rank) as found, pytest.MonkeyPatch.context() as patch:
+        patch.setattr("lightning_gradwatch.measure.totals.MOST_GATHERED", 0)
+        run("ddp", rank, Widths(), data(1), watch := GradWatch(histograms=True))
+        found["history"] = watch.history
     with reporting("spoiled-state", rank):
         callbacks = GradWatch(every_n_steps=1), OnExceptionCheckpoint("rescued")
         run("ddp", rank, SpoiledState(), data(), *callbacks, enable_checkpointing=True)
@@ -299,12 +302,19 @@ def when_ranks_differ(rank):
         found["incidents"] = watch.incidents
 
 
+class Tidy(L.Callback):
+    """A thread of gloo that is still letting go of a tensor when Python exits aborts the process."""
+
+    def setup(self, *_, **__):
+        atexit.register(lambda: dist.is_initialized() and dist.destroy_process_group())
+
+
 def spawned():
     for policy in ("skip", "raise"):
         watch = GradWatch(every_n_steps=1, on_nonfinite=policy)
         with reporting(f"spawn-{policy}", 0) as found:
             try:
-                trainer_for(watch, strategy="ddp_spawn", devices=2, use_distributed_sampler=False).fit(
+                trainer_for(watch, Tidy(), strategy="ddp_spawn", devices=2, use_distributed_sampler=False).fit(
                     Net(), share_of(data(5, bad=[3]), "ddp", 1)
                 )
             except torch.multiprocessing.ProcessRaisedException as error:

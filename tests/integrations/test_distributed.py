@@ -153,9 +153,9 @@ def test_a_failure_of_ours_on_one_rank_neither_hangs_nor_blinds_the_guard(result
 
 
 @pytest.mark.parametrize("depth", [0, 12])
-def test_one_collective_and_read_on_a_plain_step_and_three_on_a_measured_one(results, depth):
+def test_one_collective_and_read_on_a_plain_step_and_two_on_a_measured_one(results, depth):
     for rank in results("budget"):
-        assert rank[depth]["collectives"] == rank[depth]["reads"] == [3, 1, 3, 1, 1]
+        assert rank[depth]["collectives"] == rank[depth]["reads"] == [3, 1, 2, 1, 1]  # the first settles the size
 
 
 def test_ranks_with_different_units(results):
@@ -165,6 +165,13 @@ def test_ranks_with_different_units(results):
     (row,) = read_rows(history, histograms=["act"])
     counts = row.histograms["act"][[layer.name for layer in row.layers].index("relu")]
     assert counts.sum() == 4 * (3 + 4 + 5)
+
+
+def test_bins_that_are_added_up_on_the_way_give_what_gathered_ones_do(results):
+    gathered, added = (results(name)[0]["history"] for name in ("widths", "added-up"))
+    pd.testing.assert_frame_equal(added.to_frame(), gathered.to_frame())
+    (first,), (second,) = (read_rows(history, histograms=["act", "grad"]) for history in (gathered, added))
+    torch.testing.assert_close(first.histograms, second.histograms)
 
 
 def test_state_that_one_rank_spoiled_ends_the_run_on_both_without_a_checkpoint(results):

@@ -11,9 +11,11 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from lightning_gradwatch.kernels import cuda
-from lightning_gradwatch.kernels.spans import span_of
+from lightning_gradwatch.kernels import accumulate, choice, cuda, cuda_program
 from lightning_gradwatch.kernels.table import Depth, Table
+
+CPU = torch.device("cpu")
+choice._chosen[CPU] = cuda
 
 
 def compile_only(run, *args, **kwargs):
@@ -28,8 +30,8 @@ triton.runtime.driver.set_active(
         get_current_target=lambda: GPUTarget("cuda", int(sys.argv[1]), 32),
     )
 )
-for kernel in (cuda.add_one, cuda.add_many):
+for kernel in (cuda_program.add_one, cuda_program.add_many):
     kernel.run = partial(compile_only, kernel.run)
 for depth in Depth:
     for count in (1, 2):
-        cuda.add([span_of(torch.ones(1), 0, 0, 1.0)] * count, Table(1, depth, torch.device("cpu")))
+        accumulate([torch.ones(1)] * count, [0] * count, Table(1, depth, CPU))

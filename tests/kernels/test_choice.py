@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from lightning_gradwatch import GradWatchWarning
-from lightning_gradwatch.kernels import choice, cpu
+from lightning_gradwatch.kernels import accumulate, choice, cpu
 from lightning_gradwatch.kernels.table import Depth, Table
 from tests.kernels.test_conformance import randn, table_of
 from tests.support.backends import CPU
@@ -26,13 +26,15 @@ def test_each_kernel_passes_its_own_check(device):
 @pytest.mark.usefixtures("first_use")
 @pytest.mark.parametrize("fault", ["does not compile", "drops a value", "drops a NaN"])
 def test_a_kernel_that_fails_or_is_wrong_costs_one_warning(fault, monkeypatch):
-    def faulty(spans, table, add=cpu.add):
+    def faulty(spans, table, add=cpu.add_many):
         if fault == "does not compile":
             raise OSError("no compiler")
-        add([(span[0], span[1] - (fault == "drops a value"), *span[2:]) for span in spans], table)
+        spans = spans.copy()
+        spans["size"] -= fault == "drops a value"
+        add(spans, table)
         table.moments.nan_to_num_()
 
-    monkeypatch.setattr(cpu, "add", faulty)
+    monkeypatch.setattr(cpu, "add_many", faulty)
     with pytest.warns(GradWatchWarning, match="could not use its numba kernel.*plain torch") as warned:
         tables = [table_of([randn(9)], CPU) for _ in range(2)]
     assert len(warned) == 1
@@ -49,7 +51,7 @@ def test_without_the_package_the_reference_serves_in_silence(monkeypatch):
 def test_the_check_holds_under_the_users_defaults_and_draws_no_random_number():
     before = torch.get_rng_state()
     with torch.device("meta"), torch.autocast("cpu"), torch.inference_mode():
-        assert choice.kernel_for(CPU) is cpu.add
+        assert choice.kernel_for(CPU) is cpu
     assert torch.equal(torch.get_rng_state(), before)
 
 
@@ -63,10 +65,7 @@ def test_large_tensors_are_shared_among_torchs_threads(monkeypatch):
     tensors, table = [randn(200_001), randn(5), randn(70_000) / 0], Table(4, Depth.FULL, CPU, True, marks=3)
     choice.kernel_for(CPU)
     calls.clear()
-    cpu.add(
-        [choice.span_of(tensor, row, at, 1.0) for at, (tensor, row) in enumerate(zip(tensors, (3, 3, 1), strict=True))],
-        table,
-    )
+    accumulate(tensors, [3, 3, 1], table)
     assert calls == pytest.approx([90_000] * 3, rel=0.1)
     assert_true_row(table.moments[3], tensors[:2])
     assert table.histograms.sum(1).tolist() == pytest.approx([0, 70_000, 0, 200_006])

@@ -188,3 +188,10 @@ def test_the_same_values_give_the_same_bits(device):
     """Replicas under tensor parallelism are known by that."""
     values = randn(100_000)
     assert torch.equal(table_of([values], device).moments, table_of([values.clone()], device).moments)
+
+
+@pytest.mark.parametrize("values", [[1.1, 1.22], [1.2] * 500, [1.2 + at / 2e4 for at in range(500)]], ids=len)
+def test_two_values_or_a_tight_cluster_in_one_bin(device, values):
+    table = table_of([torch.tensor(values)], device)
+    for threshold in (1.05, 1.15, 1.21, 1.3, 1.45):
+        assert share_above(table, threshold) == pytest.approx(np.mean(np.array(values) > threshold), abs=0.005)

@@ -1,4 +1,4 @@
-"""What an accelerator pays for: host reads, launches and memory. Counted on the CPU and on meta tensors."""
+"""What an accelerator pays for: host reads, launches and memory. Counted on the stand-in and on meta tensors."""
 
 import gc
 import weakref
@@ -10,24 +10,14 @@ import pytest
 import torch
 from torch import nn
 
-from lightning_gradwatch import GradWatch
-from lightning_gradwatch.integrations.loop import LoopHost
-from lightning_gradwatch.measure.measurement import Measurement
-from lightning_gradwatch.measure.meter import Meter
-from lightning_gradwatch.measure.moments import Depth
-from lightning_gradwatch.measure.reduce import reduce
-from lightning_gradwatch.model.layers import Layers
-from lightning_gradwatch.model.layout import Shards
-from lightning_gradwatch.records.problems import Failures
-from tests.support.counting import Allocations, added_per_step
+from lightning_gradwatch import GradWatch, watch_loop
+from lightning_gradwatch.kernels import accumulate, choice
+from lightning_gradwatch.kernels.table import Depth, Table
+from tests.support import stand_in
+from tests.support.counting import Allocations, Counter, Launches, added_per_step
 from tests.support.runs import Manual, Regressor, data, fit, scaler
 
 META = torch.device("meta")
-
-
-@pytest.fixture
-def accelerator_path(monkeypatch):
-    monkeypatch.setattr("lightning_gradwatch.measure.arrays.takes_cpu_path", lambda device: False)
 
 
 def deep(blocks):
@@ -36,42 +26,124 @@ def deep(blocks):
     )
 
 
-def added_by_the_callback(make, options, settings=dict):
-    return added_per_step(lambda *callbacks: fit(make(), data(7), *callbacks, **settings()), GradWatch(**options))
+def reads_added(accelerator, make, watch, settings):
+    def reads(*callbacks):
+        class Mark(L.Callback):
+            def on_train_batch_start(self, *_):
+                marks.append(accelerator.reads)
+
+        marks = []
+        fit(make(), data(7), Mark(), *callbacks, strategy=stand_in.strategy(), accelerator="auto", **settings())
+        return torch.tensor(marks).diff()
+
+    return (reads(watch) - reads()).tolist()
 
 
-@pytest.mark.usefixtures("accelerator_path")
 @pytest.mark.parametrize("make", [Regressor, Manual])
-@pytest.mark.parametrize("settings", [dict, lambda: {"plugins": scaler()}])
-def test_one_host_read_on_a_plain_step_and_three_on_a_measured_one(make, settings):
-    added = added_by_the_callback(lambda: make(deep(3)), {"every_n_steps": 3, "histograms": True}, settings)
-    assert added["reads"] == [3, 1, 3, 1, 1, 3]
+@pytest.mark.parametrize("settings", [dict, lambda: {"plugins": scaler(stand_in.NAME)}])
+def test_one_host_read_on_a_plain_step_and_two_on_a_measured_one(accelerator, make, settings):
+    watch = GradWatch(every_n_steps=3, histograms=True)
+    assert reads_added(accelerator, lambda: make(deep(3)), watch, settings) == [2, 1, 2, 1, 1, 2]
 
 
-@pytest.mark.usefixtures("accelerator_path")
-def test_the_guards_operators_do_not_grow_with_depth():
-    shallow, tall = (added_by_the_callback(lambda n=n: Regressor(deep(n)), {"every_n_steps": 0}) for n in (2, 40))
-    assert shallow["operators"][1:] == tall["operators"][1:]
+def test_the_guards_operators_do_not_grow_with_depth(accelerator):
+    def added(blocks):
+        def train(*callbacks):
+            fit(Regressor(deep(blocks)), data(4), *callbacks, strategy=stand_in.strategy(), accelerator="auto")
+
+        return added_per_step(train, GradWatch(every_n_steps=0))["launches"][1:]
+
+    assert added(2) == added(40)
 
 
 @pytest.mark.parametrize("depth", Depth)
 def test_a_reduction_reads_nothing_from_the_device(depth):
     dtypes = (torch.float16, torch.float32, torch.float64, torch.complex64)
     tensors = [torch.empty(size, dtype=dtype, device=META) for dtype in dtypes for size in (0, 5, 5_000_000)]
-    assert reduce(range(12), Shards.alike(tensors), depth, META).merged(12).shape == (12, depth)
+    with (counter := Counter()).counting():
+        accumulate(tensors, range(12), Table(12, depth, META, histograms=depth is Depth.FULL))
+    assert counter.launches > 0 == counter.reads
 
 
-def test_hooks_read_nothing_from_the_device(monkeypatch):
-    monkeypatch.setattr("lightning_gradwatch.measure.pool.MOST_HELD", 1000)  # so that they also flush and tally
-    with META:
-        model = nn.Sequential(nn.Linear(6, 9000), nn.ReLU(), nn.Linear(9000, 200), nn.Tanh(), nn.Linear(200, 3))
-        options = GradWatch(histograms=True)._options
-        measurement = Measurement(Meter(LoopHost(model, None, None), Layers(model), options, Failures()), whole=True)
-        batch = torch.empty(8, 6)
-    with measurement.hooked():  # a read would raise on a meta tensor, and that would be a warning, which is an error
+@pytest.mark.parametrize("depth", Depth)
+@pytest.mark.parametrize("device", [META, torch.device("cpu")], ids=str)
+def test_the_references_operators_do_not_grow_with_a_tensors_size(depth, device, monkeypatch):
+    def launches(size):
+        with (counter := Counter()).counting():
+            accumulate([torch.ones(size, dtype=torch.bfloat16, device=device)], [0], Table(1, depth, device))
+        return counter.launches
+
+    monkeypatch.setitem(choice._chosen, device, None)
+    launches(1)  # the first call asks the device what it can do
+    assert launches(100_000) == launches(10**9 if device == META else 10**7)
+
+
+def test_hooks_read_nothing_from_the_device(accelerator, monkeypatch):
+    monkeypatch.setattr("lightning_gradwatch.measure.accumulator._MOST_WAITING", 1000)
+    model = nn.Sequential(nn.Linear(6, 9000), nn.ReLU(), nn.Linear(9000, 200), nn.Tanh(), nn.Linear(200, 3))
+    optimizer, batch = torch.optim.SGD(model.to(stand_in.device()).parameters()), torch.ones(8, 6).to(stand_in.device())
+    with watch_loop(model, optimizer, histograms=True) as watch:
+        before = accelerator.reads
         model(batch).sum().backward()
-    assert measurement._activations.calls == [0, 1, 2, 3, 4]
-    assert all(pool._held for source in ("act", "act_grad") for pool in measurement._pools[source])
+        assert accelerator.reads == before
+        optimizer.step()
+    assert watch.history["act_grad_l2"].present.tolist() == [[True] * 5]
+
+
+class Residual(nn.Sequential):
+    def forward(self, x):
+        return x + super().forward(x)
+
+
+@pytest.mark.parametrize("activation", [nn.GELU, nn.ReLU, nn.Tanh])
+def test_the_launches_and_the_bytes_of_a_billion_parameters_on_cuda(activation, monkeypatch):
+    """Meta tensors take the CUDA back end as far as the launch, and every read of them gives zeros."""
+    pytest.importorskip("triton")
+    from lightning_gradwatch.kernels import cuda
+
+    def launch(kernel, programs, work, table):
+        launches.count += 1 + (table not in cuda._arrivals)
+        cuda._arrivals[table] = None
+
+    def counted(add):
+        def add_and_count(spans, table):
+            for _, size, code, *_ in [spans] if isinstance(spans, tuple) else spans.tolist():
+                launches.bytes += size * (2 if code else 4)
+            add(spans, table)
+
+        return add_and_count
+
+    launches, hooked, address = Launches(), [], torch.Tensor.data_ptr
+    choice.kernel_for(torch.device("cpu"))  # its check must not meet the patches
+    monkeypatch.setitem(choice._chosen, META, cuda)
+    for name, value in {
+        "_launch": launch,
+        "add_one": counted(cuda.add_one),
+        "add_many": counted(cuda.add_many),
+    }.items():
+        monkeypatch.setattr(cuda, name, value)
+    monkeypatch.setattr("lightning_gradwatch.model.private._disable_current_modes", nullcontext)
+    monkeypatch.setattr(torch.Tensor, "data_ptr", lambda tensor: 16 if tensor.is_meta else address(tensor))
+    monkeypatch.setattr(torch.Tensor, "cpu", lambda tensor: torch.zeros_like(tensor, device="cpu"))
+    monkeypatch.setattr(torch.Tensor, "item", lambda t, item=torch.Tensor.item: 0 if t.is_meta else item(t))
+    with META:
+        blocks = [
+            Residual(nn.LayerNorm(2048), nn.Linear(2048, 8192), activation(), nn.Linear(8192, 2048)) for _ in range(30)
+        ]
+        model, batch = nn.Sequential(*blocks), torch.empty(4, 1024, 2048)
+    for layer in (layer for block in model for layer in block):
+        layer.register_forward_hook(lambda _, args, output: hooked.extend([output.nbytes] * 2))
+    optimizer, weights = torch.optim.AdamW(model.parameters()), sum(p.nbytes for p in model.parameters())
+    with watch_loop(model, optimizer, every_n_steps=1, diagnose=False):
+        launches.count = launches.bytes = 0
+        with launches:
+            model(batch).sum().backward()
+            optimizer.step()
+        count, moved = launches.count, launches.bytes
+    one_pass = sum(hooked) + 4 * weights  # the weights, their gradients and Adam's two moments
+    assert weights > 4e9
+    assert len(hooked) < count <= len(hooked) + (30 if activation is nn.ReLU else 0) + 100
+    assert one_pass < moved <= 1.3 * one_pass
 
 
 def test_no_activation_is_kept_alive():
@@ -116,7 +188,7 @@ HUNGRY = {
 }
 
 
-@pytest.mark.usefixtures("either_path")
+@pytest.mark.usefixtures("either_backend")
 @pytest.mark.parametrize("name", HUNGRY)
 def test_a_measured_step_takes_at_most_64_mb_and_a_tenth_of_the_model(name, monkeypatch):
     monkeypatch.setattr("lightning_gradwatch.model.private._disable_current_modes", nullcontext)
@@ -124,4 +196,4 @@ def test_a_measured_step_takes_at_most_64_mb_and_a_tenth_of_the_model(name, monk
     module = Regressor(nn.Sequential(*layers), partial(torch.optim.SGD, lr=1e-6))
     with Allocations() as allocations:
         fit(module, data(1, shape=(rows, 6), out=(rows, 3)), GradWatch(histograms=True))
-    assert 1e6 < allocations.peak <= 64e6 + sum(parameter.nbytes for parameter in module.parameters()) / 10
+    assert 1e5 < allocations.peak <= 64e6 + sum(parameter.nbytes for parameter in module.parameters()) / 10

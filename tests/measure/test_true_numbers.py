@@ -1,5 +1,6 @@
 """Whole runs, against a float64 reference."""
 
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import partial
 
@@ -28,7 +29,7 @@ def compare(make, loader=None, settings=dict, reference=None, options=None, **ch
     return watch
 
 
-@pytest.mark.usefixtures("either_path")
+@pytest.mark.usefixtures("either_backend")
 @pytest.mark.parametrize("precision", ["32-true", "64-true", "bf16-mixed", "bf16-true", "16-true"])
 def test_each_precision(precision):
     compare(lambda: Regressor(optimizer=SGD), settings=lambda: {"precision": precision})
@@ -56,7 +57,7 @@ def test_gradients_are_read_after_accumulation_and_before_clipping(algorithm):
     assert logger.series("gradwatch/grad_l2_clipped")[0] == pytest.approx(expected, rel=1e-5)
 
 
-@pytest.mark.usefixtures("either_path")
+@pytest.mark.usefixtures("either_backend")
 @pytest.mark.parametrize("size", [1e22, 1e-26])
 def test_huge_and_tiny_gradients(size):
     compare(lambda: Regressor(optimizer=partial(SGD, lr=0), loss=lambda a, b: F.mse_loss(a, b) * size))
@@ -86,7 +87,7 @@ class Odd(nn.Module):
         return self.lazy(self.tied(self.first(self.first(hidden)))) * (self.phase * 1j).real + self.empty.sum()
 
 
-@pytest.mark.usefixtures("either_path")
+@pytest.mark.usefixtures("either_backend")
 def test_sparse_complex_tied_lazy_frozen_empty_and_unused_parameters():
     compare(lambda: Regressor(Odd(), SGD))
 
@@ -166,7 +167,7 @@ def test_activation_checkpointing_counts_each_value_once(how):
     reference.check(watched(Checkpointed(net()), data(3)).history)
 
 
-@pytest.mark.usefixtures("either_path")
+@pytest.mark.usefixtures("either_backend")
 def test_large_tensors_are_exact_where_promised_and_close_elsewhere():
     def make():
         return Regressor(nn.Sequential(nn.Linear(300, 1500), nn.ReLU(), nn.Linear(1500, 3)), SGD)
@@ -180,7 +181,7 @@ def test_large_tensors_are_exact_where_promised_and_close_elsewhere():
     assert history["weight_update_ratio"].values == pytest.approx(ratio, rel=0.03)
 
 
-@pytest.mark.usefixtures("either_path")
+@pytest.mark.usefixtures("either_backend")
 def test_large_activations_under_autocast():
     def make():
         return Regressor(nn.Sequential(nn.Linear(6, 1500), nn.Tanh(), nn.LayerNorm(1500), nn.Linear(1500, 3)), SGD)
@@ -188,9 +189,10 @@ def test_large_activations_under_autocast():
     compare(make, data(2, shape=(65, 6), out=(65, 3)), lambda: {"precision": "bf16-mixed"}, measures=EXACT)
 
 
+@pytest.mark.usefixtures("either_backend")
 def test_more_small_tensors_than_are_held_at_once(monkeypatch):
-    for module in ("pool", "measurement"):
-        monkeypatch.setattr(f"lightning_gradwatch.measure.{module}.MOST_HELD", 50)
+    monkeypatch.setattr("lightning_gradwatch.measure.accumulator._MOST_WAITING", 50)
+    monkeypatch.setattr("lightning_gradwatch.measure.probes.updates._BLOCK", 50)
     compare(Regressor)
     whole, narrowed = (watched(Regressor(), data(2), include=include).history for include in (None, "net.4"))
     for stat in ("grad_abs_mean", "grad_near_zero", "weight_abs_mean", "weight_update_ratio"):
@@ -198,10 +200,9 @@ def test_more_small_tensors_than_are_held_at_once(monkeypatch):
         assert narrowed[stat].values[:, 0] == pytest.approx(whole[stat].values[:, -1], rel=1e-6)
 
 
-@pytest.mark.usefixtures("either_path")
+@pytest.mark.usefixtures("either_backend")
 def test_more_alike_layers_than_one_stack_holds(monkeypatch):
-    for name in ("CPU_STACK", "ACCELERATOR_CHUNK"):
-        monkeypatch.setattr(f"lightning_gradwatch.measure.bundle.{name}", 100)
+    monkeypatch.setattr("lightning_gradwatch.kernels.reference._STACK", 100)
     history = compare(
         lambda: Regressor(nn.Sequential(*(nn.Linear(6, 6) for _ in range(7))), SGD), data(2, out=(8, 6))
     ).history
@@ -428,3 +429,81 @@ def test_histograms_count_every_value_and_the_non_finite_ones():
     counts = row.histograms["act"][0]
     assert counts[: bins.NONFINITE_BIN].tolist() == np.histogram(x[x >= -1].numpy(), bins.EDGES)[0].tolist()
     assert counts[bins.NONFINITE_BIN] == (x < -1).sum() > 0
+
+
+@pytest.mark.usefixtures("either_backend")
+@pytest.mark.parametrize("factor", [1e-3, 1e3])
+def test_near_zero_over_batches_of_different_scale(factor):
+    loader = data(2, shape=(1024, 48), out=(1024, 3))
+    loader.dataset[1][0].mul_(factor)
+
+    def make():
+        return Regressor(nn.Sequential(*(nn.Identity() for _ in range(30)), nn.Linear(48, 3)), SGD)
+
+    compare(make, loader, lambda: {"accumulate_grad_batches": 2}, sources=["act"], measures=["near_zero"])
+
+
+@pytest.mark.usefixtures("either_backend")
+def test_hooks_that_fire_on_several_threads_at_once():
+    class Threaded(Regressor):
+        def forward(self, x):
+            with ThreadPoolExecutor(4) as pool:
+                return torch.cat(list(pool.map(self.net, x.split(50))))
+
+    def net():
+        torch.manual_seed(0)
+        return nn.Sequential(nn.Linear(6, 500), nn.ReLU(), nn.Linear(500, 3))
+
+    loader = data(2, shape=(4000, 6), out=(4000, 3))
+    fit(Threaded(net(), SGD), loader, reference := Reference())
+    reference.check(watched(Threaded(net(), SGD), loader).history, ["act", "act_grad"])
+
+
+def test_a_parameter_that_two_optimizers_share_counts_once():
+    class Sharing(TwoOptimizers):
+        def configure_optimizers(self):
+            return SGD(self.first.parameters(), lr=0), SGD([self.first.bias, *self.second.parameters()], lr=0)
+
+    module = Sharing()
+    history, ((x, _),) = watched(module, data(1)).history, data(1)
+    gradients = torch.autograd.grad(module.second(module.first(x)).square().mean(), list(module.first.parameters()))
+    assert history["grad_rms"].values[0, 0] == pytest.approx(statistics(gradients)["rms"])
+    assert history["weight_l2"].values[0, 0] == pytest.approx(statistics(module.first.parameters())["l2"])
+
+
+def test_the_updates_samples_are_thinned_where_they_would_copy_a_whole_large_model(monkeypatch):
+    monkeypatch.setattr("lightning_gradwatch.measure.probes.updates._MOST_HELD", 20_000)
+    net = nn.Sequential(nn.Linear(6, 200), nn.Linear(200, 200), nn.Linear(200, 3))
+    history = watched(Regressor(net, SGD), data(1)).history
+    ratio = 0.01 * history["grad_l2"].values / history["weight_l2"].values
+    assert history["weight_update_ratio"].values == pytest.approx(ratio, rel=0.1)
+    assert history["weight_update_ratio"].values != pytest.approx(ratio, rel=1e-4)
+
+
+@pytest.mark.parametrize("swaps", [False, True])
+def test_the_update_of_a_weight_in_another_layout_or_a_new_storage(swaps):
+    class Halving(torch.optim.SGD):
+        def step(self, closure):
+            closure()
+            for parameter in self.param_groups[0]["params"]:
+                parameter.data = parameter.data / 2 if swaps else parameter.data.div_(2)
+
+    net = nn.Sequential(nn.Conv2d(3, 4, 2).to(memory_format=torch.channels_last), nn.Flatten(), nn.Linear(4, 3))
+    history = watched(Regressor(net, Halving), data(1, shape=(8, 3, 2, 2))).history
+    assert history["weight_update_ratio"].values == pytest.approx(np.full((1, 2), 0.5))
+
+
+def test_saturation_before_a_functional_activation_is_estimated_once_and_then_counted():
+    def make():
+        return Regressor(Functional(nn.Linear(6, 3), torch.tanh), partial(SGD, lr=0))
+
+    loader = data(2, shape=(2000, 6), out=(2000, 3))
+    for x, _ in loader:
+        x.mul_(6)
+    reference = Reference()
+    shares = compare(make, loader, reference=reference).history["act_saturated"].values[:, 0]
+    expected = [
+        (seen["net.layer"][0].tanh().abs() >= 0.99).double().mean().item() for seen in reference.seen["act"].values()
+    ]
+    assert shares[0] == pytest.approx(expected[0], abs=0.005)
+    assert shares[1] == pytest.approx(expected[1])

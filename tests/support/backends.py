@@ -17,8 +17,8 @@ def use_backend(name, monkeypatch):
     if name == "triton" and not torch.cuda.is_available():
         from lightning_gradwatch.kernels import cuda, cuda_program
 
-        monkeypatch.setattr(cuda_program, "SAMPLE_BLOCK", cuda_program.BLOCK * 2)  # the interpreter pays for each loop
-        monkeypatch.setitem(choice._chosen, CPU, cuda.add)
+        monkeypatch.setattr(cuda_program, "SAMPLE_BLOCK", cuda_program.BLOCK)  # the interpreter pays for each loop
+        monkeypatch.setitem(choice._chosen, CPU, cuda)
         return CPU
     device = CPU if name == "numba" else torch.device("cuda", 0)
     assert choice.kernel_for(device) is not None

@@ -1,4 +1,4 @@
-"""Counts what an accelerator pays for: operators, host reads, collectives and memory."""
+"""Counts what an accelerator pays for: launches, host reads, collectives and memory."""
 
 import traceback
 import weakref
@@ -10,16 +10,16 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-MEASURING = "lightning_gradwatch.measure"
+MEASURING = tuple(f"lightning_gradwatch.{folder}" for folder in ("kernels", "measure", "guard"))
 
 
 class Counter(TorchDispatchMode):
     def __init__(self):
         super().__init__()
-        self.operators = self.reads = self.collectives = 0
+        self.launches = self.reads = self.collectives = 0
 
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-        self.operators += 1
+        self.launches += not func.is_view
         self.reads += func.overloadpacket.__name__ in ("_local_scalar_dense", "nonzero", "masked_select", "equal")
         self.collectives += "c10d" in func.namespace
         return func(*args, **kwargs or {})
@@ -50,11 +50,31 @@ class Allocations(TorchDispatchMode):
 
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
         result = func(*args, **kwargs or {})
-        callers = (frame.f_globals["__name__"] for frame, _ in traceback.walk_stack(None))
-        if any(name.startswith(MEASURING) for name in callers):
+        if _is_measuring():
             self.alive |= dict.fromkeys(_storages(result) - _storages((args, kwargs)))
             self.peak = max(self.peak, sum(storage.nbytes() for storage in self.alive))
         return result
+
+
+class Launches(TorchDispatchMode):
+    """The kernels that our measuring would launch on CUDA, and the bytes that they would read and write."""
+
+    def __init__(self):
+        super().__init__()
+        self.count = self.bytes = 0
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        result = func(*args, **kwargs or {})
+        tensors = [leaf for leaf in tree_leaves((args, kwargs, result)) if getattr(leaf, "is_meta", False)]
+        name = func.overloadpacket.__name__
+        if tensors and not func.is_view and "empty" not in name and _is_measuring():
+            self.count += -(-len(args[0]) // 64) if name == "cat" else 1  # it takes 64 strided tensors at a time
+            self.bytes += sum(tensor.nbytes for tensor in tensors)
+        return result
+
+
+def _is_measuring():
+    return any(frame.f_globals["__name__"].startswith(MEASURING) for frame, _ in traceback.walk_stack(None))
 
 
 def _storages(value):
@@ -69,10 +89,10 @@ def added_per_step(train, watch):
 
         class Mark(L.Callback):
             def on_train_batch_start(self, *_):
-                marks.append((counter.operators, counter.reads, counter.collectives))
+                marks.append((counter.launches, counter.reads, counter.collectives))
 
         with counter.counting():
             train(Mark(), *callbacks)
         return torch.tensor(marks).diff(dim=0)
 
-    return dict(zip(("operators", "reads", "collectives"), (count(watch) - count()).T.tolist(), strict=True))
+    return dict(zip(("launches", "reads", "collectives"), (count(watch) - count()).T.tolist(), strict=True))

@@ -54,6 +54,7 @@ def assert_matches(history, source, expected, measures=MEASURES, rel=1e-5):
         for cell, value in found.items():
             # A mean can cancel to nothing, so it is held to the size of the values.
             slack = rel * wanted[cell]["rms"] * {"mean": 0.1, "std": 1e-9}.get(measure, 0)
+            slack = 0.01 if measure == "near_zero" else slack  # it comes from bins
             assert value == pytest.approx(wanted[cell][measure], rel=rel, abs=slack), (source, measure, cell)
 
 

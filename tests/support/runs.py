@@ -128,8 +128,8 @@ def data(count=6, bad=(), shape=(8, 6), out=(8, 3), bad_labels=()):
     return torch.utils.data.DataLoader(batches, batch_size=None, generator=torch.Generator())
 
 
-def scaler(**settings):
-    return [MixedPrecision("16-mixed", "cpu", scaler=torch.amp.GradScaler("cpu", **{"init_scale": 256.0} | settings))]
+def scaler(device="cpu", **settings):
+    return [MixedPrecision("16-mixed", device, scaler=torch.amp.GradScaler(device, **{"init_scale": 256.0} | settings))]
 
 
 def trainer_for(*callbacks, **settings):

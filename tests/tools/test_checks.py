@@ -17,7 +17,7 @@ def with_gradients(scale=1.0):
     return model
 
 
-@pytest.mark.usefixtures("either_path")
+@pytest.mark.usefixtures("either_backend")
 @pytest.mark.parametrize("scale", [1, 1e25, 1e-30])
 def test_grad_norms(scale):
     norms = grad_norms(with_gradients(scale))

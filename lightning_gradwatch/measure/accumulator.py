@@ -1,0 +1,110 @@
+"""One source's table, for tensors that come from any device and stream."""
+
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Sequence
+
+import torch
+from torch import Tensor
+
+from lightning_gradwatch.kernels import accumulate
+from lightning_gradwatch.kernels.choice import kernel_for
+from lightning_gradwatch.kernels.forms import SMALL
+from lightning_gradwatch.kernels.table import Depth, Table
+from lightning_gradwatch.model.layout import Shards
+from lightning_gradwatch.model.private import plain_arithmetic
+
+# How many values of small tensors may wait for the reference to reduce them together: 4 MB in float32.
+_MOST_WAITING = 2**20
+
+
+class Accumulator:
+    """Keeps a table for each device and stream that adds to it, and merges them when it is asked.
+
+    The arguments are those of ``Table``, except that ``scale`` is a function. It is called for each new table. Calls
+    must come one at a time.
+    """
+
+    def __init__(
+        self,
+        rows: int,
+        depth: Depth,
+        histograms: bool = False,
+        scale: Callable[[], Tensor | None] = lambda: None,
+        limits: Tensor | None = None,
+        marks: int = 0,
+    ) -> None:
+        self._new_table = lambda device: Table(rows, depth, device, histograms, scale(), limits, marks)
+        self._tables: list[Table] = []
+        self._open: dict[Hashable, Table] = {}
+        self._waiting: dict[Table, list[tuple[Tensor, int]]] = defaultdict(list)
+        self._waiting_values = 0
+
+    def add(self, tensor: Tensor, row: int) -> None:
+        """Add one tensor, which may change or be freed right after."""
+        table = self._table_on(tensor.device)
+        # A copy is one operator, where the reference takes a hundred. On CUDA it might be read from another stream.
+        if kernel_for(table.device) is None and tensor.numel() <= SMALL and not tensor.is_cuda:
+            self._waiting[table].append((tensor.detach().clone(), row))
+            self._waiting_values += tensor.numel()
+            if self._waiting_values > _MOST_WAITING:
+                self._add_waiting()
+        else:
+            accumulate((tensor,), (row,), table)
+
+    def add_all(self, shards: Shards, rows: Sequence[int]) -> "Accumulator":
+        """Add many tensors. The marks follow their order."""
+        places, tensors = range(len(rows)), shards.tensors
+        with plain_arithmetic():
+            devices = [None if tensor is None else tensor.device for tensor in tensors]
+            for device in filter(None, distinct := dict.fromkeys(devices)):
+                if len(distinct) == 1:
+                    accumulate(tensors, rows, self._table_on(device), shards.weights)
+                else:
+                    own = [at for at in places if devices[at] == device]
+                    tensors, weights = shards.take(own)
+                    accumulate(tensors, [rows[at] for at in own], self._table_on(device), weights, own)
+        return self
+
+    def absorb(self, other: "Accumulator") -> None:
+        """Take over the tables of an accumulator with the same rows."""
+        self._tables += other.tables()
+
+    def close_tables(self) -> None:
+        """Start new tables for whatever comes later, as is needed when the scale changes."""
+        self._add_waiting()
+        self._open = {}
+
+    def tables(self) -> list[Table]:
+        self.close_tables()
+        return self._tables
+
+    def merged(self, device: torch.device) -> Table:
+        """All that was added, in one table on this device."""
+        with plain_arithmetic():
+            table = next((table for table in self.tables() if table.device == device), None) or self._new_table(device)
+            for other in self._tables:
+                if other is not table:
+                    table.add_rows(other)
+                    if table.marks is not None and other.marks is not None:
+                        table.marks += other.marks.to(device)
+        self._tables = [table]
+        return table
+
+    def take(self, device: torch.device) -> Table:
+        """``merged``, which is then kept no longer."""
+        table, self._tables = self.merged(device), []
+        return table
+
+    def _table_on(self, device: torch.device) -> Table:
+        # Kernels on two streams may run at the same time, so they must not share a table.
+        key = device if device.index is None or device.type != "cuda" else torch.cuda.current_stream(device)
+        if (table := self._open.get(key)) is None:
+            table = self._open[key] = self._new_table(device)
+            self._tables.append(table)
+        return table
+
+    def _add_waiting(self) -> None:
+        self._waiting_values = 0
+        while self._waiting:
+            table, entries = self._waiting.popitem()
+            accumulate([tensor for tensor, _ in entries], [row for _, row in entries], table)

@@ -1,0 +1,16 @@
+"""One file for each thing that is measured."""
+
+from lightning_gradwatch.measure.probes.dead_units import DeadUnits
+from lightning_gradwatch.measure.probes.moments import Moments
+from lightning_gradwatch.measure.probes.near_zero import NearZero
+from lightning_gradwatch.measure.probes.probe import Probe
+from lightning_gradwatch.measure.probes.roles import Roles
+from lightning_gradwatch.measure.probes.saturation import Saturation
+from lightning_gradwatch.measure.probes.updates import Updates
+
+PROBES: list[type[Probe]] = [Moments, NearZero, Saturation, DeadUnits, Updates, Roles]
+
+
+def declared_stats() -> list[str]:
+    """The statistics that can be logged."""
+    return [stat for probe in PROBES for stat in probe.stats if not stat.startswith("_")]

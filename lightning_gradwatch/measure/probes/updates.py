@@ -1,0 +1,118 @@
+"""The change that an optimizer really makes, from samples of the weights before and after its step."""
+
+import itertools
+import math
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+from typing_extensions import override
+
+from lightning_gradwatch.kernels.forms import contiguous_parts, sample_stride
+from lightning_gradwatch.kernels.table import Depth
+from lightning_gradwatch.measure.accumulator import Accumulator
+from lightning_gradwatch.measure.exchange import Parts, Received
+from lightning_gradwatch.measure.probes.probe import Probe, Run
+from lightning_gradwatch.measure.totals import Totals
+from lightning_gradwatch.model.layout import Shards
+from lightning_gradwatch.records.row import Column
+
+# Samples are held in blocks of this many values, so that the temporaries of one are small.
+_BLOCK = 2**21
+# All samples together stay within this many values, or within a twentieth of the weights if that is more.
+_MOST_HELD = 2**22
+# Thinning the sample of a tensor of this size would save nothing, and leave too few values.
+_NEVER_THINNED = 256
+
+
+class _Block(NamedTuple):
+    """The samples of several tensors, as views of them."""
+
+    samples: list[Tensor]
+    sizes: list[int]
+    layers: list[int]
+    weights: list[float]
+
+
+class Updates(Probe):
+    stats, source = ("weight_update_ratio",), "weight"
+
+    def __init__(self, run: Run) -> None:
+        super().__init__(run)
+        self.tables["change"] = Accumulator(run.layers.slots, Depth.NORM)
+        self._stepped = np.zeros(run.layers.slots, bool)
+        self._parameters: Sequence[Tensor] = ()
+        self._blocks: list[_Block] = []
+        self._before: list[Tensor] = []
+        self._addresses: list[int] | None = None
+
+    @override
+    def before_update(self, optimizer: Any, parameters: Sequence[Tensor]) -> None:
+        self._parameters = self.run.layers.measured(parameters)
+        self._stepped[self.run.layers.slots_of([p for p in self._parameters if p.requires_grad])] = True
+        weights = self.run.host.layout.weights(self._parameters)
+        self._blocks, self._addresses = self._sampled(weights), _addresses(weights)
+        self._before = [torch.cat(block.samples) for block in self._blocks]
+
+    @override
+    def after_update(self) -> None:
+        blocks, copies, self._blocks, self._before = self._blocks, self._before, [], []
+        weights = self.run.host.layout.weights(self._parameters)
+        if blocks and (self._addresses is None or self._addresses != _addresses(weights)):
+            blocks = self._sampled(weights)  # an optimizer may swap a parameter's storage
+        for block, before in zip(blocks, copies, strict=True):
+            change = torch.cat(block.samples).to(torch.promote_types(before.dtype, torch.float32)).sub_(before)
+            self.tables["change"].add_all(Shards(change.split(block.sizes), block.weights), block.layers)
+
+    @override
+    def notes(self) -> Parts:
+        layers, host = self.run.layers, self.run.host
+        waiting = np.zeros(layers.slots, bool)
+        if len(host.optimizers()) > 1 or not self._parameters:
+            held = [p for optimizer in host.optimizers() for p in host.layout.parameters(optimizer) if p.requires_grad]
+            waiting[layers.slots_of(held)] = True
+        return {"stepped": self._stepped, "waiting": waiting}
+
+    @override
+    def columns(self, totals: Mapping[str, Totals], notes: Sequence[Received]) -> dict[str, Column]:
+        stepped, waiting = (np.any([rank[name] for rank in notes], axis=0) for name in ("stepped", "waiting"))
+        size = totals["weight"].l2
+        # A layer that waits for another optimizer's turn has no update to speak of. A frozen one has none at all.
+        with np.errstate(all="ignore"):
+            return {"weight_update_ratio": Column.where((stepped | ~waiting) & (size != 0), totals["change"].l2 / size)}
+
+    def _sampled(self, shards: Shards) -> list[_Block]:
+        layers = self.run.layers.slots_of(self._parameters)
+        parts = [
+            (part, layer, part_weight)
+            for tensor, layer, weight in zip(shards.tensors, layers.tolist(), shards.weights, strict=True)
+            if tensor is not None
+            for part, part_weight in contiguous_parts(tensor, weight)
+        ]
+        sizes = [part.numel() for part, _, _ in parts]
+        thinning = math.ceil(sum(size // sample_stride(size) for size in sizes) / max(_MOST_HELD, sum(sizes) / 20))
+        strides = {size: _stride(size, thinning) for size in set(sizes)}
+        groups: dict[Any, list[tuple[Tensor, int, int, float]]] = defaultdict(list)
+        held = 0
+        for (part, layer, weight), size in zip(parts, sizes, strict=True):
+            count = -(-size // strides[size])
+            sample = part if count == size and part.ndim == 1 else part.as_strided((count,), (strides[size],))
+            groups[part.dtype, part.device, held // _BLOCK].append((sample, count, layer, weight * size / count))
+            held += count
+        return [_Block(*map(list, zip(*group, strict=True))) for group in groups.values()]  # type: ignore[arg-type]
+
+
+def _addresses(shards: Shards) -> list[int] | None:
+    """Where the tensors are, or ``None`` if the sample of one may be a copy and not a view."""
+    tensors = [tensor for tensor in shards.tensors if tensor is not None]
+    are_dense = all(tensor.layout is torch.strided and tensor.is_contiguous() for tensor in tensors)
+    return [tensor.data_ptr() for tensor in tensors] if are_dense else None
+
+
+def _stride(size: int, thinning: int) -> int:
+    if thinning <= 1 or size <= _NEVER_THINNED:
+        return sample_stride(size)
+    return next(stride for stride in itertools.count(sample_stride(size) * thinning) if math.gcd(stride, size) == 1)
