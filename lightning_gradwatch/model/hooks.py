@@ -1,5 +1,6 @@
 """Where a forward hook can go without changing the run, and how it is attached."""
 
+import itertools
 from collections import OrderedDict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
@@ -8,27 +9,38 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import nn
-from torch.utils.hooks import RemovableHandle
+from torch.nn.modules.module import register_module_forward_hook
 
 from lightning_gradwatch.model import private
 from lightning_gradwatch.model.nested import tensors_in
 
+_keys = itertools.count(-2, -1)  # torch numbers its hooks from 0
+
 
 class _Hook:
-    """A hook that stays behind when its module is copied or saved."""
+    """A hook that does nothing while its module is compiled, traced or replayed."""
 
     muted = False
 
-    def __init__(self, function: Callable[..., None] | None = None) -> None:
+    def __init__(self, function: Callable[..., None]) -> None:
         # Between two compiled graphs a hook does run, and must not become a third.
-        self._function = function and torch.compiler.disable(function)
+        self._function = torch.compiler.disable(function)
 
     def __call__(self, *args: Any) -> None:
-        if not torch.compiler.is_compiling() and self._function is not None and not _Hook.muted:
+        if not (torch.compiler.is_compiling() or _Hook.muted or private.is_tracing()):
             self._function(*args)
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return _Hook, ()
+
+class _WithoutOurHooks:
+    """How a table of hooks is pickled and deep-copied while ours are in it."""
+
+    __slots__ = ("table",)
+
+    def __init__(self, table: dict[int, Any]) -> None:
+        self.table = table
+
+    def __call__(self, _protocol: int) -> tuple[Any, ...]:
+        return OrderedDict, (), None, None, iter([item for item in self.table.items() if item[0] >= 0])
 
 
 class _Attachment(NamedTuple):
@@ -39,19 +51,23 @@ class _Attachment(NamedTuple):
     is_pre_hook: bool
     modules: dict[int, nn.Module]
 
-    def put_on(self) -> None:
-        for module in self.modules.values():
-            hooks, with_kwargs = private.hook_tables(module, self.is_pre_hook)
-            hooks[self.key], with_kwargs[self.key] = self.hook, True
+    def put_on(self, modules: Iterable[nn.Module]) -> None:
+        for module in modules:
+            for table, value in zip(private.hook_tables(module, self.is_pre_hook), (self.hook, True), strict=True):
+                table[self.key], vars(table)["__reduce_ex__"] = value, _WithoutOurHooks(table)
 
     def take_off(self, modules: Iterable[nn.Module]) -> None:
         for module in modules:
             for table in private.hook_tables(module, self.is_pre_hook):
-                table.pop(self.key, None)
+                if table.pop(self.key, None) and (not table or min(table) >= 0):
+                    del vars(table)["__reduce_ex__"]
+
+    def among(self, modules: Iterable[nn.Module]) -> list[nn.Module]:
+        return [module for module in modules if id(module) in self.modules]
 
 
 class Hooks:
-    """Forward hooks that leave a run's results and its compiled graphs as they are. ``close`` takes them off.
+    """Forward hooks that leave no trace in results, compiled graphs or copies of the model. ``close`` takes them off.
 
     Attributes:
         saw_compile: Whether ``torch.compile`` traced something while they were attached.
@@ -89,16 +105,35 @@ class Hooks:
         if chosen := {id(module): module for module in modules}:
             if not self._attachments:
                 self._undo.enter_context(private.around_compiles(self._before_compile, self._put_all_on))
-            key = RemovableHandle(OrderedDict()).id  # one that torch will not give to another hook
-            self._attachments.append(_Attachment(key, _Hook(function), is_pre_hook, chosen))
-            self._attachments[-1].put_on()
+                self._undo.enter_context(private.around_scripting(self._all_off))
+            self._attachments.append(_Attachment(next(_keys), _Hook(function), is_pre_hook, chosen))
+            self._attachments[-1].put_on(chosen.values())
 
     def _step_aside(self, layer: Any, args: Any, kwargs: Any) -> None:
-        if not layer.training and layer.self_attn.batch_first:
-            inputs = (*tensors_in((args, kwargs)), *layer.parameters())
-            if not (torch.is_grad_enabled() and any(tensor.requires_grad for tensor in inputs)):
+        if layer.training or not layer.self_attn.batch_first:
+            return
+        inputs = (*tensors_in((args, kwargs)), *layer.parameters())
+        if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in inputs):
+            return
+
+        def come_back(module: nn.Module, *_: Any) -> None:
+            if module is layer:
+                handle.remove()
                 for attachment in self._attachments:
-                    attachment.take_off(attachment.modules.pop(id(module), module) for module in layer.modules())
+                    attachment.put_on(attachment.among(layer.modules()))
+
+        for attachment in self._attachments:
+            attachment.take_off(attachment.among(layer.modules()))
+        # The layer does not look at the hooks that all modules share.
+        handle = self._undo.enter_context(register_module_forward_hook(come_back))
+
+    @contextmanager
+    def _all_off(self) -> Iterator[None]:
+        self._take_all_off()
+        try:
+            yield
+        finally:
+            self._put_all_on()
 
     def _before_compile(self, *_: object) -> None:
         # Nothing on a module shows that a compiled function calls it. A graph that was traced with our hooks would be
@@ -112,7 +147,7 @@ class Hooks:
 
     def _put_all_on(self, *_: object) -> None:
         for attachment in self._attachments:
-            attachment.put_on()
+            attachment.put_on(attachment.modules.values())
 
 
 @contextmanager

@@ -12,6 +12,8 @@ from torch import Tensor, nn
 from torch.autograd.graph import Node
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
+from lightning_gradwatch.model.patching import replaced
+
 __all__ = ["TorchDispatchMode"]
 
 CONVOLUTION = nn.modules.conv._ConvNd
@@ -152,6 +154,24 @@ def around_compiles(before: Callable[..., None], after: Callable[..., None]) -> 
         with suppress(ValueError):  # `torch.compiler.reset()` has removed them
             callback_handler.remove_start_callback(before)
             callback_handler.remove_end_callback(after)
+
+
+@contextmanager
+def around_scripting(context: Callable[[], AbstractContextManager[None]]) -> Iterator[None]:
+    """Enter this whenever ``torch.jit.script`` takes a module, since it would compile the module's hooks too."""
+    original = torch.jit._recursive.create_script_module
+
+    def create(*args: Any, **kwargs: Any) -> Any:
+        with context():
+            return original(*args, **kwargs)
+
+    with replaced(torch.jit._recursive, "create_script_module", create):
+        yield
+
+
+def is_tracing() -> bool:
+    """``torch.jit.is_tracing``, at a tenth of the cost."""
+    return torch._C._is_tracing()
 
 
 def operator_arguments(operator: Any) -> list[Any]:
