@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 from torch import Tensor, nn
+from torchmetrics import Metric
 
 from lightning_gradwatch.model.hooks import opaque_kind, takes_hooks
 from lightning_gradwatch.model.names import ancestors, called_modules, clean_name, is_real, tensor_name
@@ -165,6 +166,7 @@ class Layers:
         parents = {above[-1] for above in lineage.values() if above}
         homes = {name: next((a for a in above if a in blocks), name) for name, above in lineage.items()}
         self._module_layers = {name: homes[clean_name(name)] for name, _ in named}
+        metrics = {name for name, chain in chains.items() if isinstance(chain[-1], Metric)}
         owning = {self._module_layers[name] for name, module in named if _has_parameters(module)}
 
         self.modules = [module for _, module in named]
@@ -173,6 +175,8 @@ class Layers:
             old.module, old.hook_target, old.parameters = None, None, []
         for name, chain in chains.items():
             is_layer = homes[name] == name and (name in blocks or name in owning or name not in parents)
+            if metrics.intersection((*lineage[name], name)):  # it scores the model, unless it is trained with it
+                is_layer &= any(parameter.requires_grad for parameter in chain[-1].parameters())
             if is_layer and (entry := self._entry(name, grow)):
                 entry.module = chain[-1]
                 hidden_by = next((a for a in lineage[name] if a in opaque), None if takes_hooks(chain[0]) else name)
