@@ -2,7 +2,11 @@
 
 import argparse
 import math
+import os
 import statistics
+import subprocess
+import sys
+import tempfile
 import time
 
 import torch
@@ -40,12 +44,34 @@ def compare(dtype, device):
         for _ in range(15)
     ]
     first, median, third = statistics.quantiles(ratios)
-    print(f"{dtype}, {count / 1e6:.0f}M values: {median:.2f} sums (quartiles {first:.2f}-{third:.2f})")
+    print(
+        f"{dtype}, {torch.get_num_threads()} threads, {count / 1e6:.0f}M values: {median:.2f} sums (quartiles {first:.2f}-{third:.2f})"
+    )
+
+
+FIRST_USE = """
+import resource, time, torch
+from lightning_gradwatch.kernels.choice import kernel_for
+start, before = time.perf_counter(), resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+assert kernel_for(torch.device("cpu"))
+grown = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before
+print(f"{time.perf_counter() - start:.1f} s, {grown / 1e3:.0f} MB")
+"""
+
+
+def first_use():
+    """Importing numba, compiling or loading the kernel, and checking it."""
+    with tempfile.TemporaryDirectory() as cache:
+        for when in ("on a machine", "in a later process"):
+            print(f"First use {when}: ", end="", flush=True)
+            subprocess.run([sys.executable, "-c", FIRST_USE], env=os.environ | {"NUMBA_CACHE_DIR": cache}, check=True)
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", default="cpu")
-    torch.set_num_threads(1)
-    for precision in (torch.float32, torch.bfloat16):
-        compare(precision, parser.parse_args().device)
+    first_use()
+    for threads in dict.fromkeys([1, torch.get_num_threads()]):
+        torch.set_num_threads(threads)
+        for precision in (torch.float32, torch.bfloat16):
+            compare(precision, parser.parse_args().device)

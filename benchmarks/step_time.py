@@ -20,6 +20,7 @@ from lightning.pytorch.loggers import CSVLogger
 
 from benchmarks.tools import CONTROL, OURS, PEERS, TOOLS
 from benchmarks.workloads import LARGE, SMALL, WORKLOADS, Classifier
+from lightning_gradwatch.kernels import choice
 from lightning_gradwatch.plot import style
 
 WARM_UP = 10
@@ -58,6 +59,7 @@ def train(workload, name, steps, device, pipe):
     warnings.simplefilter("ignore")
     warnings.filterwarnings("error", "GradWatch could not")  # work that failed would pass for speed
     logging.disable(logging.WARNING)
+    choice.kernel_for(torch.device("cpu"))  # in every process, so that numba's own memory is no part of a difference
     torch.manual_seed(0)
     (net, batch), tool = WORKLOADS[workload](), TOOLS[name]()
     loader = Turns([tensor.to(device) for tensor in batch], steps, pipe, device)

@@ -8,6 +8,7 @@ import torch
 from lightning.pytorch.utilities import grad_norm
 
 from lightning_gradwatch import GradWatch
+from lightning_gradwatch.kernels import choice
 from lightning_gradwatch.records.stats import SOURCES
 
 
@@ -35,6 +36,13 @@ class Ours(Tool):
             series = self.watch.history[f"{source}_l2"]
             assert series.present.all()
             assert len(series.steps) == len({0, *range(self.every - 1, steps, self.every)})
+
+
+class OursInPlainTorch(Ours):
+    def __init__(self):
+        super().__init__()
+        choice.FUSED.clear()
+        choice._chosen.clear()
 
 
 class IsnanLoop(Tool):
@@ -90,6 +98,7 @@ class DetectAnomaly(Tool):
 OURS = {
     "guard only": lambda: Ours(every_n_steps=0),
     "defaults": Ours,
+    "defaults, plain torch": OursInPlainTorch,
     "grad, every step": lambda: Ours(every_n_steps=1, sources=["grad"]),
     "everything, every step": lambda: Ours(every_n_steps=1),
 }
