@@ -13,6 +13,7 @@ from lightning_gradwatch.integrations import internals
 from lightning_gradwatch.integrations.fit import STATE_FORMAT, Fit
 from lightning_gradwatch.integrations.folders import given_folder, new_version
 from lightning_gradwatch.integrations.results import HasResults, Mailbox, Results
+from lightning_gradwatch.measure.probes import declared_stats
 from lightning_gradwatch.records.options import DEFAULT_LOG_STATS, OnNonFinite, check_options
 from lightning_gradwatch.records.stats import SOURCES
 
@@ -73,7 +74,7 @@ class GradWatch(HasResults, internals.BothCallbacks):
         log_figures: bool = True,
         dirpath: str | os.PathLike | None = None,
     ) -> None:
-        self._options = check_options(locals())
+        self._options = check_options(locals(), declared_stats())
         self._results = Results()
         self._state: dict[str, Any] = {}
         self._mailbox = Mailbox()

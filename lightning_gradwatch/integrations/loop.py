@@ -15,6 +15,7 @@ from lightning_gradwatch.integrations.folders import given_folder, new_version
 from lightning_gradwatch.integrations.gate import Gate, active_scaler, scale_of
 from lightning_gradwatch.integrations.recorder import Recorder
 from lightning_gradwatch.integrations.results import HasResults, Results
+from lightning_gradwatch.measure.probes import declared_stats
 from lightning_gradwatch.model.host import Rerun
 from lightning_gradwatch.model.layout import is_sharded, layout_of
 from lightning_gradwatch.model.names import device_of, require_module
@@ -166,7 +167,7 @@ def watch_loop(
                 optimizer.step()
     """
     check_choice("on_nonfinite", on_nonfinite, ("raise", "skip", "warn"))
-    options = check_options(locals())
+    options = check_options(locals(), declared_stats())
     if not (hasattr(optimizer, "param_groups") and hasattr(optimizer, "step")):
         raise wrong("optimizer", optimizer, "one torch optimizer")
     if scaler is not None and not hasattr(scaler, "unscale_"):

@@ -92,8 +92,11 @@ class History:
     def stats(self) -> list[str]:
         """The names of the statistics that were recorded."""
         with _reading(self.path) as db:
-            # One probe of the index for each name: SELECT DISTINCT would walk all of it.
-            return [s for s in STATS if db.execute("SELECT 1 FROM stats WHERE stat = ? LIMIT 1", (s,)).fetchone()]
+            stored = [""]  # one look into the index for each name: SELECT DISTINCT would walk all of it
+            while stat := db.execute("SELECT min(stat) FROM stats WHERE stat > ?", stored[-1:]).fetchone()[0]:
+                stored.append(stat)
+        others = [stat for stat in stored[1:] if stat not in STATS and not stat.startswith("_")]
+        return [stat for stat in STATS if stat in stored] + others
 
     @property
     def incidents(self) -> list[Incident]:
@@ -111,7 +114,7 @@ class History:
         return iter(self.stats)
 
     def __getitem__(self, stat: str) -> Series:
-        if stat not in STATS:
+        if stat not in STATS and stat not in self.stats:
             raise NotRecordedError(f"{stat!r} is not a statistic. Choose from {', '.join(STATS)}.")
         with _reading(self.path) as db:
             layers, ids = _layers(db)

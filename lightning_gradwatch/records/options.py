@@ -33,9 +33,15 @@ class Options:
     dirpath: str | None
 
 
-def check_options(given: Mapping[str, Any]) -> Options:
-    """Picks the options from a function's arguments. Raises ``ValueError`` with the name, the value and the choices."""
-    return Options(**{name: check(name, given[name]) for name, check in _CHECKS.items()})
+def check_options(given: Mapping[str, Any], stats: Sequence[str] = ()) -> Options:
+    """Picks the options from a function's arguments. Raises ``ValueError`` with the name, the value and the choices.
+
+    ``stats`` are those that the probes declare.
+    """
+    checks: dict[str, Any] = _CHECKS | {
+        "log_stats": lambda name, value: _names(name, value, list(dict.fromkeys([*STATS, *stats])))
+    }
+    return Options(**{name: check(name, given[name]) for name, check in checks.items()})
 
 
 def check_choice(name: str, value: object, choices: Sequence[str]) -> Any:
@@ -85,7 +91,6 @@ def _folder(name: str, value: object) -> str | None:
 _CHECKS: dict[str, Any] = {
     "every_n_steps": _interval,
     "sources": lambda name, value: _names(name, value, SOURCES),
-    "log_stats": lambda name, value: _names(name, value, STATS),
     "histograms": check_flag,
     "include": clean_patterns,
     "exclude": clean_patterns,

@@ -1,4 +1,4 @@
-"""The names of sources, statistics and logged keys."""
+"""The names of sources, statistics and logged keys, for readers. A probe may give a statistic that is not here."""
 
 SOURCES = ("grad", "weight", "act", "act_grad")
 SOURCE_NOUNS = {"grad": "gradient", "weight": "weight", "act": "activation", "act_grad": "activation gradient"}
@@ -41,7 +41,7 @@ def source_of(stat: str) -> str:
 
 
 def meaning_of(stat: str) -> str:
-    return _TABLE[stat][1]
+    return _TABLE[stat][1] if stat in _TABLE else stat.replace("_", " ")
 
 
 def shown_name(layer: str) -> str:

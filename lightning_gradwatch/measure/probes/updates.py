@@ -25,7 +25,7 @@ _BLOCK = 2**21
 # All samples together stay within this many values, or within a twentieth of the weights if that is more.
 _MOST_HELD = 2**22
 # Thinning the sample of a tensor of this size would save nothing, and leave too few values.
-_NEVER_THINNED = 256
+_NEVER_THINNED = 2**11
 
 
 class _Block(NamedTuple):
