@@ -44,9 +44,8 @@ def compare(dtype, device):
         for _ in range(15)
     ]
     first, median, third = statistics.quantiles(ratios)
-    print(
-        f"{dtype}, {torch.get_num_threads()} threads, {count / 1e6:.0f}M values: {median:.2f} sums (quartiles {first:.2f}-{third:.2f})"
-    )
+    setting = f"{dtype}, {torch.get_num_threads()} threads, {count / 1e6:.0f}M values"
+    print(f"{setting}: {median:.2f} sums (quartiles {first:.2f}-{third:.2f})")
 
 
 FIRST_USE = """

@@ -7,8 +7,9 @@ from collections.abc import Callable
 from dataclasses import asdict, dataclass
 from typing import Any, Literal, NamedTuple
 
-from lightning_gradwatch.records.events import Action, Incident
+from lightning_gradwatch.records.events import Action
 from lightning_gradwatch.records.options import Options
+from lightning_gradwatch.records.outcome import Fate, StepOutcome
 from lightning_gradwatch.records.stats import SUMMARY
 
 RECENT_STEPS = 128
@@ -86,8 +87,9 @@ class Policy:
         return "overflow" if (applied is not None and math.isfinite(applied)) or skips() else "nonfinite"
 
     @property
-    def changes_nothing(self) -> bool:
-        return self._options.on_nonfinite == "warn"
+    def protects(self) -> bool:
+        """False if the run is to go on exactly as it would without the guard."""
+        return self._options.on_nonfinite != "warn"
 
     def action(self, can_skip: bool) -> Action:
         """What to do about a non-finite step. ``can_skip`` is false once the damage is done."""
@@ -114,8 +116,9 @@ class Policy:
         recent.append(norm)
         return spike
 
-    def note_step(self, incident: Incident | None, overflowed: bool) -> None:
-        counters, nonfinite = self.counters, incident is not None and incident.kind == "nonfinite"
+    def count(self, outcome: StepOutcome) -> None:
+        counters, incident, overflowed = self.counters, outcome.incident, outcome.fate is Fate.OVERFLOWED
+        nonfinite = incident is not None and incident.kind == "nonfinite"
         counters.nonfinite_steps += nonfinite
         counters.skipped_steps += incident is not None and incident.action == "skipped"
         counters.scaler_overflows += overflowed

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from lightning_gradwatch.integrations.trainer_host import TrainerHost
+from lightning_gradwatch.model.host import NoReplay
 from lightning_gradwatch.model.layout import Layout, Shards
 from lightning_gradwatch.model.names import is_a
 from lightning_gradwatch.model.patching import replaced
@@ -64,7 +65,7 @@ class DeepSpeedHost(TrainerHost):
         super().__init__(trainer, undo)
         self._engine = trainer.strategy.model
         self._optimizer = self._engine.optimizer
-        self.cannot_replay = "a step cannot be replayed under DeepSpeed, whose hooks take collectives on every rank"
+        self.replay = NoReplay("a step cannot be replayed under DeepSpeed, whose hooks take collectives on every rank")
         self.layout = _layout_class(self._optimizer)(self.layout.ranks)
 
     def limits(self) -> Iterator[str]:

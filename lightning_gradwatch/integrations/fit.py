@@ -2,17 +2,15 @@
 
 from collections.abc import Callable
 from contextlib import ExitStack
-from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from lightning_gradwatch.guard.policy import Policy
 from lightning_gradwatch.integrations import internals
+from lightning_gradwatch.integrations.builder import build
 from lightning_gradwatch.integrations.deepspeed import DeepSpeedHost
 from lightning_gradwatch.integrations.gate import Gate
-from lightning_gradwatch.integrations.recorder import Earlier, Recorder
 from lightning_gradwatch.integrations.results import Results
 from lightning_gradwatch.integrations.trainer_host import TrainerHost
 from lightning_gradwatch.integrations.unused import UnusedParameters
@@ -21,7 +19,6 @@ from lightning_gradwatch.model.patching import wrapped
 from lightning_gradwatch.model.private import is_unscaled
 from lightning_gradwatch.records.options import Options
 from lightning_gradwatch.records.problems import Failures
-from lightning_gradwatch.watcher.watcher import Watcher
 
 STATE_FORMAT = 1
 
@@ -53,15 +50,11 @@ class Fit:
         self._undo, self._batch_undo = ExitStack(), ExitStack()
         host_class = DeepSpeedHost if is_a(trainer.strategy, "DeepSpeedStrategy") else TrainerHost
         self._host = host_class(trainer, self._undo)
-        self._policy = Policy(options, state.get("policy"))
         self._first_step = state.get("next_step", 0)
-        earlier = Earlier(Path(state["history"]), state["run"], state["next_step"]) if state.get("history") else None
-        self._recorder = Recorder(options, results, self._host.layout.ranks, trainer.loggers, earlier, self._publish)
-        self._undo.callback(self._recorder.close)
+        self._watcher, self._recorder = build(
+            self._host, options, results, trainer.loggers, trainer.log_every_n_steps, self._undo, state, self._publish
+        )
         self._undo.enter_context(wrapped(trainer.strategy, "teardown", self._teardown))
-        every = trainer.log_every_n_steps if options.every_n_steps is None else options.every_n_steps
-        folder = None if results.folder is None else Path(results.folder)
-        self._watcher = Watcher(self._host, options, every, self._policy, self._recorder, folder)
         self._gate = Gate(self._admit, self._after_step)
         self._unused = UnusedParameters(trainer)
         later = trainer.callbacks[trainer.callbacks.index(callback) + 1 :] if callback in trainer.callbacks else []
@@ -76,8 +69,7 @@ class Fit:
 
     def start(self) -> None:
         self._announce()
-        for notice in (*self._host.limits(), *self._watcher.start()):
-            self._recorder.tell(notice)
+        self._watcher.start()
 
     def state(self) -> dict[str, Any]:
         return {
@@ -85,7 +77,7 @@ class Fit:
             "next_step": self._watcher.next_step or self._first_step,
             "history": self._results.file,
             "run": self._results.run,
-            "policy": self._policy.state(),
+            "policy": self._watcher.policy.state(),
         }
 
     def begin_batch(self, batch_idx: int) -> None:

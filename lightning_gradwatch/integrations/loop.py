@@ -2,37 +2,36 @@
 
 import os
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, ExitStack
+from contextlib import ExitStack
 from typing import Any
 
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
-from lightning_gradwatch.guard.policy import Policy
 from lightning_gradwatch.integrations import internals
+from lightning_gradwatch.integrations.builder import build
 from lightning_gradwatch.integrations.folders import given_folder, new_version
 from lightning_gradwatch.integrations.gate import Gate, active_scaler, scale_of
-from lightning_gradwatch.integrations.recorder import Recorder
 from lightning_gradwatch.integrations.results import HasResults, Results
 from lightning_gradwatch.measure.probes import declared_stats
-from lightning_gradwatch.model.host import Rerun
+from lightning_gradwatch.model.host import NoReplay, Replay
 from lightning_gradwatch.model.layout import is_sharded, layout_of
 from lightning_gradwatch.model.names import device_of, require_module
 from lightning_gradwatch.model.ranks import Ranks
 from lightning_gradwatch.records.events import NonFiniteError
 from lightning_gradwatch.records.options import DEFAULT_LOG_STATS, Options, check_choice, check_options
+from lightning_gradwatch.records.outcome import StepOutcome
 from lightning_gradwatch.records.row import Position
 from lightning_gradwatch.records.selection import Blocks, Patterns, as_tuple, wrong
 from lightning_gradwatch.records.stats import SOURCES
-from lightning_gradwatch.watcher.watcher import Watcher
 
 _DEFAULT_INTERVAL = 50
 
 
 class LoopHost:
     sees_batches = step_is_a_call = False
-    cannot_replay: str | None = (
+    replay: Replay | NoReplay = NoReplay(
         "a plain loop shows neither its batch nor its loss; `find_origin(compute_loss, module)` finds it from those"
     )
 
@@ -63,11 +62,11 @@ class LoopHost:
     def setting(self) -> dict[str, Any]:
         return {}
 
-    def replaying(self) -> AbstractContextManager[Rerun]:
-        raise NotImplementedError(self.cannot_replay)
+    def limits(self) -> list[str]:
+        return []
 
-    def stop(self) -> None:
-        raise NotImplementedError("only its author can end a loop")
+    def on_outcome(self, outcome: StepOutcome) -> None:
+        pass
 
 
 class LoopWatch(HasResults):
@@ -86,12 +85,8 @@ class LoopWatch(HasResults):
         if host.layout.ranks.rank == 0:
             self._results.folder = str(given_folder(options.dirpath, self._loggers) or new_version(None))
         with ExitStack() as undo:
-            recorder = Recorder(options, self._results, host.layout.ranks, self._loggers)
-            undo.callback(recorder.close)
-            every = _DEFAULT_INTERVAL if options.every_n_steps is None else options.every_n_steps
-            watcher = Watcher(host, options, every, Policy(options), recorder, folder=None)
-            for notice in watcher.start():
-                recorder.tell(notice)
+            watcher, _ = build(host, options, self._results, self._loggers, _DEFAULT_INTERVAL, undo)
+            watcher.start()
 
             def next_step() -> None:
                 host.step += 1

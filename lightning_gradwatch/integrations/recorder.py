@@ -11,15 +11,17 @@ from lightning_gradwatch.diagnosis.diagnoser import Diagnoser
 from lightning_gradwatch.integrations.folders import WRITING, open_store
 from lightning_gradwatch.integrations.loggers import Loggers
 from lightning_gradwatch.integrations.results import Results
-from lightning_gradwatch.model.randomness import random_state_kept
 from lightning_gradwatch.model.ranks import Ranks
 from lightning_gradwatch.records.events import Incident
 from lightning_gradwatch.records.history import History, find_run
 from lightning_gradwatch.records.options import Options
+from lightning_gradwatch.records.outcome import StepOutcome
 from lightning_gradwatch.records.problems import Failures, HistoryError, warn
 from lightning_gradwatch.records.row import Position, Row
 from lightning_gradwatch.records.schema import FILE_NAME
 from lightning_gradwatch.records.store import Store
+from lightning_gradwatch.state.randomness import RandomNumbers
+from lightning_gradwatch.state.snapshot import Snapshot
 
 FIGURE_INTERVAL_S = 600
 # After this many incidents, only the 16th, the 32nd and so on are warned about.
@@ -69,7 +71,13 @@ class Recorder:
         if self._leads:
             warn(message)
 
-    def on_incident(self, incident: Incident) -> None:
+    def on_outcome(self, outcome: StepOutcome) -> None:
+        if outcome.incident is not None:
+            self._on_incident(outcome.incident)
+        if outcome.summary:
+            self._on_step(outcome.position, outcome.summary, outcome.row)
+
+    def _on_incident(self, incident: Incident) -> None:
         self._results.incidents.append(incident)
         self._write(incident)
         self._incident_count = count = self._incident_count + 1
@@ -78,14 +86,14 @@ class Recorder:
         elif incident.action != "raised" and count.bit_count() == 1:
             self.tell(f"{incident.message}\nThis is incident {count}. The next warning is at {2 * count}.")
 
-    def on_step(self, position: Position, summary: dict[str, float], row: Row | None) -> None:
+    def _on_step(self, position: Position, summary: dict[str, float], row: Row | None) -> None:
         self._on_summary(summary)
         if not self._leads:
             return
         if row is not None:
             self._write(row)
             self._undrawn_step = row.step
-        with random_state_kept(self._ranks.device):  # a logger's client may draw from the global generators
+        with Snapshot(RandomNumbers(self._ranks.device)):  # a logger's client may draw from the global generators
             epoch = {"epoch": position.epoch} if position.batch_idx >= 0 else {}
             self._loggers.log_step(position.step, summary | epoch, row)
             if time.monotonic() - self._drawn_at >= FIGURE_INTERVAL_S:
@@ -102,7 +110,7 @@ class Recorder:
         if store is not None:
             with self._failures.contained(WRITING):
                 store.close()
-        with random_state_kept(self._ranks.device):
+        with Snapshot(RandomNumbers(self._ranks.device)):
             self._draw()
             self._loggers.flush()
 

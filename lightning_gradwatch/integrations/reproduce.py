@@ -14,10 +14,10 @@ from torch import nn
 from lightning_gradwatch.integrations import internals
 from lightning_gradwatch.integrations.trainer_host import TrainerHost
 from lightning_gradwatch.model.names import called_modules, device_of, is_a, require_module
-from lightning_gradwatch.model.snapshot import untouched
 from lightning_gradwatch.origin import repro
 from lightning_gradwatch.origin.replay import replay
 from lightning_gradwatch.records.events import Origin
+from lightning_gradwatch.state.untouched import untouched
 
 
 def reproduce(path: str | os.PathLike[str], module: nn.Module) -> Origin | None:

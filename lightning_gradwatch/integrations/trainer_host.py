@@ -12,10 +12,11 @@ from torch import Tensor
 
 from lightning_gradwatch.integrations import internals
 from lightning_gradwatch.integrations.gate import active_scaler, scale_of
-from lightning_gradwatch.model.host import Rerun
+from lightning_gradwatch.model.host import NoReplay, Replay, Rerun
 from lightning_gradwatch.model.layout import Layout, is_sharded, layout_of
 from lightning_gradwatch.model.patching import replaced, silenced
 from lightning_gradwatch.model.ranks import Ranks
+from lightning_gradwatch.records.outcome import StepOutcome
 from lightning_gradwatch.records.row import Position
 from lightning_gradwatch.records.wording import listing
 
@@ -45,11 +46,11 @@ class TrainerHost:
             ranks = Ranks.of_process_group(device, internals.tensor_parallel_size(trainer.strategy))
         self.layout: Layout = layout_of(self.module, ranks)
         self.gets_batch = "dataloader_iter" not in inspect.signature(self.module.training_step).parameters
-        self.cannot_replay: str | None = None
+        self.replay: Replay | NoReplay = self.replaying
         if not self.gets_batch:
-            self.cannot_replay = "a training_step that takes `dataloader_iter` has no batch that could be replayed"
+            self.replay = NoReplay("a training_step that takes `dataloader_iter` has no batch that could be replayed")
         elif is_sharded(self.module):
-            self.cannot_replay = SHARDED
+            self.replay = NoReplay(SHARDED)
 
     @property
     def scaler(self) -> Any:
@@ -95,7 +96,11 @@ class TrainerHost:
     def after_refusal(self) -> None:
         """Tidy up after an optimizer step that was left out."""
 
-    def stop(self) -> None:
+    def on_outcome(self, outcome: StepOutcome) -> None:
+        if outcome.incident is not None and outcome.incident.action == "stopped":
+            self._stop()
+
+    def _stop(self) -> None:
         loop = self.trainer.fit_loop
         self.trainer.should_stop = True
         # Either minimum would override it.

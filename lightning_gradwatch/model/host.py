@@ -1,12 +1,13 @@
 """All that the core asks of a trainer."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from torch import Tensor, nn
 
 from lightning_gradwatch.model.layout import Layout
+from lightning_gradwatch.records.outcome import StepOutcome
 from lightning_gradwatch.records.row import Position
 
 
@@ -17,6 +18,15 @@ class Rerun(Protocol):
         """``backward(loss, *args, **kwargs)`` is to be called in place of each backward pass."""
 
 
+Replay = Callable[[], AbstractContextManager[Rerun]]
+"""Shields the trainer from a step that is run again, for the length of a block."""
+
+
+class NoReplay(NamedTuple):
+    reason: str
+    """Why a step cannot be run again, in words that follow "because"."""
+
+
 class Host(Protocol):
     module: nn.Module
     layout: Layout
@@ -24,8 +34,10 @@ class Host(Protocol):
     """Whether the host says when the training step and its backward run. A plain loop does not."""
     step_is_a_call: bool
     """Whether the training step runs as a call of the module, which is how DDP and its like get to see it."""
-    cannot_replay: str | None
-    """Why a step cannot be run again, in words that follow "because"."""
+    replay: Replay | NoReplay
+
+    def limits(self) -> Iterable[str]:
+        """What cannot work in this run, to be said at its start."""
 
     def position(self) -> Position: ...
 
@@ -34,13 +46,10 @@ class Host(Protocol):
     def loss_scale(self) -> Tensor | None:
         """What the loss is multiplied by, without a host read; ``None`` if there is no scaler."""
 
-    def replaying(self) -> AbstractContextManager[Rerun]: ...
-
     def setting(self) -> dict[str, Any]:
         """What another process needs to run the step the same way, as JSON."""
 
     def remarks(self) -> list[str]:
         """Sentences on what dropping this step does not undo."""
 
-    def stop(self) -> None:
-        """End training normally after this batch."""
+    def on_outcome(self, outcome: StepOutcome) -> None: ...

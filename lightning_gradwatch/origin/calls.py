@@ -9,7 +9,8 @@ from torch import Tensor
 
 from lightning_gradwatch.model import private
 from lightning_gradwatch.model.nested import map_tensors, tensors_in
-from lightning_gradwatch.model.randomness import random_state_kept
+from lightning_gradwatch.state.randomness import RandomNumbers
+from lightning_gradwatch.state.snapshot import Snapshot
 
 # The names under which ATen's schemas take a number to write into the result, and one to compute with.
 _FILL_ARGUMENTS = ("value", "fill_value", "s")
@@ -83,7 +84,7 @@ class Call(NamedTuple):
         arguments |= {name: None for name, value in arguments.items() if isinstance(value, torch.Generator)}
         items = list(arguments.items())
         try:
-            with random_state_kept(next((t.device for t in self.tensors()), torch.device("cpu"))):
+            with Snapshot(RandomNumbers(next((t.device for t in self.tensors()), torch.device("cpu")))):
                 result = self.operator(
                     *(value for _, value in items[: self.positional]), **dict(items[self.positional :])
                 )

@@ -1,7 +1,7 @@
 """Turns the guard's evidence into an incident that is the same on every rank."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -10,9 +10,8 @@ import numpy as np
 
 from lightning_gradwatch.guard.gradients import Reading
 from lightning_gradwatch.guard.policy import Spike
-from lightning_gradwatch.model.host import Host
+from lightning_gradwatch.model.host import Host, NoReplay, Replay
 from lightning_gradwatch.model.layers import Layers
-from lightning_gradwatch.model.snapshot import untouched
 from lightning_gradwatch.origin import message, repro
 from lightning_gradwatch.origin.message import Account, Evidence
 from lightning_gradwatch.origin.replay import replay
@@ -22,6 +21,7 @@ from lightning_gradwatch.records.events import Action, Incident, Origin
 from lightning_gradwatch.records.options import Options
 from lightning_gradwatch.records.problems import Failures, describe_error
 from lightning_gradwatch.records.row import Position
+from lightning_gradwatch.state.untouched import untouched
 
 # A replay costs several steps, and later incidents mostly repeat the first ones.
 MOST_REPLAYS = 3
@@ -30,7 +30,17 @@ _SPIKE_SHARE = 0.9
 
 
 class Investigator:
-    def __init__(self, host: Host, options: Options, window: Window, failures: Failures, folder: Path | None) -> None:
+    def __init__(
+        self,
+        host: Host,
+        options: Options,
+        window: Window,
+        rewound: Callable[[], AbstractContextManager[None]],
+        failures: Failures,
+        folder: Path | None,
+    ) -> None:
+        """``rewound`` gives the model's tensors the values that the step began with, for the length of a block."""
+        self._tensors_rewound = rewound
         self._host, self._options, self._window, self._failures, self._folder = host, options, window, failures, folder
         self._count = 0
 
@@ -75,15 +85,16 @@ class Investigator:
         elif evidence.poison:
             account.origin = message.optimizer_origin(evidence.poison)
             account.why_unknown = "the state was already spoiled when it was checked, and no optimizer step explains it"
+        elif isinstance(self._host.replay, NoReplay):
+            account.why_unknown = self._host.replay.reason
         elif obstacle := self._obstacle(evidence, ends_run):
             account.why_unknown = obstacle
         else:
-            self._replay(evidence, account)
+            self._replay(self._host.replay, evidence, account)
         return account
 
     def _obstacle(self, evidence: Evidence, ends_run: bool) -> str | None:
         obstacles = {
-            self._host.cannot_replay: True,
             "explain=False": not self._options.explain,
             "the gradients were finite after the backward, and were spoiled later, by clipping or a hook": (
                 evidence.spoiled_after_backward
@@ -96,10 +107,10 @@ class Investigator:
         }
         return next((reason for reason, holds in obstacles.items() if reason and holds), None)
 
-    def _replay(self, evidence: Evidence, account: Account) -> None:
+    def _replay(self, replaying: Replay, evidence: Evidence, account: Account) -> None:
         try:
             with self._rewound():
-                found = replay(self._host.module, self._window.moments, self._host.replaying)
+                found = replay(self._host.module, self._window.moments, replaying)
         except NeedsOtherRanks:
             account.why_unknown = "the step calls a collective, which one rank cannot replay alone"
         except Exception as error:  # the policy must apply whatever the replay does, out of memory included
@@ -125,7 +136,7 @@ class Investigator:
         if self._folder is None or not self._window.moments or evidence.poison:
             return None, []
         step, host = evidence.position.step, self._host
-        sharded = host.cannot_replay is not None
+        sharded = isinstance(host.replay, NoReplay)
         with self._failures.contained("save the failing step"):
             try:
                 with self._rewound():
@@ -144,8 +155,7 @@ class Investigator:
 
     @contextmanager
     def _rewound(self) -> Iterator[None]:
-        with untouched(self._host.module, self._window.device):
-            self._window.buffers.restore()
+        with untouched(self._host.module, self._window.device), self._tensors_rewound():
             yield
 
 

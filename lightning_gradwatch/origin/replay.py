@@ -2,19 +2,18 @@
 
 import sys
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from lightning_gradwatch.model.hooks import hooks_muted
-from lightning_gradwatch.model.host import Rerun
+from lightning_gradwatch.model.host import Replay
 from lightning_gradwatch.model.names import device_of, require_module
-from lightning_gradwatch.model.snapshot import untouched
 from lightning_gradwatch.origin.tracer import Found, Trace, Tracer
 from lightning_gradwatch.origin.window import Moment
 from lightning_gradwatch.records.events import Origin
+from lightning_gradwatch.state.untouched import untouched
 
 
 def find_origin(compute_loss: Callable[[], Any], module: nn.Module) -> Origin | None:
@@ -51,9 +50,7 @@ def find_origin(compute_loss: Callable[[], Any], module: nn.Module) -> Origin | 
     return found.origin if found else None
 
 
-def replay(
-    module: nn.Module, moments: Sequence[Moment], replaying: Callable[[], AbstractContextManager[Rerun]]
-) -> tuple[Trace, int] | None:
+def replay(module: nn.Module, moments: Sequence[Moment], replaying: Replay) -> tuple[Trace, int] | None:
     """The trace of the first batch that fails, with its index. The caller must keep the module ``untouched``."""
     for moment in moments:
         moment.rewind(device_of(module))

@@ -14,10 +14,10 @@ from torch import Tensor, nn
 
 from lightning_gradwatch.model.names import called_modules, device_of, is_real, named_state
 from lightning_gradwatch.model.nested import map_tensors
-from lightning_gradwatch.model.randomness import get_generator_state, is_generator
 from lightning_gradwatch.origin.window import Moment
 from lightning_gradwatch.records.problems import describe_error, warn
 from lightning_gradwatch.records.wording import listing
+from lightning_gradwatch.state.randomness import get_generator_state, is_generator
 
 FORMAT = 1
 MOST_WEIGHT_BYTES = 10**9

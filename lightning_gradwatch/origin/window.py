@@ -1,4 +1,4 @@
-"""What is kept of a step, so that it can be undone and run again."""
+"""What is kept of a step, so that it can be run again."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -6,9 +6,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from lightning_gradwatch.model.buffers import BufferCopy
 from lightning_gradwatch.model.nested import map_tensors
-from lightning_gradwatch.model.randomness import (
+from lightning_gradwatch.state.randomness import (
     RandomState,
     get_generator_state,
     get_random_state,
@@ -48,11 +47,10 @@ class Moment(NamedTuple):
 
 
 class Window:
-    """The buffers at the start of the current step, and each of its batches as it arrived."""
+    """Each batch of the current step, as it arrived."""
 
     def __init__(self, device: torch.device) -> None:
         self.device = device
-        self.buffers = BufferCopy()
         self.moments: list[Moment] = []
         self.incomplete: str | None = None
         """Why the batches were not kept, in words that follow "because"."""
@@ -61,22 +59,20 @@ class Window:
         self._custom: list[nn.Module] = []
         self._generators: list[Any] = []
 
-    def open(self, modules: Sequence[nn.Module]) -> None:
+    def close(self) -> None:
+        self.moments, self.incomplete, self._bytes = [], None, 0
+
+    def keep(
+        self, modules: Sequence[nn.Module], arguments: tuple[Any, ...], batch_idx: int, toggled: Sequence[Tensor]
+    ) -> None:
+        """``toggled`` are the parameters whose ``requires_grad`` the training step may switch."""
+        if self.incomplete:
+            return
         if modules is not self._modules:
             # Only the user's own classes keep counters and carried state, and copying the others' attributes costs.
             self._modules = modules
             self._custom = [module for module in modules if not type(module).__module__.startswith("torch.")]
             self._generators = [v for module in self._custom for v in vars(module).values() if is_generator(v)]
-        self.close()
-        self.buffers.take(modules)
-
-    def close(self) -> None:
-        self.moments, self.incomplete, self._bytes = [], None, 0
-
-    def keep(self, arguments: tuple[Any, ...], batch_idx: int, toggled: Sequence[Tensor]) -> None:
-        """``toggled`` are the parameters whose ``requires_grad`` the training step may switch."""
-        if self.incomplete:
-            return
         self.incomplete = "its batch could not be copied"  # stands if the next statement raises
         moment = Moment(
             arguments=map_tensors(self._count_and_copy, arguments, objects=True),

@@ -1,46 +1,61 @@
 """The state of one step."""
 
+from collections import defaultdict
 from collections.abc import Sequence
-from contextlib import ExitStack
 from dataclasses import dataclass, field
 
 from torch import Tensor
 
 from lightning_gradwatch.guard.gradients import Gradients, Reading
-from lightning_gradwatch.guard.state import Poison
-from lightning_gradwatch.measure.accumulator import Accumulator
-from lightning_gradwatch.measure.measurement import Measured, Measurement
+from lightning_gradwatch.guard.policy import Verdict
 from lightning_gradwatch.records.events import Incident
+from lightning_gradwatch.records.outcome import Fate
 from lightning_gradwatch.records.row import Position
 
 
 @dataclass
+class Update:
+    """One optimizer's part in a step."""
+
+    unclipped: Gradients | None = None
+    """Its gradients as the backward left them, until it comes to its step."""
+    under_way: Sequence[Tensor] | None = None
+    """Its parameters, while its step runs."""
+    is_done: bool = False
+
+
+@dataclass
 class Step:
-    """Optimizers are known by their index."""
+    """What is known of the open step. Optimizers are known by their index."""
 
     position: Position
-    due: bool
-    """Whether it is a measured step."""
-    measurement: Measurement | None = None
-    result: Measured | None = None
-    hooks: ExitStack = field(default_factory=ExitStack)
+    updates: dict[int, Update] = field(default_factory=lambda: defaultdict(Update))
     forwards: int = 0
     backwards: int = 0
     unread_loss: Tensor | None = None
-    loss: float | None = None
-    scale: float | None = None
-    looks: dict[int, tuple[Gradients, Accumulator | None]] = field(default_factory=dict)
-    readings: dict[int, Reading] = field(default_factory=dict)
-    measured: set[int] = field(default_factory=set)
-    updating: dict[int, Sequence[Tensor]] = field(default_factory=dict)
-    """The optimizers whose step is under way, with their parameters."""
-    updated: set[int] = field(default_factory=set)
-    spoiled_buffers: list[Poison] = field(default_factory=list)
-    """Those that this rank had to put back before the step was judged."""
-    judged: bool = False
-    overflowed: bool = False
+    judged: list[tuple[Reading, Verdict]] = field(default_factory=list)
     incident: Incident | None = None
 
     @property
-    def dropped(self) -> bool:
+    def loss(self) -> float | None:
+        return next((reading.loss for reading, _ in self.judged if reading.loss is not None), None)
+
+    @property
+    def scale(self) -> float | None:
+        return self.judged[-1][0].scale if self.judged else None
+
+    @property
+    def overflowed(self) -> bool:
+        return any(verdict == "overflow" for _, verdict in self.judged)
+
+    @property
+    def is_dropped(self) -> bool:
         return self.incident is not None and self.incident.action != "warned"
+
+    @property
+    def fate(self) -> Fate:
+        if self.is_dropped:
+            return Fate.DROPPED
+        if self.overflowed:
+            return Fate.OVERFLOWED
+        return Fate.APPLIED if any(update.is_done for update in self.updates.values()) else Fate.UNUSED

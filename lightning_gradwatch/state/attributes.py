@@ -1,20 +1,16 @@
-"""Running a model's code without leaving a trace on it."""
+"""The plain attributes of modules, and the containers and helper objects among them."""
 
 from collections import deque
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
-import torch
 from torch import Tensor, nn
 
-from lightning_gradwatch.model.buffers import BufferCopy
-from lightning_gradwatch.model.names import is_real
-from lightning_gradwatch.model.randomness import (
+from lightning_gradwatch.state.randomness import (
     get_generator_state,
     is_generator,
-    random_state_kept,
     set_generator_state,
 )
 
@@ -27,52 +23,36 @@ _FOREIGN = frozenset(
 )
 
 
-@contextmanager
-def untouched(root: nn.Module, device: torch.device) -> Iterator[None]:
-    """Hide the gradients; afterwards put back them, the buffers, the attributes and the random state.
-
-    Writes into other tensors are undone by the tracer, which sees each of them happen.
-    """
-    modules = list(root.modules())
-    with ExitStack() as undo:
-        undo.enter_context(random_state_kept(device))
-        undo.callback(BufferCopy().take(modules).restore)
+class Attributes:
+    def __init__(self, modules: Sequence[nn.Module]) -> None:
+        self._restorers: list[Callable[[], object]] = []
         seen: set[int] = set()
         for module in modules:
-            _keep(vars(module), undo, seen, 0)
-        for parameter in root.parameters():
-            if is_real(parameter):
-                undo.callback(_put_back, parameter, parameter.data, parameter.grad, parameter.requires_grad)
-                parameter.grad = None
-        yield
+            _keep(vars(module), self._restorers, seen, 0)
+
+    def restore(self) -> None:
+        for restore in reversed(self._restorers):
+            restore()
 
 
-def _put_back(parameter: Tensor, data: Tensor, grad: Tensor | None, requires_grad: bool) -> None:
-    parameter.grad = None
-    if type(parameter) is nn.Parameter:
-        parameter.data = data
-    parameter.requires_grad_(requires_grad)
-    parameter.grad = grad
-
-
-def _keep(value: Any, undo: ExitStack, seen: set[int], depth: int) -> None:
+def _keep(value: Any, undo: list[Callable[[], object]], seen: set[int], depth: int) -> None:
     if id(value) in seen or depth > _DEEPEST or isinstance(value, nn.Module | Tensor | str | int | float | type):
         return
     seen.add(id(value))
     items: Any = ()
     if isinstance(value, dict):
-        undo.callback(_refill_dict, value, dict(value))
+        undo.append(partial(_refill_dict, value, dict(value)))
         items = value.values()
     elif isinstance(value, list | deque | set):
-        undo.callback(_refill, value, list(value))
+        undo.append(partial(_refill, value, list(value)))
         items = value
     elif isinstance(value, tuple):
         items = value
     elif is_generator(value):
-        undo.callback(set_generator_state, value, get_generator_state(value))
+        undo.append(partial(set_generator_state, value, get_generator_state(value)))
     elif isinstance(value, np.ndarray):
         if value.flags.writeable and value.flags.owndata:
-            undo.callback(np.copyto, value, value.copy())
+            undo.append(partial(np.copyto, value, value.copy()))
     elif type(value).__module__.partition(".")[0] not in _FOREIGN and hasattr(value, "__dict__"):
         _keep(vars(value), undo, seen, depth)
     for item in list(items):

@@ -1,8 +1,6 @@
 """The state of the random number generators."""
 
 import random
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -27,13 +25,14 @@ def set_random_state(state: RandomState, device: torch.device) -> None:
         torch.get_device_module(device).set_rng_state(state[device.type], device)
 
 
-@contextmanager
-def random_state_kept(device: torch.device) -> Iterator[None]:
-    state = get_random_state(device)
-    try:
-        yield
-    finally:
-        set_random_state(state, device)
+class RandomNumbers:
+    """The global generators, as a part of a snapshot."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._device, self._state = device, get_random_state(device)
+
+    def restore(self) -> None:
+        set_random_state(self._state, self._device)
 
 
 # Generators that a module keeps for itself, each with how to read and write its state.

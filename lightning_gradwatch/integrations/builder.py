@@ -1,0 +1,41 @@
+"""Wires a Watcher to a host, the same way for a Trainer and for a plain loop."""
+
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any
+
+from lightning_gradwatch.guard.policy import Policy
+from lightning_gradwatch.integrations.recorder import Earlier, Recorder
+from lightning_gradwatch.integrations.results import Results
+from lightning_gradwatch.model.host import Host
+from lightning_gradwatch.records.options import Options
+from lightning_gradwatch.watcher.watcher import Watcher
+
+
+def build(
+    host: Host,
+    options: Options,
+    results: Results,
+    loggers: Sequence[Any],
+    default_interval: int,
+    undo: ExitStack,
+    state: Mapping[str, Any] | None = None,
+    on_summary: Callable[[dict[str, float]], None] = lambda summary: None,
+) -> tuple[Watcher, Recorder]:
+    """Every rank must call it.
+
+    Args:
+        results: Is kept up to date. Its folder is where the history goes.
+        default_interval: How often to measure if the options do not say.
+        undo: Takes what must be closed when the run ends.
+        state: What an earlier run left, if this one goes on from there.
+        on_summary: Is given each summary, on every rank.
+    """
+    state = state or {}
+    earlier = Earlier(Path(state["history"]), state["run"], state["next_step"]) if state.get("history") else None
+    recorder = Recorder(options, results, host.layout.ranks, loggers, earlier, on_summary)
+    undo.callback(recorder.close)
+    every = default_interval if options.every_n_steps is None else options.every_n_steps
+    folder = None if results.folder is None else Path(results.folder)
+    return Watcher(host, options, every, Policy(options, state.get("policy")), recorder, folder), recorder

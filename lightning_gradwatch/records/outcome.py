@@ -1,0 +1,36 @@
+"""How a step ended."""
+
+from dataclasses import dataclass, field
+from enum import Enum, auto
+
+from lightning_gradwatch.records.events import Incident
+from lightning_gradwatch.records.row import Position, Row
+
+
+class Fate(Enum):
+    """What became of a step's gradients."""
+
+    APPLIED = auto()
+    """An optimizer applied them."""
+    UNUSED = auto()
+    """None did: they are kept for a later step, or were gathered for an update that had been dropped."""
+    OVERFLOWED = auto()
+    """A ``GradScaler`` left the update out."""
+    DROPPED = auto()
+    """The guard left the update out, and undid the step."""
+
+
+@dataclass(frozen=True)
+class StepOutcome:
+    """Each step ends in exactly one. The policy counts it, and the host and the sink act on it.
+
+    Attributes:
+        summary: The totals and counters. It is empty unless the step was measured or had an incident.
+        row: The statistics of a measured step.
+    """
+
+    position: Position
+    fate: Fate
+    incident: Incident | None = None
+    summary: dict[str, float] = field(default_factory=dict)
+    row: Row | None = None

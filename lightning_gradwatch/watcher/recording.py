@@ -1,0 +1,115 @@
+"""Decides which steps are measured, and turns each into a summary and a row."""
+
+from collections.abc import Sequence
+from contextlib import AbstractContextManager, ExitStack, nullcontext
+
+from torch import Tensor
+
+from lightning_gradwatch.guard.gradients import GradientCheck, Gradients, Reading
+from lightning_gradwatch.measure.accumulator import Accumulator
+from lightning_gradwatch.measure.measurement import Measured, Measurement, Meter
+from lightning_gradwatch.model.host import Host
+from lightning_gradwatch.model.layers import Layers
+from lightning_gradwatch.records.options import Options
+from lightning_gradwatch.records.problems import Failures
+from lightning_gradwatch.records.row import Row
+from lightning_gradwatch.watcher.ledger import Ledger
+from lightning_gradwatch.watcher.step import Step
+
+
+class Recording:
+    """The measuring side of a run. An optimizer that does not step when a measurement is due owes it at its next step.
+
+    Attributes:
+        is_due: Whether the open step is measured whole.
+    """
+
+    def __init__(self, host: Host, layers: Layers, options: Options, every: int, failures: Failures) -> None:
+        self.is_due = False
+        self._host, self._layers, self._every, self._failures = host, layers, every, failures
+        self._with_gradients = "grad" in options.sources
+        self._meter = Meter(host, layers, options, failures)
+        self._ledger = Ledger(host, layers, keeps_peaks=self._with_gradients)
+        self._hooks = ExitStack()
+        self._owing: set[int] = set()
+        self._measurement: Measurement | None = None
+        self._result: Measured | None = None
+        self._gradients: dict[int, Accumulator] = {}
+        self._readings: dict[int, Reading] = {}
+        self._measured: set[int] = set()
+
+    def open(self, step: int, is_first: bool) -> None:
+        self.is_due = self._every > 0 and (is_first or (step + 1) % self._every == 0)
+        if self.is_due or self._layers.waiting:
+            self._layers.refresh(grow=True)
+        if self.is_due:
+            self._measurement = Measurement(self._meter, whole=True)
+            self._owing = set(range(len(self._host.optimizers())))
+
+    def begin_forward(self) -> None:
+        self.end_forward()
+        if self._measurement is not None:
+            self._hooks.enter_context(self._measurement.hooked())
+
+    def backward(self, loss: Tensor) -> AbstractContextManager[None]:
+        return nullcontext() if self._measurement is None else self._measurement.backward(loss)
+
+    def end_forward(self) -> None:
+        self._hooks.close()
+
+    def owes(self, optimizer: int) -> bool:
+        return optimizer in self._owing
+
+    def reduce(
+        self, check: GradientCheck, optimizer: int, parameters: Sequence[Tensor], scale: Tensor | None
+    ) -> Gradients:
+        """The guard's one read of an optimizer's gradients, made deep enough to record them if that is owed."""
+        if not (self.owes(optimizer) and self._with_gradients):
+            return check.reduce(parameters, scale)
+        gradients = check.reduce(parameters, scale, self._meter.accumulator)
+        self._gradients[optimizer] = gradients.accumulator
+        if self._measurement is not None:
+            self._gradients[optimizer] = self._measurement.uncounted(gradients.accumulator, parameters, scale)
+        return gradients
+
+    def before_update(self, optimizer: int, parameters: Sequence[Tensor], overflowed: bool) -> None:
+        if self.owes(optimizer):
+            self._owing.remove(optimizer)
+            self._measured.add(optimizer)
+            self._measurement = self._measurement or Measurement(self._meter, whole=False)
+            gradients = self._gradients.pop(optimizer, None)
+            holder = self._host.optimizers()[optimizer]
+            self._measurement.before_update(holder, parameters, None if overflowed else gradients)
+
+    def note_reading(self, optimizer: int, reading: Reading, clipped: bool) -> None:
+        self._ledger.note(optimizer, reading, clipped)
+        self._readings.setdefault(optimizer, reading)
+
+    def after_update(self) -> None:
+        if self._measurement is not None:
+            self._measurement.after_update()
+
+    def exchange(self, step: Step, alarm: Tensor | None = None) -> bool:
+        """Merge the ranks' measurements, if that is still to do. Returns whether any rank's ``alarm`` is set."""
+        if self._measurement is not None and self._result is None:
+            self._result = self._measurement.finish(step.overflowed, alarm)
+        return self._result is not None and self._result.alarm
+
+    def close(self, step: Step, counters: dict[str, float]) -> tuple[dict[str, float], Row | None]:
+        """The summary and the row of the step, as far as it has them. Every rank must call it."""
+        self.end_forward()
+        self.exchange(step)
+        is_reported = self._result is not None or step.incident is not None
+        summary, row = self._ledger.totals(self._readings) | counters if is_reported else {}, None
+        if self._result is not None:
+            with self._failures.contained("record a step"):
+                optimizers = sorted(self._measured & self._readings.keys())
+                row = self._ledger.row(step.position, self._result, optimizers, summary, step.loss)
+        self.discard()
+        return summary, row
+
+    def discard(self) -> None:
+        """Forget what was collected of the open step."""
+        self.end_forward()
+        self._measurement = self._result = None
+        self._gradients, self._readings, self._measured = {}, {}, set()
