@@ -13,6 +13,8 @@ Path = tuple[Any, ...]
 
 # Objects can refer to anything, themselves included. Real batches are far shallower than this.
 _DEEPEST = 8
+# A longer container in a batch is not searched if its first, middle and last items hold no tensor.
+_LONG_SEQUENCE, _LONG_MAPPING = 16, 64
 _OPAQUE = (str, bytes, int, float, type(None), type, nn.Module, Dataset, FunctionType, MethodType, ModuleType)
 
 
@@ -28,7 +30,7 @@ def find_tensors(value: object, objects: bool = False) -> Iterator[tuple[Path, T
 def _found(value: object, objects: bool, opened: dict[int, object], path: Path) -> Iterator[tuple[Path, Tensor]]:
     if isinstance(value, Tensor):
         yield path, value
-    elif len(path) < _DEEPEST and id(value) not in opened:
+    elif len(path) < _DEEPEST and id(value) not in opened and not (objects and _is_plain_data(value, len(path))):
         opened[id(value)] = value  # holding it keeps its id from being used again
         for key, child in _children(value, objects):
             yield from _found(child, objects, opened, (*path, key))
@@ -51,11 +53,23 @@ def _mapped(function: Callable[[Tensor], Any], value: Any, objects: bool, done: 
         done[id(value)] = value, value
         if isinstance(value, Tensor):
             done[id(value)] = value, function(value)
+        elif objects and _is_plain_data(value, depth):
+            done[id(value)] = value, copy.copy(value)
         else:
             children = dict(_children(value, objects))
             mapped = {key: _mapped(function, item, objects, done, depth + 1) for key, item in children.items()}
             done[id(value)] = value, _rebuilt(value, children, mapped)
     return done[id(value)][1]
+
+
+def _is_plain_data(value: Any, depth: int) -> bool:
+    """Whether it is a long container of ids, words or pairs, which would take longer to search than the step takes."""
+    if type(value) is dict and len(value) > _LONG_MAPPING:
+        value = list(value.values())
+    elif type(value) not in (list, tuple) or len(value) <= _LONG_SEQUENCE:
+        return False
+    probes = [value[0], value[len(value) // 2], value[-1]]
+    return next(_found(probes, True, {}, (None,) * depth), None) is None
 
 
 def _rebuilt(value: Any, children: dict[Any, Any], mapped: dict[Any, Any]) -> Any:
