@@ -53,7 +53,7 @@ Verdict = Literal["fine", "overflow", "nonfinite"]
 class Policy:
     def __init__(self, options: Options, state: dict[str, Any] | None = None) -> None:
         self.counters = Counters(**state["counters"]) if state else Counters()
-        self._options = options
+        self._options, self._has_seen_updates = options, False
         self._recent = [deque(norms, RECENT_STEPS) for norms in (state["recent_norms"] if state else [])]
 
     def state(self) -> dict[str, Any]:
@@ -122,9 +122,10 @@ class Policy:
         counters.nonfinite_steps += nonfinite
         counters.skipped_steps += incident is not None and incident.action == "skipped"
         counters.scaler_overflows += overflowed
+        self._has_seen_updates |= outcome.fate not in (Fate.UNUSED, Fate.DROPPED)
         if nonfinite:
             counters.bad_in_a_row += 1
-        elif not overflowed:  # an overflow proves nothing either way
+        elif outcome.fate is Fate.APPLIED or not self._has_seen_updates:  # any other step proves nothing either way
             counters.bad_in_a_row = 0
 
     def trend(self, optimizer: int) -> Trend | None:

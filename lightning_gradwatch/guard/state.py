@@ -19,6 +19,7 @@ from lightning_gradwatch.model.layout import Layout, Shards, local_part
 from lightning_gradwatch.model.names import is_real, tensor_name
 from lightning_gradwatch.model.nested import find_tensors, tensors_in
 from lightning_gradwatch.records.problems import Failures
+from lightning_gradwatch.state.values import is_plain
 
 Part = Literal["weight", "buffer", "optimizer"]
 _MUST_BE_FINITE, _MAY_BE_INFINITE = 0, 1
@@ -45,6 +46,7 @@ class _Held(NamedTuple):
     tensor: Tensor
     rule: int
     optimizer: str | None = None
+    parameter: Tensor | None = None
 
     @property
     def key(self) -> tuple[Part, str]:
@@ -69,6 +71,24 @@ class StateCheck:
                         self._excused[held.key] = ~real_values(held.tensor).isfinite()
                         with_nan += [held.name] if held.tensor.isnan().any() else []
         return with_nan
+
+    def has_placeholder_room(self) -> bool:
+        """Whether the model has a buffer that could hold a placeholder. With several ranks, one of them may."""
+        return self._layout.ranks.size > 1 or any(map(self._may_hold_placeholders, self._walk([], buffers_only=True)))
+
+    def excuse_placeholders(self) -> None:
+        """Never count the NaN that is in buffers now, except in running statistics. It may read from the device."""
+        with self._contained():
+            candidates = list(filter(self._may_hold_placeholders, self._walk_model([], buffers_only=True)))
+            if candidates and self.screen([], buffers_only=True).item():
+                self._excused |= {held.key: held.tensor.isnan() for held in candidates if _poison(held)}
+
+    def forget_filled_placeholders(self) -> None:
+        """After a good step: a placeholder that has been filled in is excused no longer."""
+        with self._contained():
+            for held in self._walk_model([], buffers_only=False) if self._excused else ():
+                if (excused := self._excused_in(held)) is not None:
+                    self._excused[held.key] = excused & ~real_values(held.tensor).isfinite()
 
     def screen(self, optimizers: Sequence[Any], buffers_only: bool = False) -> Tensor:
         """Whether anything on this rank is poisoned, as a flag on its device."""
@@ -119,7 +139,8 @@ class StateCheck:
         """It reads each tensor, so it is for after the screen has failed."""
         self.note_other_writes()
         with self._contained():
-            return [poison for held in self._walk(optimizers, buffers_only) if (poison := _poison(held))]
+            found = ((held, _poison(held)) for held in self._walk(optimizers, buffers_only))
+            return [poison for held, poison in found if poison and not self._excuse_constraint(held)]
         return []
 
     def _all_tensors(self, optimizers: Sequence[Any]) -> tuple[list[Tensor], list[Tensor]]:
@@ -138,14 +159,34 @@ class StateCheck:
 
     def _walk(self, optimizers: Sequence[Any], buffers_only: bool) -> Iterator[_Held]:
         for held in chain(self._walk_model(optimizers, buffers_only), self._walk_states(optimizers)):
-            excused = self._excused.get(held.key)
-            if excused is not None and excused.shape == held.tensor.shape:
-                # A placeholder that has been filled in is excused no longer.
-                excused = self._excused[held.key] = (
-                    excused.to(held.tensor.device) & ~real_values(held.tensor).isfinite()
-                )
-                held = held._replace(tensor=held.tensor.masked_fill(excused, 0))
-            yield held
+            excused = self._excused_in(held)
+            yield held if excused is None else held._replace(tensor=held.tensor.masked_fill(excused, 0))
+
+    def _excused_in(self, held: _Held) -> Tensor | None:
+        excused = self._excused.get(held.key)
+        return None if excused is None or excused.shape != held.tensor.shape else excused.to(held.tensor.device)
+
+    @staticmethod
+    def _may_hold_placeholders(held: _Held) -> bool:
+        return held.rule == _MAY_BE_INFINITE and held.tensor.is_floating_point() and is_plain(held.tensor)
+
+    def _excuse_constraint(self, held: _Held) -> bool:
+        """Excuse a weight whose only bad values are -inf that the user's code put there, as a CRF's forbidden moves.
+
+        No gradient flows to such a value, and an optimizer overflows only where one does.
+        """
+        if held.part != "weight" or not is_plain(held.tensor) or held.tensor.is_complex():
+            return False
+        forbidden = held.tensor.isneginf()
+        if not (forbidden | held.tensor.isfinite()).all():
+            return False
+        gradient = self._layout.gradients([held.parameter]).tensors[0]  # type: ignore[list-item]
+        is_comparable = gradient is not None and is_plain(gradient) and gradient.shape == forbidden.shape
+        if held.optimizer is not None and is_comparable and (gradient.nan_to_num(0) * forbidden).any():
+            return False
+        excused = self._excused_in(held)
+        self._excused[held.key] = forbidden if excused is None else forbidden | excused
+        return True
 
     def _walk_model(self, optimizers: Sequence[Any], buffers_only: bool) -> Iterator[_Held]:
         holders = {id(p): type(o).__name__ for o in optimizers for p in self._layout.parameters(o) if p.requires_grad}
@@ -159,7 +200,7 @@ class StateCheck:
             for name, parameter in () if buffers_only else private.own_parameters(module).items():
                 if parameter is not None and (weight := self._layout.weights([parameter]).tensors[0]) is not None:
                     holder = None if id(parameter) in self._written_elsewhere else holders.get(id(parameter))
-                    yield _Held("weight", tensor_name(prefix, name), layer, weight, _MUST_BE_FINITE, holder)
+                    yield _Held("weight", tensor_name(prefix, name), layer, weight, _MUST_BE_FINITE, holder, parameter)
 
     def _walk_states(self, optimizers: Sequence[Any]) -> Iterator[_Held]:
         names = self._layers.parameter_names() if optimizers else {}

@@ -136,9 +136,9 @@ class GradWatch(HasResults, internals.BothCallbacks):
             self._fit.end_batch()
 
     @override
-    def on_validation_start(self, trainer: Any, pl_module: Any) -> None:
+    def on_train_epoch_end(self, trainer: Any, pl_module: Any) -> None:
         if self._fit is not None:
-            self._fit.before_validation()
+            self._fit.end_epoch()
 
     @override
     def on_train_end(self, trainer: Any, pl_module: Any) -> None:

@@ -64,6 +64,7 @@ class DeepSpeedHost(TrainerHost):
     def __init__(self, trainer: Any, undo: ExitStack) -> None:
         super().__init__(trainer, undo)
         self._engine = trainer.strategy.model
+        self.shows_forward_writes = False
         self._optimizer = self._engine.optimizer
         self.replay = NoReplay("a step cannot be replayed under DeepSpeed, whose hooks take collectives on every rank")
         self.layout = _layout_class(self._optimizer)(self.layout.ranks)

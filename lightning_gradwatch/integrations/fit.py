@@ -63,6 +63,11 @@ class Fit:
             or internals.overrides(self._module, "configure_gradient_clipping")
             or any(internals.overrides(other, "on_before_optimizer_step") for other in (*later, self._module))
         )
+        self._callback = callback
+        if _runs_user_code_before_the_step(trainer, callback):
+            self._undo.enter_context(wrapped(trainer.precision_plugin, "convert_input", self._before_transfer))
+        self._undo.enter_context(wrapped(*internals.after_batch(trainer), self._after_batch))
+        self._undo.enter_context(wrapped(internals.validation_loop(trainer), "run", self._validate))
         self._undo.enter_context(wrapped(trainer, "save_checkpoint", self._save_checkpoint))
         self._undo.enter_context(wrapped(trainer.strategy, "on_exception", self._unused.explain))
         self._undo.callback(on_end)
@@ -96,6 +101,7 @@ class Fit:
             for index, optimizer in enumerate(self._host.optimizers()):
                 if any(parameter.requires_grad for parameter in self._host.layout.parameters(optimizer)):
                     self._watcher.note_gradients(index, self._host.loss_scale())
+            self._watcher.before_gradients_are_used()
 
     def before_clipping(self, optimizer: Any) -> None:
         if self._module.automatic_optimization and self._host.gradients_are_ready():
@@ -107,8 +113,8 @@ class Fit:
         if self._host.step_is_over():
             self._watcher.close_step(gradients_carry_over=not self._module.automatic_optimization)
 
-    def before_validation(self) -> None:
-        self._watcher.protect_buffers()
+    def end_epoch(self) -> None:
+        self._watcher.pause()
 
     def finish(self) -> None:
         self._batch_undo.close()
@@ -127,6 +133,28 @@ class Fit:
         self._batch_undo.close()
         self._undo.close()
         teardown()
+
+    def _is_watched(self) -> bool:
+        """False while the Tuner runs batches of its own."""
+        return self._callback in self._trainer.callbacks
+
+    def _before_transfer(self, convert: Callable[[Any], Any], batch: Any) -> Any:
+        if self._trainer.training and self._is_watched():
+            self._watcher.begin_batch()
+        return convert(batch)
+
+    def _after_batch(self, log: Callable[[], None]) -> None:
+        is_over = self._is_watched() and self._watcher.end_batch()
+        log()
+        if is_over:
+            self._host.after_logging()
+            if self._trainer.is_last_batch:
+                self._watcher.pause()
+
+    def _validate(self, run: Callable[[], Any]) -> Any:
+        if self._is_watched():
+            self._watcher.pause()
+        return run()
 
     def _gate_optimizers(self, hook: Callable[..., None], *args: Any) -> None:
         """The strategy's hook is the last before the step, so the module has had its chance to replace them."""
@@ -188,3 +216,14 @@ class Fit:
             self._recorder.tell("The checkpoint was not written, because the model holds non-finite values.")
             return
         save(*args, **kwargs)
+
+
+def _runs_user_code_before_the_step(trainer: Any, callback: object) -> bool:
+    module = trainer.lightning_module
+    transfers = ("on_before_batch_transfer", "transfer_batch_to_device", "on_after_batch_transfer")
+    hooks = [(owner, name) for owner in (module, trainer.datamodule) if owner is not None for name in transfers]
+    hooks += [(owner, "on_train_batch_start") for owner in (module, *trainer.callbacks) if owner is not callback]
+    # An optimizer's step begins before the closure that runs the training step.
+    has_own_optimizer = any(not type(own).__module__.startswith("torch.optim.") for own in trainer.optimizers)
+    hooks.append((module, "optimizer_step"))
+    return has_own_optimizer or any(internals.overrides(owner, name) for owner, name in hooks)

@@ -1,11 +1,9 @@
 """The private names of Lightning that we rely on. None has a public equivalent; a test fails when one moves."""
 
-from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
 import lightning.pytorch
 import pytorch_lightning
-from torch import Tensor
 
 from lightning_gradwatch.model.names import is_a
 
@@ -24,9 +22,14 @@ class BothCallbacks(lightning.pytorch.Callback, _OtherCallback):
 
 
 def overrides(value: object, method: str) -> bool:
-    """Whether a class outside Lightning's two base classes, or the instance, defines the hook."""
+    """Whether a class outside Lightning's base classes, or the instance, defines the hook."""
     definers = (cls for cls in type(value).__mro__ if method in vars(cls))
-    return method in vars(value) or next(definers).__name__ not in ("Callback", "ModelHooks", "LightningModule")
+    return method in vars(value) or next(definers).__name__ not in (
+        "Callback",
+        "DataHooks",
+        "ModelHooks",
+        "LightningModule",
+    )
 
 
 def logging_step(trainer: Any) -> int:
@@ -43,11 +46,13 @@ def optimizer_wrappers(trainer: Any) -> list[Any]:
     return list(trainer.strategy._lightning_optimizers)
 
 
-def logged_values(trainer: Any) -> Iterator[tuple[str, Tensor]]:
-    """What training has logged in this epoch. ``callback_metrics`` shows an epoch's mean only at its end."""
-    for result in trainer.fit_loop.epoch_loop._results.values():
-        if result.is_tensor:
-            yield result.meta.name, result.value
+def after_batch(trainer: Any) -> tuple[Any, str]:
+    """The method that logs a training batch's values, after every hook of that batch, and its owner."""
+    return trainer._logger_connector, "update_train_step_metrics"
+
+
+def validation_loop(trainer: Any) -> Any:
+    return trainer.fit_loop.epoch_loop.val_loop
 
 
 def set_progress(trainer: Any, global_step: int, epoch: int) -> None:

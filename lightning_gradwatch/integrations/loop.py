@@ -25,12 +25,13 @@ from lightning_gradwatch.records.outcome import StepOutcome
 from lightning_gradwatch.records.row import Position
 from lightning_gradwatch.records.selection import Blocks, Patterns, as_tuple, wrong
 from lightning_gradwatch.records.stats import SOURCES
+from lightning_gradwatch.state.snapshot import Part
 
 _DEFAULT_INTERVAL = 50
 
 
 class LoopHost:
-    sees_batches = step_is_a_call = False
+    sees_batches = step_is_a_call = shows_forward_writes = False
     replay: Replay | NoReplay = NoReplay(
         "a plain loop shows neither its batch nor its loss; `find_origin(compute_loss, module)` finds it from those"
     )
@@ -56,7 +57,10 @@ class LoopHost:
     def loss_scale(self) -> Tensor | None:
         return scale_of(self.scaler, self.layout.ranks.device)
 
-    def remarks(self) -> list[str]:
+    def callbacks(self) -> list[Any]:
+        return []
+
+    def logged_values(self) -> list[Part]:
         return []
 
     def setting(self) -> dict[str, Any]:
@@ -89,6 +93,7 @@ class LoopWatch(HasResults):
             watcher.start()
 
             def next_step() -> None:
+                watcher.end_batch()
                 host.step += 1
                 watcher.begin_forward(None)
 

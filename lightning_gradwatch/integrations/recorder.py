@@ -20,7 +20,7 @@ from lightning_gradwatch.records.problems import Failures, HistoryError, warn
 from lightning_gradwatch.records.row import Position, Row
 from lightning_gradwatch.records.schema import FILE_NAME
 from lightning_gradwatch.records.store import Store
-from lightning_gradwatch.state.randomness import RandomNumbers
+from lightning_gradwatch.state.randomness import OwnDraws
 from lightning_gradwatch.state.snapshot import Snapshot
 
 FIGURE_INTERVAL_S = 600
@@ -93,7 +93,7 @@ class Recorder:
         if row is not None:
             self._write(row)
             self._undrawn_step = row.step
-        with Snapshot(RandomNumbers(self._ranks.device)):  # a logger's client may draw from the global generators
+        with Snapshot(OwnDraws()):  # a logger's client may draw from the global generators
             epoch = {"epoch": position.epoch} if position.batch_idx >= 0 else {}
             self._loggers.log_step(position.step, summary | epoch, row)
             if time.monotonic() - self._drawn_at >= FIGURE_INTERVAL_S:
@@ -110,7 +110,7 @@ class Recorder:
         if store is not None:
             with self._failures.contained(WRITING):
                 store.close()
-        with Snapshot(RandomNumbers(self._ranks.device)):
+        with Snapshot(OwnDraws()):
             self._draw()
             self._loggers.flush()
 

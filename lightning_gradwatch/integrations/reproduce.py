@@ -41,12 +41,12 @@ def reproduce(path: str | os.PathLike[str], module: nn.Module) -> Origin | None:
     module = called_modules(require_module(module))[""][-1]
     if not is_a(module, "LightningModule"):
         raise TypeError(f"`module` must be a LightningModule, but got a {type(module).__name__}.")
-    with untouched(module, device_of(module)), ExitStack() as undo:
+    with untouched(module, device_of(module)) as generators, ExitStack() as undo:
         trainer = _idle_trainer(module, setting)
         moments = repro.load_into(folder, module, setting["weights"])
         if not setting["weights"]:
             trainer.precision_plugin.convert_module(module)
-        found = replay(module, moments, TrainerHost(trainer, undo).replaying)
+        found = replay(module, moments, TrainerHost(trainer, undo).replaying, generators)
     return found[0].origin if found else None
 
 

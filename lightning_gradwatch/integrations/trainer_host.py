@@ -12,13 +12,14 @@ from torch import Tensor
 
 from lightning_gradwatch.integrations import internals
 from lightning_gradwatch.integrations.gate import active_scaler, scale_of
+from lightning_gradwatch.integrations.logged import LoggedValues
 from lightning_gradwatch.model.host import NoReplay, Replay, Rerun
 from lightning_gradwatch.model.layout import Layout, is_sharded, layout_of
 from lightning_gradwatch.model.patching import replaced, silenced
 from lightning_gradwatch.model.ranks import Ranks
-from lightning_gradwatch.records.outcome import StepOutcome
+from lightning_gradwatch.records.outcome import Fate, StepOutcome
 from lightning_gradwatch.records.row import Position
-from lightning_gradwatch.records.wording import listing
+from lightning_gradwatch.state.snapshot import Part
 
 SHARDED = "the model is sharded, and its step cannot be replayed without collectives on every rank"
 
@@ -40,6 +41,9 @@ class TrainerHost:
         self.module = trainer.lightning_module
         self.step_is_a_call = trainer.strategy.model is not self.module
         self.batch_idx = 0
+        self.shows_forward_writes = not is_sharded(self.module)
+        self._logged: list[LoggedValues] = []
+        self._was_dropped = False
         device = trainer.strategy.root_device
         ranks = Ranks(device)
         if trainer.world_size > 1 and dist.is_initialized():
@@ -97,6 +101,7 @@ class TrainerHost:
         """Tidy up after an optimizer step that was left out."""
 
     def on_outcome(self, outcome: StepOutcome) -> None:
+        self._was_dropped = outcome.fate is Fate.DROPPED
         if outcome.incident is not None and outcome.incident.action == "stopped":
             self._stop()
 
@@ -116,21 +121,19 @@ class TrainerHost:
             "accumulate_grad_batches": trainer.accumulate_grad_batches,
         }
 
-    def remarks(self) -> list[str]:
-        spoiled = [name for name, value in internals.logged_values(self.trainer) if not value.isfinite().all()]
-        if not spoiled:
-            return []
-        keys = {name + suffix for name in spoiled for suffix in ("", "_step", "_epoch")}
-        watchers = [(callback, getattr(callback, "monitor", None)) for callback in self.trainer.callbacks]
-        watchers += [(config.scheduler, config.monitor) for config in self.trainer.lr_scheduler_configs]
-        return [
-            f"Logging is not undone: {listing(spoiled)} took a non-finite value, and so will its epoch mean.",
-            *(
-                f"{type(who).__name__} monitors {key!r}."
-                for who, key in watchers
-                if isinstance(key, str) and key in keys
-            ),
-        ]
+    def callbacks(self) -> Sequence[Any]:
+        return list(self.trainer.callbacks)
+
+    def logged_values(self) -> Sequence[Part]:
+        self._logged.append(LoggedValues(self.trainer))
+        return self._logged[-1:]
+
+    def after_logging(self) -> None:
+        """The loggers have the values of a step's last batch."""
+        logged, self._logged = self._logged, []
+        if self._was_dropped and logged:
+            logged[0].show_earlier_values()
+        self._was_dropped = False
 
     @contextmanager
     def replaying(self) -> Iterator[Rerun]:

@@ -2,13 +2,16 @@
 
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager
-from typing import Any, NamedTuple, Protocol
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 from torch import Tensor, nn
 
 from lightning_gradwatch.model.layout import Layout
 from lightning_gradwatch.records.outcome import StepOutcome
 from lightning_gradwatch.records.row import Position
+
+if TYPE_CHECKING:
+    from lightning_gradwatch.state.snapshot import Part
 
 
 class Rerun(Protocol):
@@ -34,6 +37,11 @@ class Host(Protocol):
     """Whether the host says when the training step and its backward run. A plain loop does not."""
     step_is_a_call: bool
     """Whether the training step runs as a call of the module, which is how DDP and its like get to see it."""
+    shows_forward_writes: bool
+    """Whether whatever writes to a parameter between a step's start and its update belongs to that step.
+
+    In a plain loop it may belong to the step before, and in a sharded model it is the framework's gathering.
+    """
     replay: Replay | NoReplay
 
     def limits(self) -> Iterable[str]:
@@ -49,7 +57,10 @@ class Host(Protocol):
     def setting(self) -> dict[str, Any]:
         """What another process needs to run the step the same way, as JSON."""
 
-    def remarks(self) -> list[str]:
-        """Sentences on what dropping this step does not undo."""
+    def callbacks(self) -> Sequence[Any]:
+        """Objects beside the model that take part in a step, and may hold metrics."""
+
+    def logged_values(self) -> Sequence["Part"]:
+        """What the host has accumulated of the user's logging, as parts of a snapshot."""
 
     def on_outcome(self, outcome: StepOutcome) -> None: ...

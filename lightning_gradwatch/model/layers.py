@@ -1,8 +1,9 @@
 """A model as a list of layers: their names, parameters and running order."""
 
+import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from itertools import compress
+from operator import methodcaller
 from typing import Any
 
 import numpy as np
@@ -15,6 +16,8 @@ from lightning_gradwatch.model.private import own_children, own_parameters
 from lightning_gradwatch.records.row import Holds, Layer
 from lightning_gradwatch.records.selection import is_selected, matches
 from lightning_gradwatch.records.wording import listing
+
+_values = methodcaller("values")
 
 
 @dataclass
@@ -71,6 +74,11 @@ class Layers:
         if (grow and self.waiting) or self._contents() != self._scanned:
             self._scan(grow)
 
+    def notice_modules(self) -> None:
+        """``refresh``, if a module was added or replaced. It is cheap enough for every step."""
+        if list(itertools.chain.from_iterable(map(_values, self._child_tables))) != self._children:
+            self._scan(grow=False)
+
     def agree_on(self, names_by_rank: Sequence[Sequence[str]]) -> None:
         """Give every rank the same slots, for good: collectives of different sizes would hang."""
         self.entries, self._indices = [], {}
@@ -89,7 +97,7 @@ class Layers:
 
     def measured(self, parameters: Sequence[Tensor]) -> Sequence[Tensor]:
         """Those of the parameters that are in a selected layer."""
-        return list(compress(parameters, self.selected[self.slots_of(parameters)].tolist()))
+        return list(itertools.compress(parameters, self.selected[self.slots_of(parameters)].tolist()))
 
     def layer_of(self, module_name: str) -> str:
         return self._module_layers.get(module_name, clean_name(module_name))
@@ -193,6 +201,8 @@ class Layers:
                     self.entries[index].parameters.append(parameter)
         self.selected = np.array([entry.selected for entry in self.entries] + [False])
         self._scanned = self._contents()
+        self._child_tables = list(map(own_children, self.modules))
+        self._children = list(itertools.chain.from_iterable(map(_values, self._child_tables)))
 
 
 def _has_parameters(module: nn.Module) -> bool:

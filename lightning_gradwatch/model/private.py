@@ -19,6 +19,7 @@ __all__ = ["TorchDispatchMode"]
 CONVOLUTION = nn.modules.conv._ConvNd
 NORM_WITH_STATISTICS = nn.modules.batchnorm._NormBase
 _NO_CONTEXT = nullcontext()
+_version = attrgetter("_version")
 _OUR_KEY = -1  # torch numbers its hooks from 0
 
 
@@ -64,7 +65,10 @@ def is_zero_tensor(tensor: Tensor) -> bool:
 
 def write_counts(tensors: Sequence[Tensor]) -> list[int]:
     """How often each tensor has been changed in place. Writes through ``.data`` are not counted."""
-    return [tensor._version for tensor in tensors]
+    try:
+        return list(map(_version, tensors))
+    except RuntimeError:  # a tensor that was made in inference mode keeps no count
+        return [0 if tensor.is_inference() else tensor._version for tensor in tensors]
 
 
 def stored_sparse_values(tensor: Tensor) -> Tensor:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from contextlib import nullcontext
 from typing import Any, NamedTuple
 
 import torch
@@ -84,7 +85,9 @@ class Call(NamedTuple):
         arguments |= {name: None for name, value in arguments.items() if isinstance(value, torch.Generator)}
         items = list(arguments.items())
         try:
-            with Snapshot(RandomNumbers(next((t.device for t in self.tensors()), torch.device("cpu")))):
+            device = next((tensor.device for tensor in self.tensors()), torch.device("cpu"))
+            is_random = torch.Tag.nondeterministic_seeded in self.operator.tags
+            with Snapshot(RandomNumbers(device, leave=("python", "numpy"))) if is_random else nullcontext():
                 result = self.operator(
                     *(value for _, value in items[: self.positional]), **dict(items[self.positional :])
                 )

@@ -21,6 +21,7 @@ from lightning_gradwatch.records.events import Action, Incident, Origin
 from lightning_gradwatch.records.options import Options
 from lightning_gradwatch.records.problems import Failures, describe_error
 from lightning_gradwatch.records.row import Position
+from lightning_gradwatch.state.randomness import RandomNumbers
 from lightning_gradwatch.state.untouched import untouched
 
 # A replay costs several steps, and later incidents mostly repeat the first ones.
@@ -49,10 +50,10 @@ class Investigator:
         ranks = self._host.layout.ranks
         self._count += 1
         ends_run = evidence.action in ("raised", "stopped")
-        reports = ranks.share((evidence.bad_parameters, evidence.spoiled_buffers, self._look_into(evidence, ends_run)))
-        evidence.bad_parameters = list(dict.fromkeys(name for names, _, _ in reports for name in names))
-        evidence.spoiled_buffers = [buffer for _, buffers, _ in reports for buffer in buffers]
-        accounts = [account for _, _, account in reports]
+        reports = ranks.share((evidence, self._look_into(evidence, ends_run)))
+        for field in ("bad_parameters", "spoiled_buffers", "weights_put_back", "weights_moved"):
+            setattr(evidence, field, list(dict.fromkeys(item for own, _ in reports for item in getattr(own, field))))
+        accounts = [account for _, account in reports]
         traced = [rank for rank, account in enumerate(accounts) if account.trace is not None]
         rank = next(iter(traced + evidence.bad_loss_ranks), 0 if ranks.size == 1 else None)
         account = replace(accounts[rank or 0], rank=rank if ranks.size > 1 else None)
@@ -78,8 +79,6 @@ class Investigator:
 
     def _look_into(self, evidence: Evidence, ends_run: bool) -> Account:
         account = Account()
-        with self._failures.contained("check the logged values"):
-            account.remarks = self._host.remarks()
         if evidence.poison and evidence.warned_at is not None:
             account.why_unknown = f"the state has been spoiled since step {evidence.warned_at} was let through"
         elif evidence.poison:
@@ -109,8 +108,8 @@ class Investigator:
 
     def _replay(self, replaying: Replay, evidence: Evidence, account: Account) -> None:
         try:
-            with self._rewound():
-                found = replay(self._host.module, self._window.moments, replaying)
+            with self._rewound() as generators:
+                found = replay(self._host.module, self._window.moments, replaying, generators)
         except NeedsOtherRanks:
             account.why_unknown = "the step calls a collective, which one rank cannot replay alone"
         except Exception as error:  # the policy must apply whatever the replay does, out of memory included
@@ -146,17 +145,13 @@ class Investigator:
                     f"The batch was not saved: it holds {error}, which cannot be loaded with weights_only=True. "
                     "Tensors, numbers and strings in lists, tuples and dicts can."
                 ]
-            where = message.short_path(saved.folder)
-            if saved.has_weights:
-                return saved.folder, [f"Saved the batch (your training data) and the weights to {where}."]
-            left_out = f"The weights were left out, since they are {'sharded' if sharded else 'over 1 GB'}."
-            return saved.folder, [f"Saved the batch (your training data) to {where}. {left_out}"]
+            return saved.folder, [message.saved_sentence(saved, sharded)]
         return None, []
 
     @contextmanager
-    def _rewound(self) -> Iterator[None]:
-        with untouched(self._host.module, self._window.device), self._tensors_rewound():
-            yield
+    def _rewound(self) -> Iterator[RandomNumbers]:
+        with self._tensors_rewound(), untouched(self._host.module, self._window.device) as generators:
+            yield generators
 
 
 def _incident(

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from lightning_gradwatch.guard.policy import Spike, Trend
 from lightning_gradwatch.guard.state import Poison
 from lightning_gradwatch.origin.hints import hint_for
+from lightning_gradwatch.origin.repro import Saved
 from lightning_gradwatch.origin.tracer import Trace
 from lightning_gradwatch.records.events import Action, Origin
 from lightning_gradwatch.records.row import Position
@@ -38,6 +39,10 @@ class Evidence:
     """Set if it is raised because no more may be skipped."""
     earlier_steps_stand: bool = False
     update_under_way: bool = False
+    weights_put_back: list[str] = field(default_factory=list)
+    """Moved in this step by something other than an admitted update, and put back."""
+    weights_moved: list[str] = field(default_factory=list)
+    """Moved in the same way, with no copy to go back to."""
 
 
 @dataclass
@@ -70,6 +75,16 @@ def spike_message(position: Position, spike: Spike, layers: list[str]) -> str:
         f"The gradient norm was {spike.norm:.3g}, where {spike.usual:.3g} is usual: {spike.sigmas:.1f} robust standard "
         "deviations above it." + (f" Most of it is in {listing(layers)}." if layers else "")
     )
+
+
+def saved_sentence(saved: Saved, sharded: bool) -> str:
+    weights = " and the weights" if saved.has_weights else ""
+    sentence = f"Saved the batch (your training data){weights} to {short_path(saved.folder)}."
+    if not saved.has_weights:
+        sentence += f" The weights were left out, since they are {'sharded' if sharded else 'over 1 GB'}."
+    if saved.large_attributes:
+        sentence += f" Too large to save, so the module must bring them: {listing(saved.large_attributes)}."
+    return sentence
 
 
 def optimizer_origin(poison: list[Poison]) -> Origin | None:
@@ -110,6 +125,12 @@ def _outcome(evidence: Evidence) -> str:
     if evidence.update_under_way:
         return "The optimizer was in the middle of its step, which cannot be undone; the weights are finite but moved."
     outcome = "The step was not applied; the weights are clean."
+    if evidence.weights_put_back or evidence.weights_moved:
+        outcome = "The update was left out, but weights had moved before it, by other code or by the optimizer itself."
+    if evidence.weights_put_back:
+        outcome += f" Put back: {listing(evidence.weights_put_back)}."
+    if evidence.weights_moved:
+        outcome += f" Finite, but not put back: {listing(evidence.weights_moved)}."
     if evidence.earlier_steps_stand:
         outcome += " The batch's earlier optimizer steps stand."
     if evidence.skips_in_a_row is not None:

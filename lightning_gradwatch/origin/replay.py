@@ -13,6 +13,7 @@ from lightning_gradwatch.model.names import device_of, require_module
 from lightning_gradwatch.origin.tracer import Found, Trace, Tracer
 from lightning_gradwatch.origin.window import Moment
 from lightning_gradwatch.records.events import Origin
+from lightning_gradwatch.state.randomness import RandomNumbers
 from lightning_gradwatch.state.untouched import untouched
 
 
@@ -50,10 +51,12 @@ def find_origin(compute_loss: Callable[[], Any], module: nn.Module) -> Origin | 
     return found.origin if found else None
 
 
-def replay(module: nn.Module, moments: Sequence[Moment], replaying: Replay) -> tuple[Trace, int] | None:
+def replay(
+    module: nn.Module, moments: Sequence[Moment], replaying: Replay, generators: RandomNumbers
+) -> tuple[Trace, int] | None:
     """The trace of the first batch that fails, with its index. The caller must keep the module ``untouched``."""
     for moment in moments:
-        moment.rewind(device_of(module))
+        moment.rewind(generators)
         arguments = moment.fresh_arguments()
 
         def run(tracer: Tracer, arguments: tuple[Any, ...] = arguments) -> None:

@@ -4,6 +4,7 @@ import itertools
 import json
 import pickle
 import shutil
+import sys
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -12,15 +13,18 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from lightning_gradwatch.model.names import called_modules, device_of, is_real, named_state
+from lightning_gradwatch.model.names import called_modules, device_of, is_real, named_state, tensor_name
 from lightning_gradwatch.model.nested import map_tensors
 from lightning_gradwatch.origin.window import Moment
 from lightning_gradwatch.records.problems import describe_error, warn
 from lightning_gradwatch.records.wording import listing
 from lightning_gradwatch.state.randomness import get_generator_state, is_generator
+from lightning_gradwatch.state.values import bytes_to_copy, is_plain
 
 FORMAT = 1
 MOST_WEIGHT_BYTES = 10**9
+# An attribute that is larger than this is a table or a data set, which the module brings along by itself.
+MOST_ATTRIBUTE_BYTES = 2**24
 _INDEX, _BATCHES, _WEIGHTS = "repro.json", "batches.pt", "weights.pt"
 _PLAIN = (bool, int, float, str, type(None), Tensor)
 
@@ -32,6 +36,7 @@ class UnsafeBatchError(Exception):
 class Saved(NamedTuple):
     folder: Path
     has_weights: bool
+    large_attributes: list[str]
 
 
 def save(
@@ -43,14 +48,15 @@ def save(
     folder = next(parent / name for name in names if not (parent / name).exists())
     folder.mkdir()
     try:
-        torch.save([_stored(moment, module) for moment in moments], folder / _BATCHES)
+        large: dict[str, None] = {}
+        torch.save([_stored(moment, module, large) for moment in moments], folder / _BATCHES)
         try:
             torch.load(folder / _BATCHES, map_location="meta", weights_only=True)
         except pickle.UnpicklingError as error:
             classes = torch.serialization.get_unsafe_globals_in_checkpoint(folder / _BATCHES)
             raise UnsafeBatchError(listing(sorted(classes))) from error
         state = {name: tensor.detach() for name, tensor in named_state(module)}
-        has_weights = not sharded and sum(t.numel() * t.element_size() for t in state.values()) <= MOST_WEIGHT_BYTES
+        has_weights = not sharded and sum(map(bytes_to_copy, state.values())) <= MOST_WEIGHT_BYTES
         if has_weights:
             torch.save(state, folder / _WEIGHTS)
         (folder / _INDEX).write_text(json.dumps({"format": FORMAT, "weights": has_weights, **setting}, indent=2) + "\n")
@@ -59,7 +65,7 @@ def save(
         if isinstance(error, pickle.PicklingError | AttributeError | TypeError):  # not even pickle can store it
             raise UnsafeBatchError(f"an object that cannot be pickled ({describe_error(error)})") from error
         raise
-    return Saved(folder, has_weights)
+    return Saved(folder, has_weights, list(large))
 
 
 def read_setting(folder: Path) -> dict[str, Any]:
@@ -108,7 +114,16 @@ def _load_weights(state: dict[str, Tensor], module: nn.Module) -> None:
         own[name].data = saved.to(device)
 
 
-def _stored(moment: Moment, module: nn.Module) -> dict[str, Any]:
+def _stored(moment: Moment, module: nn.Module, large: dict[str, None]) -> dict[str, Any]:
+    """``large`` gets the names of the attributes that are left out."""
+
+    def is_saved(owner: str, key: str, value: Any) -> bool:
+        if key.startswith("_") or not _is_plain(value):
+            return False
+        if is_large := _stored_bytes(value) > MOST_ATTRIBUTE_BYTES:
+            large[tensor_name(owner, key)] = None
+        return not is_large
+
     attributes = {id(owner): kept for owner, kept in moment.attributes}
     generators = {id(generator): state for generator, state in moment.generators}
     trainable = {id(parameter): flag for parameter, flag in moment.trainable}
@@ -118,7 +133,7 @@ def _stored(moment: Moment, module: nn.Module) -> dict[str, Any]:
         "batch_idx": moment.batch_idx,
         "random": _without_arrays(moment.random),
         "attributes": {
-            name: {key: _plain(value) for key, value in kept.items() if _is_plain(value) and not key.startswith("_")}
+            name: {key: _plain(value) for key, value in kept.items() if is_saved(name, key, value)}
             for name, kept in modules.items()
         },
         "generators": {
@@ -154,6 +169,13 @@ def _restored(stored: dict[str, Any], module: nn.Module) -> Moment:
 
 def _is_plain(value: Any) -> bool:
     return all(map(_is_plain, value)) if type(value) in (tuple, list) else type(value) in _PLAIN
+
+
+def _stored_bytes(value: Any) -> int:
+    """A view is saved with all of its storage."""
+    if isinstance(value, Tensor):
+        return value.untyped_storage().nbytes() if is_plain(value) else bytes_to_copy(value)
+    return sum(map(_stored_bytes, value)) if type(value) in (tuple, list) else sys.getsizeof(value)
 
 
 def _plain(value: Any) -> Any:

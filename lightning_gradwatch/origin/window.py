@@ -7,14 +7,16 @@ import torch
 from torch import Tensor, nn
 
 from lightning_gradwatch.model.nested import map_tensors
+from lightning_gradwatch.state.attributes import refill_dict
 from lightning_gradwatch.state.randomness import (
+    RandomNumbers,
     RandomState,
     get_generator_state,
     get_random_state,
     is_generator,
     set_generator_state,
-    set_random_state,
 )
+from lightning_gradwatch.state.values import bytes_to_copy, unexpanded
 
 # An accumulation window can be a whole epoch long, and a batch can refer to a whole data set.
 _MOST_BYTES = 2**30
@@ -32,11 +34,10 @@ class Moment(NamedTuple):
     generators: list[tuple[Any, Any]]
     trainable: list[tuple[Tensor, bool]]
 
-    def rewind(self, device: torch.device) -> None:
-        set_random_state(self.random, device)
+    def rewind(self, generators: RandomNumbers) -> None:
+        generators.set(self.random)
         for module, attributes in self.attributes:
-            vars(module).clear()
-            vars(module).update(attributes)
+            refill_dict(vars(module), attributes)
         for generator, state in self.generators:
             set_generator_state(generator, state)
         for parameter, requires_grad in self.trainable:
@@ -88,9 +89,11 @@ class Window:
             self.moments, self.incomplete = [], "its batches take over 1 GB, and were not kept"
 
     def _count_and_copy(self, tensor: Tensor) -> Tensor:
-        self._bytes += tensor.numel() * tensor.element_size()
+        self._bytes += bytes_to_copy(tensor)
         return tensor if self._bytes > _MOST_BYTES else _copy(tensor)
 
 
 def _copy(tensor: Tensor) -> Tensor:
-    return tensor.detach().clone().requires_grad_() if tensor.requires_grad else tensor.clone()
+    if tensor.requires_grad:
+        return tensor.detach().clone().requires_grad_()
+    return tensor.clone() if (stored := unexpanded(tensor)) is tensor else stored.clone().expand_as(tensor)

@@ -13,7 +13,9 @@ class Fate(Enum):
     APPLIED = auto()
     """An optimizer applied them."""
     UNUSED = auto()
-    """None did: they are kept for a later step, or were gathered for an update that had been dropped."""
+    """No optimizer came to its step, as when they are kept for a later one."""
+    FORFEITED = auto()
+    """They were gathered for an update that was left out, because an earlier batch of it had been dropped."""
     OVERFLOWED = auto()
     """A ``GradScaler`` left the update out."""
     DROPPED = auto()

@@ -1,38 +1,96 @@
 """The state of the random number generators."""
 
 import random
-from typing import Any
+import time
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
+from lightning_gradwatch.state.threads import user_threads_are_running
+
 RandomState = dict[str, Any]
+"""By generator: ``"python"``, ``"numpy"``, ``"cpu"``, and the type of an accelerator."""
+
+# How long the generators are watched, before a replay, for draws of other threads.
+_WATCH_S = 0.05
+
+
+class _Generator(NamedTuple):
+    get: Callable[[], Any]
+    set: Callable[[Any], object]
+
+
+_ON_HOST = {
+    "python": _Generator(random.getstate, random.setstate),
+    "numpy": _Generator(np.random.get_state, np.random.set_state),
+    "cpu": _Generator(torch.get_rng_state, torch.set_rng_state),
+}
 
 
 def get_random_state(device: torch.device) -> RandomState:
     """The global generators of Python, NumPy and torch. It reads nothing from an accelerator."""
-    state = {"python": random.getstate(), "numpy": np.random.get_state(), "cpu": torch.get_rng_state()}
-    if device.type not in ("cpu", "meta"):
-        state[device.type] = torch.get_device_module(device).get_rng_state(device)
-    return state
-
-
-def set_random_state(state: RandomState, device: torch.device) -> None:
-    random.setstate(state["python"])
-    np.random.set_state(state["numpy"])
-    torch.set_rng_state(state["cpu"])
-    if device.type != "cpu" and device.type in state:
-        torch.get_device_module(device).set_rng_state(state[device.type], device)
+    return {name: generator.get() for name, generator in _global_generators(device).items()}
 
 
 class RandomNumbers:
-    """The global generators, as a part of a snapshot."""
+    """The global generators, as a part of a snapshot, but for those in ``leave``."""
 
-    def __init__(self, device: torch.device) -> None:
-        self._device, self._state = device, get_random_state(device)
+    def __init__(self, device: torch.device, leave: Iterable[str] = ()) -> None:
+        self._generators = {name: own for name, own in _global_generators(device).items() if name not in leave}
+        self._state = {name: generator.get() for name, generator in self._generators.items()}
+
+    def changed(self, state: RandomState | None = None) -> list[str]:
+        """The generators whose state is no longer the saved one, or the given one."""
+        state = self._state if state is None else state
+        return [
+            name for name, own in self._generators.items() if name in state and not _is_same(own.get(), state[name])
+        ]
+
+    def set(self, state: RandomState) -> None:
+        """Only what differs is set: on CUDA, even setting the present state makes cuDNN reseed its dropout."""
+        for name in self.changed(state):
+            self._generators[name].set(state[name])
 
     def restore(self) -> None:
-        set_random_state(self._state, self._device)
+        self.set(self._state)
+
+
+class OwnDraws(RandomNumbers):
+    """Undoes what a library that we call draws on the host, unless another thread may have drawn meanwhile."""
+
+    def __init__(self) -> None:
+        super().__init__(torch.device("cpu"))
+
+    def restore(self) -> None:
+        if self.changed() and not user_threads_are_running():
+            super().restore()
+
+
+def drawn_by_other_threads(device: torch.device) -> list[str]:
+    """The generators that move while this thread waits."""
+    if not user_threads_are_running():
+        return []
+    before = RandomNumbers(device)
+    time.sleep(_WATCH_S)
+    return before.changed()
+
+
+def _global_generators(device: torch.device) -> dict[str, _Generator]:
+    module: Any = getattr(torch, device.type, None)  # XLA has none
+    if device.type == "cpu" or not hasattr(module, "get_rng_state"):
+        return _ON_HOST
+    own = _Generator(lambda: module.get_rng_state(device), lambda state: module.set_rng_state(state, device))
+    return _ON_HOST | {device.type: own}
+
+
+def _is_same(a: Any, b: Any) -> bool:
+    if isinstance(a, torch.Tensor):
+        return torch.equal(a, b)
+    if isinstance(a, tuple) and isinstance(a[1], np.ndarray):
+        return a[2:] == b[2:] and np.array_equal(a[1], b[1])
+    return not isinstance(a, dict) and a == b
 
 
 # Generators that a module keeps for itself, each with how to read and write its state.

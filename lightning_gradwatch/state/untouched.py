@@ -1,36 +1,55 @@
 """Running a model's code without leaving a trace on it."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+from itertools import chain
+
 import torch
 from torch import nn
 
 from lightning_gradwatch.model.names import is_real
 from lightning_gradwatch.state.attributes import Attributes
-from lightning_gradwatch.state.buffers import Buffers
-from lightning_gradwatch.state.randomness import RandomNumbers
+from lightning_gradwatch.state.metrics import Metrics, metrics_in
+from lightning_gradwatch.state.randomness import RandomNumbers, drawn_by_other_threads
 from lightning_gradwatch.state.snapshot import Snapshot
+from lightning_gradwatch.state.values import is_plain
+from lightning_gradwatch.state.writes import ModelTensors, Writes
 
 
-def untouched(root: nn.Module, device: torch.device) -> Snapshot:
-    """Hide the gradients. The snapshot puts back them, the buffers, the attributes and the random state.
+@contextmanager
+def untouched(root: nn.Module, device: torch.device) -> Iterator[RandomNumbers]:
+    """Hide the gradients; afterwards put back them, the buffers, the attributes and the random state.
 
-    Writes into other tensors are undone by the tracer, which sees each of them happen.
+    Writes into other tensors, and into large buffers, are undone by the tracer, which sees each of them happen.
+
+    Yields:
+        The random number generators that may be set, which are those that no other thread draws from.
     """
-    modules = list(root.modules())
-    return Snapshot(RandomNumbers(device), Buffers(modules), Attributes(modules), _HiddenGradients(root))
+    modules, writes = list(root.modules()), Writes()
+    writes.is_trial = False
+    generators = RandomNumbers(device, leave=drawn_by_other_threads(device))
+    totals = Metrics(metrics_in(modules), active=set())
+    with Snapshot(generators, ModelTensors(modules, (), writes), Attributes(modules), totals, _Hidden(root)):
+        yield generators
 
 
-class _HiddenGradients:
-    """Takes each parameter's gradient away, and remembers which memory it has and whether it is trainable."""
+class _Hidden:
+    """Takes each parameter's gradient away, and remembers which memory each tensor has and whether it is trainable."""
 
     def __init__(self, root: nn.Module) -> None:
-        self._kept = [(p, p.data, p.grad, p.requires_grad) for p in root.parameters() if is_real(p)]
+        self._kept = [
+            (p, p.data, p.grad, p.requires_grad)
+            for p in chain(root.parameters(), root.buffers())
+            if is_real(p) and p.is_leaf
+        ]
         for parameter, *_ in self._kept:
             parameter.grad = None
 
     def restore(self) -> None:
         for parameter, data, gradient, requires_grad in self._kept:
             parameter.grad = None
-            if type(parameter) is nn.Parameter:
+            if is_plain(parameter):
                 parameter.data = data
-            parameter.requires_grad_(requires_grad)
+            if parameter.requires_grad != requires_grad:
+                parameter.requires_grad_(requires_grad)
             parameter.grad = gradient

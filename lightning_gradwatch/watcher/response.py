@@ -36,8 +36,9 @@ class Response:
         self, step: Step, reading: Reading, culprits: tuple[list[str], list[str]], optimizer: int
     ) -> Incident:
         spoiled = self._state.everywhere([], buffers_only=True) if reading.bad_buffer_ranks else []
+        moved = self._undo.moved()
         self._undo.drop()
-        with self._undo.rewound():
+        with self._undo.undone():
             self._poison = self._state.everywhere(self._host.optimizers())
         layers, parameters = culprits
         is_under_way = step.updates[optimizer].under_way is not None
@@ -56,19 +57,24 @@ class Response:
             skips_in_a_row=self._policy.counters.bad_in_a_row if self._policy.out_of_skips else None,
             earlier_steps_stand=any(update.is_done for update in step.updates.values()),
             update_under_way=is_under_way,
+            weights_put_back=moved.put_back,
+            weights_moved=moved.for_good,
         )
         if evidence.action == "warned" and self._let_through is None and (layers or spoiled):
             self._let_through = step.position.step
         return self._investigator.nonfinite(evidence)
 
-    def to_state(self, step: Step, suspect: bool) -> Incident | None:
+    def to_state(self, step: Step, suspect: bool, is_open: bool) -> Incident | None:
         """Check the weights, buffers and optimizer state."""
         was_known = bool(self._poison) or self._let_through is not None
         self._poison = self._state.everywhere(self._host.optimizers()) if suspect else []
         action = self._policy.action(can_skip=False)
+        if is_open and not self._poison:
+            self._state.forget_filled_placeholders()
         if not self._poison or (action == "warned" and was_known):
             return None
-        self._undo.drop()
+        if is_open:
+            self._undo.drop()
         return self._investigator.nonfinite(Evidence(step.position, action, poison=self._poison))
 
     def protect_buffers(self) -> None:

@@ -22,6 +22,7 @@ class Update:
     under_way: Sequence[Tensor] | None = None
     """Its parameters, while its step runs."""
     is_done: bool = False
+    was_refused: bool = False
 
 
 @dataclass
@@ -58,4 +59,6 @@ class Step:
             return Fate.DROPPED
         if self.overflowed:
             return Fate.OVERFLOWED
-        return Fate.APPLIED if any(update.is_done for update in self.updates.values()) else Fate.UNUSED
+        if any(update.is_done for update in self.updates.values()):
+            return Fate.APPLIED
+        return Fate.FORFEITED if any(update.was_refused for update in self.updates.values()) else Fate.UNUSED

@@ -1,40 +1,145 @@
 """What is kept of the model's state while a step runs, so that the step can be dropped or run again."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from typing import NamedTuple
+
+from torch import Tensor
+from torchmetrics import Metric
 
 from lightning_gradwatch.model.host import Host
 from lightning_gradwatch.model.layers import Layers
+from lightning_gradwatch.model.private import plain_arithmetic
 from lightning_gradwatch.records.problems import Failures
-from lightning_gradwatch.state.buffers import Buffers
+from lightning_gradwatch.state.metrics import Metrics, metrics_in
 from lightning_gradwatch.state.snapshot import Snapshot
+from lightning_gradwatch.state.writes import ModelTensors, Writes
+
+
+class Moved(NamedTuple):
+    """The names of the parameters that something other than an admitted update has changed in this step."""
+
+    put_back: list[str]
+    for_good: list[str]
 
 
 class Undo:
+    """Holds a step's snapshot from the start of its first batch to the very end of its last.
+
+    The tensors are copied again before the first forward if the user's hooks ran since, because the replay starts
+    there, and before a later one if the model has changed.
+    """
+
     def __init__(self, host: Host, layers: Layers, failures: Failures) -> None:
         self._host, self._layers, self._failures = host, layers, failures
-        self._snapshot = Snapshot()
-        self._buffers: Buffers | None = None
+        self._writes, self._active_metrics = Writes(), set[int]()
+        self._modules, self._metrics = layers.modules, self._find_metrics()
+        self._tensors: list[ModelTensors] = []
+        self._spare: list[ModelTensors] = []
+        self._at_forward: ModelTensors | None = None
+        self._metric_state: Metrics | None = None
+        self._totals = Snapshot()
+        """What the step adds to: metrics, and the host's logged values."""
+
+    def has_seen_moves(self) -> bool:
+        """Whether trainable weights have been moved outside an update, as sharpness-aware training does."""
+        return any(id(p) in self._writes.written and p.requires_grad for p in self._parameters())
+
+    def before_batch(self) -> None:
+        """Before any of the user's hooks. A host that runs none before the forward need not call it."""
+        if not self._tensors:
+            self._notice_changes()
+            self._take()
 
     def before_forward(self) -> None:
-        if not self._snapshot.parts:
-            with self._failures.contained("copy the buffers, so a dropped step may leave them spoiled"):
-                self._buffers = Buffers(self._layers.modules, self._buffers)
-                self._snapshot = Snapshot(self._buffers)
+        if self._notice_changes() or self._at_forward is None:
+            self._take()
+            self._at_forward = self._at_forward or next(reversed(self._tensors), None)
+
+    def before_update(self, parameters: Sequence[Tensor]) -> None:
+        with self._contained():
+            self._learn()
+            if self._writes.is_trial and self._parameters():
+                self._writes.idle.update(id(p) for p in parameters if p.requires_grad and p.grad is None)
+            for tensors in self._tensors:
+                tensors.note_update(parameters)
 
     def close(self) -> None:
-        self._snapshot = Snapshot()
+        if self._tensors:
+            with self._contained():
+                self._learn()
+                if self._metric_state is not None:
+                    self._metric_state.learn()
+            self._spare = [] if self._writes.is_trial else self._tensors
+            self._writes.is_trial = False
+        self._tensors, self._at_forward, self._totals = [], None, Snapshot()
+
+    def moved(self) -> Moved:
+        """To be asked before the step is dropped."""
+        with self._contained():
+            names, moved = self._layers.parameter_names(), Moved([], [])
+            for tensors in self._tensors:
+                for parameters, listed in zip(tensors.moved_parameters(), moved, strict=True):
+                    self._writes.written.update(map(id, parameters))
+                    listed += (names[id(p)] for p in parameters if id(p) in names and names[id(p)] not in listed)
+            return moved
+        return Moved([], [])
 
     def drop(self) -> None:
         """Put back what the step has changed so far."""
-        self._snapshot.restore()
+        with self._failures.contained("undo a step"):
+            self._learn()
+            Snapshot(self._totals, *self._tensors).restore()
+
+    def rebase(self) -> None:
+        """The model's tensors have been set on purpose, and a later ``drop`` is to go back to these."""
+        if self._tensors:
+            self._tensors = [ModelTensors(self._modules, self._parameters(), self._writes)]
+
+    def undone(self) -> AbstractContextManager[None]:
+        """The model's tensors as a ``drop`` leaves them, for the length of the block."""
+        return self._lent(*self._tensors)
+
+    def rewound(self) -> AbstractContextManager[None]:
+        """The model's tensors as the step's first forward met them, for the length of the block."""
+        return self._lent(*filter(None, [self._at_forward]))
 
     @contextmanager
-    def rewound(self) -> Iterator[None]:
-        """The model as the step's first forward met it, for the length of the block."""
-        with Snapshot(Buffers(self._layers.modules)):
-            self._snapshot.restore()
+    def _lent(self, *parts: ModelTensors) -> Iterator[None]:
+        with Snapshot(*(part.again() for part in parts)):
+            Snapshot(*parts).restore()
             yield
+
+    @contextmanager
+    def _contained(self) -> Iterator[None]:
+        with self._failures.contained("copy the model's state, so a dropped step may leave traces"), plain_arithmetic():
+            yield
+
+    def _parameters(self) -> Sequence[Tensor]:
+        return self._layers.parameters if self._host.shows_forward_writes else ()
+
+    def _find_metrics(self) -> list[Metric]:
+        return metrics_in([*self._layers.modules, *self._host.callbacks()]) if self._host.sees_batches else []
+
+    def _notice_changes(self) -> bool:
+        self._layers.notice_modules()
+        before, self._modules = self._modules, self._layers.modules
+        if has_changed := before is not self._modules and list(map(id, before)) != list(map(id, self._modules)):
+            self._writes.is_trial, self._metrics = True, self._find_metrics()
+        return has_changed
+
+    def _take(self) -> None:
+        with self._contained():
+            earlier = self._spare[len(self._tensors)] if len(self._tensors) < len(self._spare) else None
+            self._tensors.append(ModelTensors(self._modules, self._parameters(), self._writes, earlier))
+            if len(self._tensors) == 1 or self._writes.is_trial:
+                reusable = None if self._totals.parts else self._metric_state
+                self._metric_state = Metrics(self._metrics, self._active_metrics, reusable)
+                self._totals.parts += self._metric_state, *self._host.logged_values()
+
+    def _learn(self) -> None:
+        for tensors in self._tensors:
+            tensors.learn()
 
 
 class NoUndo(Undo):

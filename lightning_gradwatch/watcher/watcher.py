@@ -55,6 +55,8 @@ class Watcher:
         self._response = Response(host, layers, policy, self._state, self._undo, investigator)
         self._step: Step | None = None
         self._last: Position | None = None
+        self._was_dropped = self._judges_early = False
+        self._is_paused = True
         self._doomed: set[int] = set()
         """The optimizers whose next update is left out, because a batch that was gathered for it was dropped."""
 
@@ -68,10 +70,16 @@ class Watcher:
         for notice in notices(self._host, self._layers, self._options, self._every, with_nan):
             self._sink.tell(notice)
 
+    def begin_batch(self) -> None:
+        """Before the first of the user's hooks for a batch."""
+        self._resume()
+        self._undo.before_batch()
+
     def begin_forward(self, arguments: tuple[Any, ...] | None) -> None:
         """``arguments`` are those of the training step, if it can be run again."""
         step, optimizers = self._open_step(), self._host.optimizers()
         step.forwards += 1
+        self._undo.before_forward()
         if arguments is not None and (self._options.explain or self._options.save_repro):
             with self._failures.contained("keep the batch for a replay"):
                 toggled = [p for at in range(len(optimizers)) for p in self._parameters(at)] if optimizers[1:] else []
@@ -93,6 +101,21 @@ class Watcher:
     def note_gradients(self, optimizer: int, scale: Tensor | None) -> None:
         """Reduce an optimizer's gradients before anything clips them."""
         self._open_step().updates[optimizer].unclipped = self._reduce(optimizer, scale)
+
+    def before_gradients_are_used(self) -> None:
+        """After a backward of the user's own, whose gradients their code may use before any optimizer does.
+
+        Judging here takes a read of its own, so it is done only where weights may be moved by such code.
+        """
+        step, optimizers = self._open_step(), self._host.optimizers()
+        is_second = step.backwards > 1 and not any(update.is_done for update in step.updates.values())
+        self._judges_early |= is_second and len(optimizers) == 1
+        if step.incident is None and (self._judges_early or self._last is None):
+            # Of several optimizers, one's gradients may be stale, and about to be cleared.
+            noted = step.updates[0].unclipped if len(optimizers) == 1 else None
+            self._judge_without_update(step, noted or self._gradients.reduce([], None))
+        if step.is_dropped:
+            self._doom_waiting_updates(step)
 
     def admit(
         self,
@@ -120,8 +143,10 @@ class Watcher:
             if not step.is_dropped:
                 step.updates[optimizer].under_way = parameters
                 self._state.note_other_writes()
+                self._undo.before_update(parameters)
                 return True
         self._doomed.discard(optimizer)
+        step.updates[optimizer].was_refused = True
         self._host.layout.clear_gradients(self._parameters(optimizer))
         return False
 
@@ -137,16 +162,42 @@ class Watcher:
             return
         self._recording.end_forward()
         if not step.is_dropped and (step.unread_loss is not None or not step.judged):
-            self._judge_without_update(step, gradients_carry_over)
+            held = {id(p): p for at in range(len(self._host.optimizers())) for p in self._parameters(at)}
+            parameters = list(held.values()) if step.backwards else []
+            self._judge_without_update(step, self._gradients.reduce(parameters, self._host.loss_scale()))
+            if step.is_dropped and gradients_carry_over:
+                self._doom_waiting_updates(step)
+        if self._last is None and gradients_carry_over:
+            self._judges_early |= any(self._host.layout.ranks.share(self._undo.has_seen_moves()))
         if step.incident is None and self._recording.is_due:
             self.check_state(self._recording.exchange(step, self._state.screen(self._host.optimizers())))
         elif step.incident is None and self._last is None:
             self.check_state()
         self._conclude(step)
 
+    def end_batch(self) -> bool:
+        """After the last of the user's hooks for a batch. Returns whether its step is over."""
+        self._keep_dropped()
+        if self._step is None:
+            self._was_dropped = False
+            self._undo.close()
+        return self._step is None
+
+    def pause(self) -> None:
+        """Before code that belongs to no batch, such as validation. NaN that it puts in a buffer is a placeholder."""
+        if not self._is_paused:
+            self.end_batch()  # a module can end the epoch before the batch has run
+            self.protect_buffers()
+            if self._state.has_placeholder_room():
+                self.check_state()
+            self._is_paused = True
+
     def protect_buffers(self) -> None:
         """Before validation, a checkpoint or an exception meets a step that has not been judged. No collective."""
-        if self._step is not None:
+        self._keep_dropped()
+        if self._is_paused:
+            self._state.excuse_placeholders()
+        elif self._step is not None:
             self._response.protect_buffers()
 
     def check_state(self, suspect: bool = True) -> None:
@@ -155,7 +206,7 @@ class Watcher:
         ``suspect`` is false if they have just passed the screen on every rank.
         """
         step = self._step or Step(self._last or self._host.position())
-        if incident := self._response.to_state(step, suspect):
+        if incident := self._response.to_state(step, suspect, is_open=step is self._step):
             self._report(step, incident)
             if step is not self._step:
                 self._conclude(step)
@@ -171,13 +222,24 @@ class Watcher:
         if self._step is not None and self._step.incident is not None:
             self._conclude(self._step)
         self._close()
+        self.end_batch()
+
+    def _resume(self) -> None:
+        if self._is_paused:
+            self._is_paused = False
+            self._state.excuse_placeholders()
+
+    def _keep_dropped(self) -> None:
+        """The user's hooks go on after a step was dropped, and may write what it gave them into buffers and metrics."""
+        if self._was_dropped:
+            self._undo.drop()
 
     def _open_step(self) -> Step:
         position = self._host.position()
+        self._resume()
         if self._step is None:
             self._step = Step(position)
             self._recording.open(position.step, is_first=self._last is None)
-            self._undo.before_forward()
         self._step.position = position._replace(step=self._step.position.step)
         return self._step
 
@@ -214,18 +276,19 @@ class Watcher:
             self._on_nonfinite(step, reading, gradients, applied, optimizer)
         return parameters
 
-    def _judge_without_update(self, step: Step, gradients_carry_over: bool) -> None:
-        """A batch that left its gradients for a later step, or made none."""
-        held = [self._parameters(index) for index in range(len(self._host.optimizers()))]
-        parameters = list({id(p): p for group in held for p in group}.values()) if step.backwards else []
-        gradients = self._gradients.reduce(parameters, self._host.loss_scale())
+    def _judge_without_update(self, step: Step, gradients: Gradients) -> None:
         reading, verdict = self._judge(step, gradients, None, skips_overflow=lambda: True)
         if verdict == "nonfinite":
             self._on_nonfinite(step, reading, gradients, None, 0)
-        if step.is_dropped and gradients_carry_over:
-            waiting = [at for at in range(len(held)) if not step.updates[at].is_done]
-            gathering = [at for at in waiting if self._gradients.any_gradient(held[at])]
-            self._doomed.update(*self._host.layout.ranks.share(gathering))
+
+    def _doom_waiting_updates(self, step: Step) -> None:
+        """Clear the gradients of a dropped batch. The updates that they were being gathered for are dropped whole."""
+        held = [self._parameters(index) for index in range(len(self._host.optimizers()))]
+        waiting = [at for at in range(len(held)) if not (step.updates[at].is_done or step.updates[at].was_refused)]
+        self._doomed.update(
+            *self._host.layout.ranks.share([at for at in waiting if self._gradients.any_gradient(held[at])])
+        )
+        for parameters in held:
             self._host.layout.clear_gradients(parameters)
 
     def _judge(
@@ -263,7 +326,7 @@ class Watcher:
             raise NonFiniteError(incident)
 
     def _conclude(self, step: Step) -> None:
-        self._last = step.position
+        self._last, self._was_dropped = step.position, step is self._step and step.is_dropped
         self._close()
         outcome = StepOutcome(step.position, step.fate, step.incident)
         self.policy.count(outcome)
@@ -275,4 +338,3 @@ class Watcher:
     def _close(self) -> None:
         self._step, self._response.put_back = None, []
         self._window.close()
-        self._undo.close()

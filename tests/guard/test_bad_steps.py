@@ -9,7 +9,7 @@ from pathlib import Path
 import lightning as L
 import pytest
 import torch
-from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint
+from lightning.pytorch.callbacks import ModelCheckpoint
 from torch import nn, optim
 
 from lightning_gradwatch import GradWatch, GradWatchWarning, NonFiniteError, find_nonfinite
@@ -350,21 +350,6 @@ def test_an_interruption_after_the_forward_leaves_clean_buffers_and_its_own_erro
         fit(module, data(bad=[2]), Interrupted(), GradWatch(every_n_steps=1))
     assert find_nonfinite(module) == []
     assert_no_hooks(module)
-
-
-def test_the_message_names_who_monitors_a_spoiled_value():
-    class Logging(Regressor):
-        def training_step(self, batch, batch_idx):
-            loss = super().training_step(batch, batch_idx)
-            self.log("train_loss", loss, on_epoch=True, on_step=False)
-            self.log("innocent", 1.0)
-            return loss
-
-    watch = GradWatch(on_nonfinite="skip")
-    fit(Logging(), data(bad=[2]), watch, EarlyStopping("train_loss"), EarlyStopping("innocent"))
-    assert "'train_loss' took a non-finite value" in watch.incidents[0].message
-    assert "EarlyStopping monitors 'train_loss'" in watch.incidents[0].message
-    assert "innocent" not in watch.incidents[0].message
 
 
 def test_a_spike_is_skipped_and_a_lasting_rise_is_not_for_ever():

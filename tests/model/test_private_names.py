@@ -84,9 +84,8 @@ def test_the_marks_of_torch_compile():
 def test_lightnings_loops():
     class Look(L.Callback):
         def on_train_batch_end(self, trainer, module, *_):
-            module.log("seen", 2.0)
             seen.append((internals.logging_step(trainer), internals.is_accumulating(trainer)))
-            assert dict(internals.logged_values(trainer)) == {"seen": 2}
+            assert callable(getattr(*internals.after_batch(trainer)))
 
     seen = []
     fit(Regressor(), data(3), Look(), accumulate_grad_batches=2)

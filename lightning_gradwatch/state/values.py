@@ -1,0 +1,107 @@
+"""The values of tensors, and the memory that they live in."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from operator import is_
+
+import torch
+from torch import Tensor, nn
+
+from lightning_gradwatch.model import private
+from lightning_gradwatch.model.layout import local_part
+
+_INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+
+
+class Values:
+    """Copies of tensors. Each gets its values back at its old address, since views and CUDA graphs hold that.
+
+    Args:
+        tensors: Of any kind. Of a sharded one, this rank's part is copied.
+        earlier: Copies that are no longer needed. If they are of the same tensors, their memory is used again.
+        on_host: Whether to keep the copies in host memory.
+    """
+
+    _memory: list[Tensor]
+    _sources: list[Tensor]
+    _copies: list[Tensor]
+
+    def __init__(self, tensors: Sequence[Tensor], earlier: "Values | None" = None, on_host: bool = False) -> None:
+        self.tensors = tensors
+        self._plain = plain = [tensor for tensor in tensors if is_plain(tensor)]
+        self._places = [(tensor.data_ptr(), tensor.shape) for tensor in plain]
+        if earlier is not None and earlier._places == self._places and all(map(is_, earlier._plain, plain)):
+            self._memory, self._sources, self._copies = earlier._memory, earlier._sources, earlier._copies
+        else:
+            # `.data` is the same memory, outside any graph and with a count of writes of its own.
+            self._memory = [tensor.data for tensor in plain]
+            self._sources = list(map(unexpanded, self._memory))
+            self._copies = [torch.empty_like(s, device="cpu" if on_host else None) for s in self._sources]
+        alike = defaultdict(list)
+        for copy, source in zip(self._copies, self._sources, strict=True):
+            alike[source.dtype, source.device].append((copy, source))
+        with torch.inference_mode():  # which alone may write to a tensor that was made in it
+            for pairs in alike.values():
+                private.foreach_copy(*map(list, zip(*pairs, strict=True)))
+        others = tensors if len(plain) < len(tensors) else ()
+        parts = [local_part(tensor) for tensor in others if not is_plain(tensor)]
+        self._others = [(part, part.to("cpu" if on_host else part.device, copy=True)) for part in parts]
+
+    def changed(self) -> list[Tensor]:
+        """The plain tensors that are no longer as they were. It takes one read from each accelerator."""
+        return [self._plain[at] for at in self._changed()]
+
+    def restore(self) -> None:
+        # What has not changed is not written to: it may be mapped read-only.
+        for at in self._changed():
+            with torch.inference_mode():
+                self._sources[at].copy_(self._copies[at])
+            if self._has_moved(at):
+                self._plain[at].data = self._memory[at].data
+        with torch.no_grad():
+            for part, copy in self._others:
+                part.copy_(copy)
+
+    def _has_moved(self, at: int) -> bool:
+        return (self._plain[at].data_ptr(), self._plain[at].shape) != (
+            self._memory[at].data_ptr(),
+            self._memory[at].shape,
+        )
+
+    def _changed(self) -> list[int]:
+        changed, unread = [], defaultdict(list)
+        for at, (source, copy) in enumerate(zip(self._sources, self._copies, strict=True)):
+            if self._has_moved(at) or source.device != copy.device:
+                changed.append(at)
+            elif not source.is_cpu:
+                unread[source.device].append((at, (_bits(source) != _bits(copy)).any()))
+            elif not torch.equal(_bits(source), _bits(copy)):
+                changed.append(at)
+        for pairs in unread.values():
+            answers = torch.stack([differs for _, differs in pairs]).tolist()
+            changed += [at for (at, _), differs in zip(pairs, answers, strict=True) if differs]
+        return changed
+
+
+def is_plain(tensor: Tensor) -> bool:
+    is_dense = type(tensor) in (Tensor, nn.Parameter) and tensor.layout is torch.strided
+    return is_dense and not (tensor.is_quantized or tensor.is_nested)
+
+
+def unexpanded(tensor: Tensor) -> Tensor:
+    """A view with length 1 in each dimension that only repeats its values."""
+    if not is_plain(tensor) or 0 not in (strides := tensor.stride()):
+        return tensor
+    return tensor.as_strided(
+        [size if step else min(size, 1) for size, step in zip(tensor.shape, strides, strict=True)], strides
+    )
+
+
+def bytes_to_copy(tensor: Tensor) -> int:
+    return unexpanded(tensor).numel() * tensor.element_size()
+
+
+def _bits(tensor: Tensor) -> Tensor:
+    """The values as integers, among which a NaN equals itself."""
+    real = torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor
+    return real.resolve_neg().view(_INTEGERS[real.element_size()])

@@ -1,0 +1,160 @@
+"""Copies of those buffers and parameters that a step may write to, chosen so that the cost follows what it does write.
+
+BatchNorm's statistics, or a codebook, are spoiled by the forward, before any check can run. But most of a model is
+changed only by its optimizer, which the guard can hold back, or by nothing at all.
+"""
+
+from collections.abc import Iterable, Sequence
+from itertools import accumulate, chain
+from operator import is_
+
+from torch import Tensor, nn
+
+from lightning_gradwatch.model.names import is_real
+from lightning_gradwatch.model.private import write_counts
+from lightning_gradwatch.state.buffers import Buffers
+from lightning_gradwatch.state.snapshot import Snapshot
+from lightning_gradwatch.state.values import Values, bytes_to_copy, is_plain
+
+ON_SUSPICION = 2**22
+"""Bytes of buffers, and as many of parameters without gradients, that are copied although nothing wrote to them yet."""
+WRITTEN_PARAMETERS = 2**26
+"""Bytes of parameters that are copied because something other than their optimizer was seen to write to them."""
+ON_TRIAL = 2**24
+"""Bytes of other parameters that a trial copies."""
+# A trial compares this many values of each parameter that it does not copy.
+_FINGERPRINT = 256
+
+
+class Writes:
+    """What the steps of a run have been seen to write to.
+
+    torch counts the writes to a tensor, but not those through ``.data``. So the first step, and the first after the
+    model has changed, is a *trial*, which copies more and compares values afterwards.
+
+    Attributes:
+        written: The tensors that were written to, by ``id``.
+        idle: The trainable parameters that got no gradient, by ``id``.
+    """
+
+    def __init__(self) -> None:
+        self.written: set[int] = set()
+        self.idle: set[int] = set()
+        self.is_trial = True
+
+    def choose(self, buffers: Sequence[Tensor], parameters: Sequence[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
+        """The buffers and the parameters to copy."""
+        unwritten = [buffer for buffer in buffers if id(buffer) not in self.written]
+        left_out = set(map(id, unwritten)) - set(
+            map(id, unwritten if self.is_trial else _fitting(unwritten, ON_SUSPICION))
+        )
+        written, idle, others = (list[Tensor]() for _ in range(3))
+        for parameter in filter(is_plain, parameters):
+            is_idle = not parameter.requires_grad or id(parameter) in self.idle
+            (written if id(parameter) in self.written else idle if is_idle else others).append(parameter)
+        chosen = _fitting(written, WRITTEN_PARAMETERS) + _fitting(idle, ON_SUSPICION)
+        return [b for b in buffers if id(b) not in left_out], chosen + _fitting(others, ON_TRIAL * self.is_trial)
+
+
+class ModelTensors:
+    """A model's buffers and parameters, as far as ``writes`` chooses to copy them. Those that it leaves are watched.
+
+    Args:
+        earlier: The part of an earlier step, whose choice and memory are used again if they still fit.
+    """
+
+    _watched_buffers: list[Tensor]
+    _watched_parameters: list[Tensor]
+
+    def __init__(
+        self,
+        modules: Sequence[nn.Module],
+        parameters: Sequence[Tensor],
+        writes: Writes,
+        earlier: "ModelTensors | None" = None,
+    ) -> None:
+        self._tables, self._writes, self._parameters = Buffers(modules), writes, parameters
+        self._knowledge = len(writes.written), len(writes.idle), writes.is_trial
+        buffers = self._tables.tensors
+        if earlier is not None and earlier._fits(buffers, parameters, self._knowledge):
+            chosen = earlier._buffer_values.tensors, earlier._parameter_values.tensors
+            self._watched_buffers, self._watched_parameters = earlier._watched_buffers, earlier._watched_parameters
+        else:
+            chosen = writes.choose(buffers, parameters)
+            copied = set(map(id, chain(*chosen)))
+            self._watched_buffers = [b for b in buffers if id(b) not in copied]
+            self._watched_parameters = [p for p in parameters if id(p) not in copied and is_real(p)]
+        self._buffer_values: Values = Values(chosen[0], earlier._buffer_values if earlier else None)
+        self._parameter_values: Values = Values(chosen[1], earlier._parameter_values if earlier else None)
+        self._counts = write_counts(self._watched_buffers), write_counts(self._watched_parameters)
+        self._updated: list[Sequence[Tensor]] = []
+        on_trial = filter(is_plain, self._watched_parameters) if writes.is_trial else ()
+        self._fingerprints = [(parameter, _fingerprint(parameter)) for parameter in on_trial if parameter.numel()]
+        self._fingerprint_values = Values([sample for _, sample in self._fingerprints])
+
+    def note_update(self, parameters: Sequence[Tensor]) -> None:
+        """An optimizer's own update of these is under way. It is never undone."""
+        self._updated.append(parameters)
+
+    def learn(self) -> None:
+        """Add what has been written to so far to the run's knowledge. Only a trial reads from the device."""
+        written = _recounted(self._watched_buffers, self._counts[0])
+        if self._writes.is_trial:
+            written += self._buffer_values.changed() + self._moved(self._parameter_values.changed())
+        if self._writes.is_trial or not self._updated:
+            written += self._moved(self._written_uncopied())
+        self._writes.written.update(map(id, written))
+
+    def moved_parameters(self) -> tuple[list[Tensor], list[Tensor]]:
+        """Those that something other than an optimizer's update has changed: with a copy to go back to, and without."""
+        known = [parameter for parameter in self._watched_parameters if id(parameter) in self._writes.written]
+        uncopied = {id(parameter): parameter for parameter in (*self._written_uncopied(), *known)}
+        return self._moved(self._parameter_values.changed()), self._moved(uncopied.values())
+
+    def restore(self) -> None:
+        self._buffer_values.restore()
+        self._tables.restore()
+        updated = set(map(id, chain(*self._updated)))
+        standing = Values([parameter for parameter in self._parameter_values.tensors if id(parameter) in updated])
+        self._parameter_values.restore()
+        standing.restore()
+
+    def again(self) -> Snapshot:
+        """The present state of all that ``restore`` would write to."""
+        tensors = [*self._buffer_values.tensors, *self._parameter_values.tensors]
+        return Snapshot(self._tables.again(), Values(tensors))
+
+    def _fits(self, buffers: Sequence[Tensor], parameters: Sequence[Tensor], knowledge: tuple[int, int, bool]) -> bool:
+        own = self._tables.tensors
+        is_same = len(own) == len(buffers) and all(map(is_, own, buffers))
+        return is_same and parameters is self._parameters and knowledge == self._knowledge
+
+    def _written_uncopied(self) -> list[Tensor]:
+        changed = set(map(id, self._fingerprint_values.changed()))
+        sampled = [parameter for parameter, sample in self._fingerprints if id(sample) in changed]
+        return _recounted(self._watched_parameters, self._counts[1]) + sampled
+
+    def _moved(self, parameters: Iterable[Tensor]) -> list[Tensor]:
+        parameters = list(parameters)
+        updated = set(map(id, chain(*self._updated))) if parameters else ()
+        return [parameter for parameter in parameters if id(parameter) not in updated]
+
+
+def _fitting(tensors: Sequence[Tensor], room: int) -> list[Tensor]:
+    """As many of the smallest as fit."""
+    if not room:
+        return []
+    sized = sorted(((bytes_to_copy(tensor), at) for at, tensor in enumerate(tensors)))
+    totals = accumulate(size for size, _ in sized)
+    return [tensors[at] for (_, at), total in zip(sized, totals, strict=True) if total <= room]
+
+
+def _recounted(tensors: Sequence[Tensor], counts: list[int]) -> list[Tensor]:
+    now = write_counts(tensors)
+    return [] if now == counts else [tensor for tensor, a, b in zip(tensors, counts, now, strict=True) if a != b]
+
+
+def _fingerprint(parameter: Tensor) -> Tensor:
+    """A view of a few values from all over it."""
+    step = max(round((parameter.numel() / _FINGERPRINT) ** (1 / max(parameter.ndim, 1))), 1)
+    return parameter.data[(slice(None, None, step),) * parameter.ndim]

@@ -1,0 +1,82 @@
+"""What is copied for a step follows what the step can change. Counted in bytes and calls, not timed."""
+
+import pytest
+import torch
+from torch import nn
+
+from lightning_gradwatch import GradWatch, reproduce
+from lightning_gradwatch.model import nested
+from tests.support.counting import Allocations
+from tests.support.runs import Regressor, data, fit, watched
+
+pytestmark = pytest.mark.filterwarnings("ignore:Non-finite")
+
+
+@pytest.fixture
+def copied(monkeypatch):
+    """The bytes of each tensor that is copied to be restored."""
+    sizes, copy = [], torch._foreach_copy_
+    monkeypatch.setattr(torch, "_foreach_copy_", lambda to, of: (sizes.extend(t.nbytes for t in to), copy(to, of)))
+    return sizes
+
+
+def test_a_large_constant_buffer_and_the_weights_are_copied_on_the_first_step_alone(copied):
+    class Marking(Regressor):
+        def on_train_batch_end(self, outputs, batch, batch_idx):
+            if batch_idx == 0:
+                self.first, copied[:] = sum(copied), []
+
+    module = Marking(nn.Sequential(nn.Linear(6, 3000), nn.Linear(3000, 3)))
+    module.register_buffer("table", torch.ones(5_000_000))
+    assert watched(module, data(6, bad=[3]), on_nonfinite="skip").incidents[0].origin.phase == "input"
+    assert module.first > module.table.nbytes
+    assert sum(copied) == 0
+
+
+def test_an_expanded_mask_is_copied_as_it_is_stored(monkeypatch):
+    class Masked(Regressor):
+        def training_step(self, batch, batch_idx):
+            return super().training_step(batch[:2], batch_idx) + batch[2][0, 0, 0] + self.mask[0, 0, 0]
+
+    monkeypatch.setattr(
+        "tests.support.counting.MEASURING", ("lightning_gradwatch.state", "lightning_gradwatch.origin.window")
+    )
+    module, mask = Masked(), torch.zeros(1, 500, 500).expand(400, 500, 500)
+    module.register_buffer("mask", mask)
+    with Allocations() as allocations:
+        fit(module, [(x, y, mask) for x, y in data(2)].__iter__(), GradWatch())
+    assert 2e6 <= allocations.peak < 5e6
+
+
+@pytest.mark.parametrize("shape", ["flat", "nested", "mapping"])
+def test_a_batchs_python_objects_are_not_walked(shape, monkeypatch):
+    class WithPairs(Regressor):
+        def transfer_batch_to_device(self, batch, device, dataloader_idx):
+            return batch
+
+        def training_step(self, batch, batch_idx):
+            assert len(batch["pairs"]) == len(pairs)
+            batch["pairs"].clear()  # the replay must get its own
+            return super().training_step((torch.stack(batch["rows"][:8]).mul_(2), batch["y"]), batch_idx)
+
+    flat = [(at, "word") for at in range(32_000)]
+    pairs = {"flat": flat, "nested": [flat[at::320] for at in range(320)], "mapping": dict(flat)}[shape]
+    visits, children = [], nested._children
+    monkeypatch.setattr(nested, "_children", lambda *arguments: (visits.append(1), children(*arguments))[1])
+    batches = [{"pairs": pairs.copy(), "rows": list(x) * 3, "y": y} for x, y in data(3, bad=[2])]
+    (incident,) = watched(WithPairs(), iter(batches), on_nonfinite="skip").incidents
+    assert incident.origin.reason.startswith("batch['rows'][2] held NaN")
+    assert len(visits) < 1000
+
+
+def test_a_large_attribute_is_left_out_of_a_reproduction():
+    def make():
+        module = Regressor()
+        module.table, module.gain = torch.ones(5_000_000), torch.tensor(2.0)
+        module.corner = module.table[:3]
+        return module
+
+    (incident,) = watched(make(), data(bad=[1]), on_nonfinite="skip").incidents
+    assert "Too large to save, so the module must bring them: 'table' and 'corner'." in incident.message
+    assert (incident.repro / "batches.pt").stat().st_size < 1e5
+    assert reproduce(incident.repro, make()) == incident.origin
