@@ -62,9 +62,10 @@ class OwnDraws(RandomNumbers):
 
     def __init__(self) -> None:
         super().__init__(torch.device("cpu"))
+        self._was_alone = not user_threads_are_running()
 
     def restore(self) -> None:
-        if self.changed() and not user_threads_are_running():
+        if self._was_alone and self.changed() and not user_threads_are_running():
             super().restore()
 
 
@@ -87,7 +88,7 @@ def _global_generators(device: torch.device) -> dict[str, _Generator]:
 
 def _is_same(a: Any, b: Any) -> bool:
     if isinstance(a, torch.Tensor):
-        return torch.equal(a, b)
+        return np.array_equal(a.numpy(), b.numpy())
     if isinstance(a, tuple) and isinstance(a[1], np.ndarray):
         return a[2:] == b[2:] and np.array_equal(a[1], b[1])
     return not isinstance(a, dict) and a == b

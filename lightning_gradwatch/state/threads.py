@@ -3,19 +3,23 @@
 import sys
 import threading
 import traceback
+from types import FrameType
 
 # Threads of these packages neither draw from the global generators nor touch a module's attributes.
 _BYSTANDERS = frozenset(
-    {"torch", "multiprocessing", "lightning", "pytorch_lightning", "tqdm", "rich", "tensorboard", "tensorboardX"}
+    {"torch", "lightning", "pytorch_lightning", "tqdm", "rich", "tensorboard", "tensorboardX"}
     | {"wandb", "mlflow", "comet_ml", "litlogger", "sentry_sdk", "fsspec", "ipykernel", "IPython", "debugpy", "execnet"}
     | {"pytest_timeout"}
 )
 
 
 def user_threads_are_running() -> bool:
-    """Whether any other thread is running code of none of the packages that are known to be harmless."""
+    """Whether another thread is in the user's code. An idle worker of a pool is not, and nor is a logger's thread."""
     others = (frame for thread, frame in sys._current_frames().items() if thread != threading.get_ident())
-    stacks = (
-        {str(f.f_globals.get("__name__")).partition(".")[0] for f, _ in traceback.walk_stack(top)} for top in others
-    )
-    return any(packages.isdisjoint(_BYSTANDERS) for packages in stacks)
+    return any(_owner(frame) not in (None, *_BYSTANDERS) for frame in others)
+
+
+def _owner(top: FrameType) -> str | None:
+    """The package of a thread's outermost frame that is not the standard library's."""
+    packages = [str(frame.f_globals.get("__name__")).partition(".")[0] for frame, _ in traceback.walk_stack(top)]
+    return next((package for package in reversed(packages) if package not in sys.stdlib_module_names), None)
