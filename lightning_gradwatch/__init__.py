@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from lightning_gradwatch.origin.replay import find_origin
     from lightning_gradwatch.records.events import Finding, Incident, NonFiniteError, Origin
     from lightning_gradwatch.records.history import History
+    from lightning_gradwatch.records.options import Rollback
     from lightning_gradwatch.records.problems import GradWatchWarning, HistoryError
     from lightning_gradwatch.report.page import write_report
     from lightning_gradwatch.tools.checks import Norms, find_nonfinite, grad_norms
@@ -32,6 +33,7 @@ __all__ = [
     "NonFiniteError",
     "Norms",
     "Origin",
+    "Rollback",
     "Stash",
     "TensorCapture",
     "Tracker",
@@ -61,6 +63,7 @@ _HOMES = {
     "origin.replay": ("find_origin",),
     "records.events": ("Finding", "Incident", "NonFiniteError", "Origin"),
     "records.history": ("History",),
+    "records.options": ("Rollback",),
     "records.problems": ("GradWatchWarning", "HistoryError"),
     "report.page": ("write_report",),
 }

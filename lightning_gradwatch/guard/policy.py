@@ -123,7 +123,9 @@ class Policy:
         counters.skipped_steps += incident is not None and incident.action == "skipped"
         counters.scaler_overflows += overflowed
         self._has_seen_updates |= outcome.fate not in (Fate.UNUSED, Fate.DROPPED)
-        if nonfinite:
+        if incident is not None and incident.action == "rolled_back":
+            counters.bad_in_a_row = 0
+        elif nonfinite:
             counters.bad_in_a_row += 1
         elif outcome.fate is Fate.APPLIED or not self._has_seen_updates:  # any other step proves nothing either way
             counters.bad_in_a_row = 0

@@ -15,7 +15,7 @@ from lightning_gradwatch.measure.exchange import Exchange
 from lightning_gradwatch.model import private
 from lightning_gradwatch.model.buffers import may_be_infinite
 from lightning_gradwatch.model.layers import Layers
-from lightning_gradwatch.model.layout import Layout, Shards, local_part
+from lightning_gradwatch.model.layout import Layout, Shards, local_part, optimizer_state
 from lightning_gradwatch.model.names import is_real, tensor_name
 from lightning_gradwatch.model.nested import find_tensors, tensors_in
 from lightning_gradwatch.records.problems import Failures
@@ -205,7 +205,7 @@ class StateCheck:
     def _walk_states(self, optimizers: Sequence[Any]) -> Iterator[_Held]:
         names = self._layers.parameter_names() if optimizers else {}
         for optimizer in optimizers:
-            for parameter, state in _states(optimizer).items():
+            for parameter, state in optimizer_state(optimizer).items():
                 slot = self._layers.owners.get(id(parameter))
                 layer = None if slot is None else self._layers.entries[slot].name
                 for path, tensor in find_tensors(state):
@@ -217,13 +217,8 @@ def _buffer_rule(module: nn.Module, name: str) -> int:
     return _MAY_BE_INFINITE if may_be_infinite(module, name) else _MUST_BE_FINITE
 
 
-def _states(optimizer: Any) -> Any:
-    # ZeroRedundancyOptimizer keeps this rank's state in an inner optimizer.
-    return getattr(getattr(optimizer, "optim", optimizer), "state", {})
-
-
 def _state_tensors(optimizer: Any) -> list[Tensor]:
-    states = list(_states(optimizer).values())
+    states = list(optimizer_state(optimizer).values())
     if {dict}.issuperset(map(type, states)):  # the usual form, which needs no walk
         states = list(chain.from_iterable(map(dict.values, states)))
         if {Tensor}.issuperset(map(type, states)):

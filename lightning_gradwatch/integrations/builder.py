@@ -5,7 +5,6 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
-from lightning_gradwatch.guard.policy import Policy
 from lightning_gradwatch.integrations.recorder import Earlier, Recorder
 from lightning_gradwatch.integrations.results import Results
 from lightning_gradwatch.model.host import Host
@@ -38,4 +37,4 @@ def build(
     undo.callback(recorder.close)
     every = default_interval if options.every_n_steps is None else options.every_n_steps
     folder = None if results.folder is None else Path(results.folder)
-    return Watcher(host, options, every, Policy(options, state.get("policy")), recorder, folder), recorder
+    return Watcher(host, options, every, state, recorder, folder), recorder

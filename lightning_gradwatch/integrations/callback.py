@@ -14,7 +14,7 @@ from lightning_gradwatch.integrations.fit import STATE_FORMAT, Fit
 from lightning_gradwatch.integrations.folders import given_folder, new_version
 from lightning_gradwatch.integrations.results import HasResults, Mailbox, Results
 from lightning_gradwatch.measure.probes import declared_stats
-from lightning_gradwatch.records.options import DEFAULT_LOG_STATS, OnNonFinite, check_options
+from lightning_gradwatch.records.options import DEFAULT_LOG_STATS, OnNonFinite, Rollback, check_options
 from lightning_gradwatch.records.stats import SOURCES
 
 
@@ -23,8 +23,9 @@ class GradWatch(HasResults, internals.BothCallbacks):
 
     A statistic is logged as ``<statistic>/<layer>``, such as ``grad_l2/encoder.0``. The summary is
     ``gradwatch/grad_l2``, ``gradwatch/grad_inf``, ``gradwatch/grad_l2_peak``, ``gradwatch/nonfinite_steps`` and
-    ``gradwatch/skipped_steps``, and where they apply ``gradwatch/grad_l2_clipped``, ``gradwatch/loss_scale`` and
-    ``gradwatch/scaler_overflows``. It is also in ``trainer.callback_metrics``.
+    ``gradwatch/skipped_steps``, and where they apply ``gradwatch/grad_l2_clipped``, ``gradwatch/loss_scale``,
+    ``gradwatch/scaler_overflows``, ``gradwatch/rollbacks`` and ``gradwatch/lr_factor``. It is also in
+    ``trainer.callback_metrics``.
 
     Args:
         every_n_steps: Measure every so many steps, and on the first. ``None`` follows the Trainer's
@@ -44,6 +45,8 @@ class GradWatch(HasResults, internals.BothCallbacks):
         diagnose: Whether to warn about reasons why the run does not learn.
         log_figures: Whether to send the gradient-flow figure to loggers that take images.
         dirpath: The folder for the history and saved incidents. By default it is in the logger's folder.
+        rollback: ``True`` or a ``Rollback``. Keep a good state in host memory, and go back to it, with a lower
+            learning rate, where the run would otherwise end or be lost. It needs ``on_nonfinite="skip"``.
 
     Raises:
         ValueError: If an argument has a wrong value.
@@ -73,6 +76,7 @@ class GradWatch(HasResults, internals.BothCallbacks):
         diagnose: bool = True,
         log_figures: bool = True,
         dirpath: str | os.PathLike | None = None,
+        rollback: bool | Rollback = False,
     ) -> None:
         self._options = check_options(locals(), declared_stats())
         self._results = Results()

@@ -59,6 +59,7 @@ class _Unreadable(Layout):
 
 
 class DeepSpeedHost(TrainerHost):
+    cannot_roll_back = "DeepSpeed keeps its own copies of the weights and of the optimizer's state"
     step_unscales_and_clips = True
 
     def __init__(self, trainer: Any, undo: ExitStack) -> None:

@@ -20,7 +20,7 @@ from lightning_gradwatch.model.private import is_unscaled
 from lightning_gradwatch.records.options import Options
 from lightning_gradwatch.records.problems import Failures
 
-STATE_FORMAT = 1
+STATE_FORMAT = 2
 
 
 class Fit:
@@ -55,7 +55,7 @@ class Fit:
             self._host, options, results, trainer.loggers, trainer.log_every_n_steps, self._undo, state, self._publish
         )
         self._undo.enter_context(wrapped(trainer.strategy, "teardown", self._teardown))
-        self._gate = Gate(self._admit, self._after_step)
+        self._gate = Gate(self._admit, self._after_step, lambda: self._watcher.rollbacks.lr_factor)
         self._unused = UnusedParameters(trainer)
         later = trainer.callbacks[trainer.callbacks.index(callback) + 1 :] if callback in trainer.callbacks else []
         self._may_alter_gradients = (
@@ -83,6 +83,7 @@ class Fit:
             "history": self._results.file,
             "run": self._results.run,
             "policy": self._watcher.policy.state(),
+            "rollback": self._watcher.rollbacks.state(),
         }
 
     def begin_batch(self, batch_idx: int) -> None:

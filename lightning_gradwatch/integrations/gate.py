@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 
+from lightning_gradwatch.integrations.rates import LoweredRates
 from lightning_gradwatch.model.patching import wrapped
 from lightning_gradwatch.model.private import found_overflow, is_unscaled
 
@@ -29,24 +30,36 @@ class Gate:
         admit: Is given the optimizer's index, whether its gradients are still scaled, and a way to learn whether a
             scaler will skip non-finite ones. Returns whether it may step.
         done: Is given the index and whether ``admit`` was asked, after each call of ``step`` that did not raise.
+        lr_factor: Gives what the learning rate is to be multiplied by during an update.
     """
 
     def __init__(
-        self, admit: Callable[[int, bool, Callable[[], bool]], bool], done: Callable[[int, bool], None]
+        self,
+        admit: Callable[[int, bool, Callable[[], bool]], bool],
+        done: Callable[[int, bool], None],
+        lr_factor: Callable[[], float],
     ) -> None:
+        self._lr_factor = lr_factor
         # A compiled training step may call the optimizer, and must not take the guard into its graphs.
         self._admit, self._done = torch.compiler.disable(admit), torch.compiler.disable(done)
         self._in_scaler: set[int] = set()
 
     def install(self, undo: ExitStack, optimizers: Sequence[Any], scaler: Any) -> None:
         for index, optimizer in enumerate(optimizers):
-            undo.enter_context(wrapped(optimizer, "step", partial(self._optimizer_step, index)))
+            undo.enter_context(
+                wrapped(
+                    optimizer, "step", partial(self._optimizer_step, index, LoweredRates(optimizer, self._lr_factor))
+                )
+            )
         if scaler is not None:
             undo.enter_context(wrapped(scaler, "step", partial(self._scaler_step, scaler, optimizers)))
 
-    def _optimizer_step(self, index: int, step: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    def _optimizer_step(
+        self, index: int, rates: LoweredRates, step: Callable[..., Any], *args: Any, **kwargs: Any
+    ) -> Any:
         if index in self._in_scaler:
-            return step(*args, **kwargs)
+            with rates:
+                return step(*args, **kwargs)
         positional = bool(args) and callable(args[0])
         closure = args[0] if positional else kwargs.get("closure")
         asked = closure is None
@@ -54,18 +67,20 @@ class Gate:
         def checked() -> Any:
             nonlocal asked
             asked = True
+            rates.put_back()
             loss = closure()  # type: ignore[misc]
             if not self._admit(index, False, _never):
                 raise _Refused(loss)
+            rates.lower()
             return loss
 
+        if closure is not None:
+            args, kwargs = ((checked, *args[1:]), kwargs) if positional else (args, kwargs | {"closure": checked})
+        result = None
         try:
-            if closure is None:
-                result = step(*args, **kwargs) if self._admit(index, False, _never) else None
-            else:
-                result = (
-                    step(checked, *args[1:], **kwargs) if positional else step(*args, **kwargs | {"closure": checked})
-                )
+            if closure is not None or self._admit(index, False, _never):
+                with rates:
+                    result = step(*args, **kwargs)
         except _Refused as refusal:
             result = refusal.loss
         self._done(index, asked)

@@ -20,7 +20,7 @@ from lightning_gradwatch.model.layout import is_sharded, layout_of
 from lightning_gradwatch.model.names import device_of, require_module
 from lightning_gradwatch.model.ranks import Ranks
 from lightning_gradwatch.records.events import NonFiniteError
-from lightning_gradwatch.records.options import DEFAULT_LOG_STATS, Options, check_choice, check_options
+from lightning_gradwatch.records.options import DEFAULT_LOG_STATS, Options, Rollback, check_choice, check_options
 from lightning_gradwatch.records.outcome import StepOutcome
 from lightning_gradwatch.records.row import Position
 from lightning_gradwatch.records.selection import Blocks, Patterns, as_tuple, wrong
@@ -32,6 +32,7 @@ _DEFAULT_INTERVAL = 50
 
 class LoopHost:
     sees_batches = step_is_a_call = shows_forward_writes = False
+    cannot_roll_back: str | None = None
     replay: Replay | NoReplay = NoReplay(
         "a plain loop shows neither its batch nor its loss; `find_origin(compute_loss, module)` finds it from those"
     )
@@ -113,7 +114,7 @@ class LoopWatch(HasResults):
 
             undo.push(lambda error, *_: None if error else watcher.check_state())
             undo.callback(watcher.abandon)
-            Gate(admit, done).install(undo, host.optimizers(), host.scaler)
+            Gate(admit, done, lambda: watcher.rollbacks.lr_factor).install(undo, host.optimizers(), host.scaler)
             watcher.begin_forward(None)
             self._undo = undo.pop_all()
         return self
@@ -143,6 +144,7 @@ def watch_loop(
     diagnose: bool = True,
     log_figures: bool = True,
     dirpath: str | os.PathLike[str] | None = None,
+    rollback: bool | Rollback = False,
 ) -> LoopWatch:
     """Watch an unchanged training loop, for the length of a ``with`` block.
 

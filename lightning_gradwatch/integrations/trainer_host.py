@@ -33,6 +33,7 @@ class TrainerHost:
     """
 
     sees_batches = True
+    cannot_roll_back: str | None = None
     step_unscales_and_clips = False
     """Whether that happens inside ``optimizer.step``, which then also skips an overflow by itself."""
 

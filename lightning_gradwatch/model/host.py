@@ -43,6 +43,12 @@ class Host(Protocol):
     In a plain loop it may belong to the step before, and in a sharded model it is the framework's gathering.
     """
     replay: Replay | NoReplay
+    cannot_roll_back: str | None
+    """Why the training state cannot be copied and put back, in words that follow "because"."""
+
+    @property
+    def scaler(self) -> Any:
+        """The ``GradScaler``, or ``None``."""
 
     def limits(self) -> Iterable[str]:
         """What cannot work in this run, to be said at its start."""

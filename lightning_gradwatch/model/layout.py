@@ -130,6 +130,11 @@ def _has_part(module: nn.Module, class_name: str) -> bool:
     return any(is_a(part, class_name) for part in {type(part): part for part in module.modules()}.values())
 
 
+def optimizer_state(optimizer: Any) -> Any:
+    """Its state by parameter. ZeroRedundancyOptimizer keeps this rank's in an inner optimizer."""
+    return getattr(getattr(optimizer, "optim", optimizer), "state", {})
+
+
 def learning_rate(group: dict[str, Any], key: str = "lr") -> float:
     """NaN if there is none, or if it lives on an accelerator, where asking would cost a host read."""
     rate = group.get(key)

@@ -49,7 +49,7 @@ class Investigator:
         """Every rank must call it. Only those that may be guilty replay, and without collectives."""
         ranks = self._host.layout.ranks
         self._count += 1
-        ends_run = evidence.action in ("raised", "stopped")
+        ends_run = evidence.action in ("raised", "stopped", "rolled_back")
         reports = ranks.share((evidence, self._look_into(evidence, ends_run)))
         for field in ("bad_parameters", "spoiled_buffers", "weights_put_back", "weights_moved"):
             setattr(evidence, field, list(dict.fromkeys(item for own, _ in reports for item in getattr(own, field))))

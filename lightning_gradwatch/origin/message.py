@@ -1,9 +1,12 @@
 """Words an incident for the person who meets it."""
 
+import math
 import os
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
+from lightning_gradwatch.guard.divergence import Rise
 from lightning_gradwatch.guard.policy import Spike, Trend
 from lightning_gradwatch.guard.state import Poison
 from lightning_gradwatch.origin.hints import hint_for
@@ -14,6 +17,16 @@ from lightning_gradwatch.records.row import Position
 from lightning_gradwatch.records.wording import counted, listing, printable
 
 _PARTS = {"weight": "weights", "buffer": "buffers", "optimizer": "optimizer state"}
+
+
+class Return(NamedTuple):
+    """Where a rollback goes, and with which rate."""
+
+    step: int
+    lr_factor: float
+    rate: float
+    number: int
+    most: int
 
 
 @dataclass
@@ -39,6 +52,8 @@ class Evidence:
     """Set if it is raised because no more may be skipped."""
     earlier_steps_stand: bool = False
     update_under_way: bool = False
+    goes_back: Return | None = None
+    why_no_rollback: str | None = None
     weights_put_back: list[str] = field(default_factory=list)
     """Moved in this step by something other than an admitted update, and put back."""
     weights_moved: list[str] = field(default_factory=list)
@@ -60,6 +75,7 @@ class Account:
 def nonfinite_message(evidence: Evidence, account: Account) -> str:
     lines = [
         f"Non-finite {_subject(evidence)} {_when(evidence.position, account.rank)}. {_outcome(evidence)}",
+        *([f"There was no rollback, because {evidence.why_no_rollback}."] if evidence.why_no_rollback else []),
         *_origin(evidence, account),
         *_victims(evidence),
         *_context(evidence, account),
@@ -74,6 +90,20 @@ def spike_message(position: Position, spike: Spike, layers: list[str]) -> str:
         f"Gradient spike {_when(position, None)}. The step was not applied.\n"
         f"The gradient norm was {spike.norm:.3g}, where {spike.usual:.3g} is usual: {spike.sigmas:.1f} robust standard "
         "deviations above it." + (f" Most of it is in {listing(layers)}." if layers else "")
+    )
+
+
+def divergence_message(position: Position, rise: Rise, plan: Return | None, why_not: str | None) -> str:
+    facts = f"The loss had fallen to {rise.lowest:.3g}, rose {rise.steps} steps ago, and is now {rise.latest:.3g}."
+    outcome = _way_back(position, plan) if plan else f"There was no rollback, because {why_not}. Training goes on."
+    return f"Divergence {_when(position, None)}. {facts}\n{outcome}"
+
+
+def _way_back(position: Position, plan: Return) -> str:
+    rate = "" if math.isnan(plan.rate) else f"{plan.rate:.3g}, "
+    return (
+        f"Rolled back from step {position.step} to the start of step {plan.step} (rollback {plan.number} of at most "
+        f"{plan.most}). Training goes on with a learning rate of {rate}{plan.lr_factor:.3g} times the scheduled one."
     )
 
 
@@ -120,6 +150,11 @@ def _subject(evidence: Evidence) -> str:
 def _outcome(evidence: Evidence) -> str:
     if evidence.action == "warned":
         return "Nothing was changed, since on_nonfinite='warn', so the weights may now be spoiled."
+    if evidence.goes_back is not None:
+        why = "Skipping cannot repair this."
+        if evidence.skips_in_a_row is not None and not evidence.poison:
+            why = f"No more steps can be skipped: max_skips={evidence.skips_in_a_row} in a row have been."
+        return f"{why} {_way_back(evidence.position, evidence.goes_back)}"
     if evidence.poison:
         return "Skipping cannot repair this, so training ends before a checkpoint stores it."
     if evidence.update_under_way:

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 Phase = Literal["input", "forward", "backward", "optimizer"]
-Action = Literal["raised", "stopped", "skipped", "warned"]
+Action = Literal["raised", "stopped", "skipped", "warned", "rolled_back"]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -31,13 +31,13 @@ class Origin:
 
 @dataclass(frozen=True, kw_only=True)
 class Incident:
-    """A non-finite step or a gradient spike. It is the same on every rank.
+    """A non-finite step, a gradient spike, or a divergence that was rolled back. It is the same on every rank.
 
     Attributes:
         step: The step at which it was seen, with its ``epoch`` and ``batch_idx``.
         rank: The rank on which it began, if that is known.
-        kind: ``"nonfinite"`` or ``"spike"``.
-        action: ``"raised"``, ``"stopped"``, ``"skipped"`` or ``"warned"``.
+        kind: ``"nonfinite"``, ``"spike"`` or ``"divergence"``.
+        action: ``"raised"``, ``"stopped"``, ``"skipped"``, ``"warned"`` or ``"rolled_back"``.
         layers: The layers that hold the bad values.
         origin: Where they were born, if that was found.
         repro: The folder to give to ``reproduce``, if one was saved.
@@ -48,7 +48,7 @@ class Incident:
     epoch: int
     batch_idx: int
     rank: int | None
-    kind: Literal["nonfinite", "spike"]
+    kind: Literal["nonfinite", "spike", "divergence"]
     action: Action
     layers: tuple[str, ...]
     origin: Origin | None

@@ -3,7 +3,7 @@
 import math
 import os
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from numbers import Integral, Real
 from typing import Any, Literal
 
@@ -12,6 +12,36 @@ from lightning_gradwatch.records.stats import SOURCES, STATS
 
 OnNonFinite = Literal["raise", "stop", "skip", "warn"]
 DEFAULT_LOG_STATS = ("grad_l2", "grad_inf", "act_l2", "act_inf")
+
+
+@dataclass(frozen=True)
+class Rollback:
+    """How a run goes back to a good state, where it would otherwise end or be lost.
+
+    Args:
+        every_n_steps: How often the state is copied to host memory. A copy counts as good once the steps after it
+            have stayed normal for this long.
+        max_times: How many rollbacks a run may have, over all its resumes.
+        lr_factor: What each rollback multiplies the applied learning rate by.
+
+    Raises:
+        ValueError: If an argument has a wrong value.
+
+    Example::
+
+        GradWatch(on_nonfinite="skip", rollback=Rollback(every_n_steps=500))
+    """
+
+    every_n_steps: int = 100
+    max_times: int = 3
+    lr_factor: float = 0.5
+
+    def __post_init__(self) -> None:
+        if not check_count("every_n_steps", self.every_n_steps, valid := "a whole number, 1 or more"):
+            raise wrong("every_n_steps", self.every_n_steps, valid)
+        check_count("max_times", self.max_times)
+        if isinstance(self.lr_factor, bool) or not isinstance(self.lr_factor, Real) or not 0 < self.lr_factor <= 1:
+            raise wrong("lr_factor", self.lr_factor, "a number above 0 and at most 1")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -31,6 +61,7 @@ class Options:
     diagnose: bool
     log_figures: bool
     dirpath: str | None
+    rollback: Rollback | None = None
 
 
 def check_options(given: Mapping[str, Any], stats: Sequence[str] = ()) -> Options:
@@ -41,7 +72,10 @@ def check_options(given: Mapping[str, Any], stats: Sequence[str] = ()) -> Option
     checks: dict[str, Any] = _CHECKS | {
         "log_stats": lambda name, value: _names(name, value, list(dict.fromkeys([*STATS, *stats])))
     }
-    return Options(**{name: check(name, given[name]) for name, check in checks.items()})
+    options = Options(**{name: check(name, given[name]) for name, check in checks.items()})
+    if options.rollback is not None and options.on_nonfinite != "skip":
+        raise ValueError(f'`rollback` needs on_nonfinite="skip", but that is {options.on_nonfinite!r}.')
+    return options
 
 
 def check_choice(name: str, value: object, choices: Sequence[str]) -> Any:
@@ -88,6 +122,15 @@ def _folder(name: str, value: object) -> str | None:
     return os.path.expanduser(value)
 
 
+def _rollback(name: str, value: object) -> Rollback | None:
+    keys = [field.name for field in fields(Rollback)]
+    if isinstance(value, Mapping) and set(value) <= set(keys):  # as a YAML file gives it
+        return Rollback(**value)
+    if value is not None and not isinstance(value, bool | Rollback):
+        raise wrong(name, value, f"True, False, a Rollback, or a dict with its arguments ({', '.join(keys)})")
+    return Rollback() if value is True else value or None
+
+
 _CHECKS: dict[str, Any] = {
     "every_n_steps": _interval,
     "sources": lambda name, value: _names(name, value, SOURCES),
@@ -103,4 +146,5 @@ _CHECKS: dict[str, Any] = {
     "diagnose": check_flag,
     "log_figures": check_flag,
     "dirpath": _folder,
+    "rollback": _rollback,
 }

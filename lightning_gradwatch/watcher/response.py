@@ -8,6 +8,7 @@ from lightning_gradwatch.model.layers import Layers
 from lightning_gradwatch.origin.investigator import Investigator
 from lightning_gradwatch.origin.message import Evidence
 from lightning_gradwatch.records.events import Incident
+from lightning_gradwatch.watcher.rollback import Rollbacks
 from lightning_gradwatch.watcher.step import Step
 from lightning_gradwatch.watcher.undo import Undo
 
@@ -20,11 +21,18 @@ class Response:
     """
 
     def __init__(
-        self, host: Host, layers: Layers, policy: Policy, state: StateCheck, undo: Undo, investigator: Investigator
+        self,
+        host: Host,
+        layers: Layers,
+        policy: Policy,
+        state: StateCheck,
+        undo: Undo,
+        rollbacks: Rollbacks,
+        investigator: Investigator,
     ) -> None:
         self.put_back: list[Poison] = []
         self._host, self._layers, self._policy, self._state = host, layers, policy, state
-        self._undo, self._investigator = undo, investigator
+        self._undo, self._rollbacks, self._investigator = undo, rollbacks, investigator
         self._let_through: int | None = None
         self._poison: list[Poison] = []
 
@@ -62,7 +70,7 @@ class Response:
         )
         if evidence.action == "warned" and self._let_through is None and (layers or spoiled):
             self._let_through = step.position.step
-        return self._investigator.nonfinite(evidence)
+        return self._incident(evidence)
 
     def to_state(self, step: Step, suspect: bool, is_open: bool) -> Incident | None:
         """Check the weights, buffers and optimizer state."""
@@ -75,7 +83,7 @@ class Response:
             return None
         if is_open:
             self._undo.drop()
-        return self._investigator.nonfinite(Evidence(step.position, action, poison=self._poison))
+        return self._incident(Evidence(step.position, action, poison=self._poison))
 
     def protect_buffers(self) -> None:
         if self._policy.protects and (spoiled := self._state.local([], buffers_only=True)):
@@ -85,3 +93,15 @@ class Response:
     def is_clean(self) -> bool:
         # What all ranks know of comes first: one that went on to save alone would wait for the others.
         return not self._policy.protects or not (self._poison or self._state.local(self._host.optimizers()))
+
+    def go_back(self) -> None:
+        self._rollbacks.go_back()
+        self._undo.rebase()
+        self._poison = []
+
+    def _incident(self, evidence: Evidence) -> Incident:
+        """A step that would end the run makes it go back instead, if it can."""
+        if evidence.action == "raised":
+            evidence.goes_back, evidence.why_no_rollback = self._rollbacks.plan(), self._rollbacks.why_not()
+            evidence.action = "raised" if evidence.goes_back is None else "rolled_back"
+        return self._investigator.nonfinite(evidence)

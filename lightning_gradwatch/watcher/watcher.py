@@ -1,6 +1,6 @@
 """The calls that a host makes in the course of a step."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import replace
 from pathlib import Path
@@ -18,12 +18,13 @@ from lightning_gradwatch.origin.investigator import Investigator
 from lightning_gradwatch.origin.window import Window
 from lightning_gradwatch.records.events import Incident, NonFiniteError
 from lightning_gradwatch.records.options import Options
-from lightning_gradwatch.records.outcome import StepOutcome
+from lightning_gradwatch.records.outcome import Fate, StepOutcome
 from lightning_gradwatch.records.problems import Failures
 from lightning_gradwatch.records.row import Position
 from lightning_gradwatch.watcher.notices import notices
 from lightning_gradwatch.watcher.recording import Recording
 from lightning_gradwatch.watcher.response import Response
+from lightning_gradwatch.watcher.rollback import Rollbacks
 from lightning_gradwatch.watcher.step import Step
 from lightning_gradwatch.watcher.undo import NoUndo, Undo
 
@@ -39,9 +40,11 @@ class Watcher:
     """Lives for one run. Its host calls these methods in the order in which they stand, on every rank."""
 
     def __init__(
-        self, host: Host, options: Options, every: int, policy: Policy, sink: Sink, folder: Path | None
+        self, host: Host, options: Options, every: int, state: Mapping[str, Any], sink: Sink, folder: Path | None
     ) -> None:
-        self._host, self._options, self._every, self.policy, self._sink = host, options, every, policy, sink
+        """``state`` is what an earlier run left, if this one goes on from there."""
+        self._host, self._options, self._every, self._sink = host, options, every, sink
+        self.policy = policy = Policy(options, state.get("policy"))
         self._failures = failures = Failures()
         self._layers = layers = Layers(host.module, options.include, options.exclude, options.blocks)
         if host.layout.ranks.size > 1:
@@ -50,9 +53,10 @@ class Watcher:
         self._state = StateCheck(layers, host.layout, failures)
         self._recording = Recording(host, layers, options, every, failures)
         self._undo = (Undo if policy.protects else NoUndo)(host, layers, failures)
+        self.rollbacks = Rollbacks(host, layers, options.rollback, state.get("rollback", {}), failures)
         self._window = Window(host.layout.ranks.device)
         investigator = Investigator(host, options, self._window, self._undo.rewound, failures, folder)
-        self._response = Response(host, layers, policy, self._state, self._undo, investigator)
+        self._response = Response(host, layers, policy, self._state, self._undo, self.rollbacks, investigator)
         self._step: Step | None = None
         self._last: Position | None = None
         self._was_dropped = self._judges_early = False
@@ -67,7 +71,10 @@ class Watcher:
     def start(self) -> None:
         """Take stock of the model, and say what the user should know before training."""
         with_nan = self._state.excuse_present_values(self._host.optimizers())
-        for notice in notices(self._host, self._layers, self._options, self._every, with_nan):
+        for notice in (
+            *notices(self._host, self._layers, self._options, self._every, with_nan),
+            *self.rollbacks.start(),
+        ):
             self._sink.tell(notice)
 
     def begin_batch(self) -> None:
@@ -169,10 +176,15 @@ class Watcher:
                 self._doom_waiting_updates(step)
         if self._last is None and gradients_carry_over:
             self._judges_early |= any(self._host.layout.ranks.share(self._undo.has_seen_moves()))
+        if step.incident is None:
+            step.incident = self.rollbacks.note_loss(step.position, step.loss, self._sink.tell)
+        keeps_state = step.fate is Fate.APPLIED and self.rollbacks.is_due(step.position.step)
         if step.incident is None and self._recording.is_due:
             self.check_state(self._recording.exchange(step, self._state.screen(self._host.optimizers())))
-        elif step.incident is None and self._last is None:
+        elif step.incident is None and (self._last is None or keeps_state):
             self.check_state()
+        if step.incident is None and keeps_state:
+            self.rollbacks.advance(step.position.step)
         self._conclude(step)
 
     def end_batch(self) -> bool:
@@ -328,9 +340,12 @@ class Watcher:
     def _conclude(self, step: Step) -> None:
         self._last, self._was_dropped = step.position, step is self._step and step.is_dropped
         self._close()
+        if step.incident is not None and step.incident.action == "rolled_back":
+            self._response.go_back()
+            self._doomed.clear()
         outcome = StepOutcome(step.position, step.fate, step.incident)
         self.policy.count(outcome)
-        summary, row = self._recording.close(step, self.policy.summary(step.scale))
+        summary, row = self._recording.close(step, self.policy.summary(step.scale) | self.rollbacks.summary())
         outcome = replace(outcome, summary=summary, row=row)
         self._sink.on_outcome(outcome)
         self._host.on_outcome(outcome)

@@ -13,12 +13,13 @@ import pytest
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
+import torchmetrics
 from lightning.pytorch import strategies
 from lightning.pytorch.callbacks import OnExceptionCheckpoint
 from lightning.pytorch.loggers import CSVLogger
 from torch import nn
 
-from lightning_gradwatch import GradNorms, GradWatch, GradWatchWarning, NonFiniteError, grad_norms, watch_loop
+from lightning_gradwatch import GradNorms, GradWatch, GradWatchWarning, NonFiniteError, Rollback, grad_norms, watch_loop
 from lightning_gradwatch.model.layout import local_part
 from lightning_gradwatch.model.nested import tensors_in
 from tests.support.counting import added_per_step
@@ -149,6 +150,41 @@ def accumulating(name, rank):
         watch, states = GradWatch(every_n_steps=1, on_nonfinite="skip"), LocalStates()
         run(name, rank, Net(name), data(6, bad=[2]), watch, states, accumulate_grad_batches=2)
         found |= {"incidents": watch.incidents, "states": states.after, "history": watch.history}
+
+
+class Scored(Net):
+    """Its optimizer overflows on step 9, on rank 1 alone."""
+
+    def __init__(self, plan):
+        super().__init__(plan)
+        self.error, self.good_losses = torchmetrics.MeanSquaredError(), []
+
+    def training_step(self, batch, batch_idx):
+        loss = self.loss(output := self(batch[0]), batch[1])
+        self.error(output, batch[1])
+        self.log("loss", loss, on_step=False, on_epoch=True, sync_dist=True)
+        self.log("error", self.error, on_step=False, on_epoch=True)
+        self.good_losses += [loss.item()] * (batch_idx != 6)
+        return loss
+
+    def optimizer_step(self, epoch, batch_idx, optimizer, closure):
+        super().optimizer_step(epoch, batch_idx, optimizer, closure)
+        if batch_idx == 9 and self.global_rank == 1:
+            for parameter in optimizer.param_groups[0]["params"]:
+                local_part(parameter).fill_(math.nan)
+
+
+def rolling_back(name, rank):
+    with reporting(f"{name}-rollback", rank) as found:
+        watch = GradWatch(every_n_steps=1, on_nonfinite="skip", rollback=Rollback(4))
+        trainer = run(name, rank, module := Scored(name), data(12, bad=[6]), watch, states := LocalStates())
+        metrics = {key: value.item() for key, value in trainer.callback_metrics.items()}
+        found |= {
+            "incidents": watch.incidents,
+            "states": states.after,
+            "metrics": metrics,
+            "losses": module.good_losses,
+        }
 
 
 class BadDerivative(Net):
@@ -329,6 +365,8 @@ if __name__ == "__main__":
         for strategy_name in sys.argv[1:]:
             every_strategy(strategy_name, int(os.environ["RANK"]))
             accumulating(strategy_name, int(os.environ["RANK"]))
+            if strategy_name in ("ddp", "fsdp", "fsdp2", "tensor-parallel"):
+                rolling_back(strategy_name, int(os.environ["RANK"]))
         if "ddp" in sys.argv:
             ddp_only(int(os.environ["RANK"]))
             when_ranks_differ(int(os.environ["RANK"]))

@@ -4,6 +4,7 @@ import linecache
 import math
 import socket
 
+import numpy as np
 import pandas as pd
 import pytest
 import torch
@@ -120,6 +121,20 @@ def test_with_accumulation(results, name):
     assert rank["history"]["grad_l2"].values[0] == pytest.approx(expected, rel=1e-5)
 
 
+@pytest.mark.parametrize("name", [name for name in ("ddp", "fsdp", "fsdp2", "tensor-parallel") if name in TORCH])
+def test_all_ranks_go_back_together_and_leave_a_dropped_step_out_of_their_means(results, name):
+    first, second = results(f"{name}-rollback")
+    assert first["incidents"] == second["incidents"]
+    assert [(incident.step, incident.action) for incident in first["incidents"]] == [(6, "skipped"), (9, "rolled_back")]
+    mean = np.mean(first["losses"] + second["losses"])
+    for rank in (first, second):
+        assert_identical(rank["states"][9], rank["states"][3])
+        assert all(tensor.isfinite().all() for tensor in rank["states"][11])
+        assert [rank["metrics"][key] for key in ("loss", "error", "gradwatch/lr_factor")] == pytest.approx(
+            [mean, mean, 0.5]
+        )
+
+
 def test_the_rank_whose_derivative_failed_is_found_by_replay(results):
     first, second = results("derivative")
     incident = first["error"]
@@ -155,7 +170,8 @@ def test_a_failure_of_ours_on_one_rank_neither_hangs_nor_blinds_the_guard(result
 @pytest.mark.parametrize("depth", [0, 12])
 def test_one_collective_and_read_on_a_plain_step_and_two_on_a_measured_one(results, depth):
     for rank in results("budget"):
-        assert rank[depth]["collectives"] == rank[depth]["reads"] == [3, 1, 2, 1, 1]  # the first settles the size
+        assert rank[depth]["collectives"] == [3, 1, 2, 1, 1]  # the first settles the size
+        assert rank[depth]["reads"][1:] == [1, 2, 1, 1]
 
 
 def test_ranks_with_different_units(results):

@@ -12,7 +12,8 @@ from lightning_gradwatch.records.stats import STATS
 SHARED = (
     "sources=('grad', 'weight', 'act', 'act_grad'), log_stats=('grad_l2', 'grad_inf', 'act_l2', 'act_inf'), "
     "histograms=False, include=None, exclude=None, blocks=None, on_nonfinite='raise', max_skips=10, "
-    "spike_threshold=None, explain=True, save_repro=True, diagnose=True, log_figures=True, dirpath=None"
+    "spike_threshold=None, explain=True, save_repro=True, diagnose=True, log_figures=True, dirpath=None, "
+    "rollback=False"
 )
 FILTER = "*, include=None, exclude=None"
 SIGNATURES = {
@@ -20,6 +21,7 @@ SIGNATURES = {
     package.watch_loop: f"module, optimizer, logger=None, scaler=None, *, every_n_steps=50, {SHARED}",
     package.TensorCapture: "steps, *, grad=True, include=None, exclude=None, stash_value=None",
     package.track: "module, grad=True, include=None, exclude=None, stash_value=None",
+    package.Rollback: "every_n_steps=100, max_times=3, lr_factor=0.5",
     package.Stash: "name, type, grad, value",
     package.Norms: "l2, inf",
     package.GradNorms: "blocks=None, **kwargs",
@@ -44,9 +46,9 @@ SIGNATURES = {
 
 def test_the_public_names():
     assert " ".join(package.__all__) == (
-        "Finding GradNorms GradWatch GradWatchWarning History HistoryError Incident NonFiniteError Norms Origin Stash "
-        "TensorCapture Tracker diagnose find_nonfinite find_origin grad_norms plot reproduce track watch_loop "
-        "write_report"
+        "Finding GradNorms GradWatch GradWatchWarning History HistoryError Incident NonFiniteError Norms Origin "
+        "Rollback Stash TensorCapture Tracker diagnose find_nonfinite find_origin grad_norms plot reproduce track "
+        "watch_loop write_report"
     )
     assert all(getattr(package, name).__doc__ for name in package.__all__)
     assert issubclass(package.NonFiniteError, RuntimeError)

@@ -13,6 +13,7 @@ from pathlib import Path
 
 import torch
 
+from lightning_gradwatch import Rollback
 from lightning_gradwatch.integrations.fit import STATE_FORMAT
 from lightning_gradwatch.origin import repro
 from lightning_gradwatch.records import schema
@@ -35,7 +36,8 @@ def main():
                 db.commit()
                 db.execute("VACUUM")
         if not state.exists():
-            torch.save(watch.state_dict() | {"history": "run/history.db"}, state)
+            rolled = watched(Regressor(), data(bad=[5]), on_nonfinite="skip", max_skips=0, rollback=Rollback(2))
+            torch.save(rolled.state_dict() | {"history": "run/history.db"}, state)
         if not (folder := SAMPLES / f"repro-{repro.FORMAT}").exists():
             shutil.copytree(watch.incidents[0].repro, folder)
 

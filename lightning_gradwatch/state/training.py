@@ -1,0 +1,78 @@
+"""All that training changes, in host memory: what a rollback goes back to."""
+
+import copy
+import os
+from collections.abc import Sequence
+from itertools import chain
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor, nn
+
+from lightning_gradwatch.model.layout import local_part, optimizer_state
+from lightning_gradwatch.model.names import is_a, is_real
+from lightning_gradwatch.model.nested import map_tensors, tensors_in
+from lightning_gradwatch.state.buffers import Buffers
+from lightning_gradwatch.state.values import Values, bytes_to_copy
+
+
+class TrainingState:
+    """The weights, the buffers, the optimizers' state and the loss scale. Of a sharded model, this rank's part.
+
+    Args:
+        earlier: A state that is no longer needed, whose memory is used again if it fits.
+    """
+
+    def __init__(
+        self, modules: Sequence[nn.Module], optimizers: Sequence[Any], scaler: Any, earlier: "TrainingState | None"
+    ) -> None:
+        self._modules, self._tables = modules, Buffers(modules)
+        self._states = {id(own): (own, _structure(optimizer_state(own))) for own in optimizers}
+        states = tensors_in([list(state.values()) for _, state in self._states.values()])
+        tensors = [*_weights(modules[0], optimizers), *self._tables.tensors, *states]
+        self._values: Values = Values(tensors, earlier._values if earlier else None, on_host=True)
+        self._scaler, self._scale = scaler, scaler and scaler.state_dict()
+
+    def restore(self) -> None:
+        self._values.restore()
+        self._tables.restore()
+        for optimizer, saved in self._states.values():
+            optimizer_state(optimizer).clear()
+            optimizer_state(optimizer).update(_structure(saved))
+        if self._scaler is not None:
+            self._scaler.load_state_dict(self._scale)
+        for module in self._modules:
+            if is_a(module, "FSDPModule"):  # after a validation it still holds the weights that it gathered
+                module.reshard()  # type: ignore[operator]
+
+    def knows(self, optimizer: Any) -> bool:
+        return id(optimizer) in self._states
+
+
+def bytes_of_state(root: nn.Module, optimizers: Sequence[Any]) -> int:
+    """What one ``TrainingState`` will take on this rank, if the optimizers keep two values for each weight."""
+    tensors = (*_weights(root, optimizers), *filter(is_real, root.buffers()))
+    return sum(bytes_to_copy(local_part(tensor)) * (3 if tensor.requires_grad else 1) for tensor in tensors)
+
+
+def free_host_memory() -> float:
+    """In bytes, within the limit of a container or a cluster job. It is infinite where the system does not say."""
+    bounds = [float("inf")]
+    if (info := Path("/proc/meminfo")).exists():
+        bounds += [1024 * int(line.split()[1]) for line in info.read_text().splitlines() if "MemAvailable" in line]
+        own = Path("/sys/fs/cgroup", Path("/proc/self/cgroup").read_text().strip().rpartition(":/")[2])
+        limits = [folder / "memory.max" for folder in (own, *own.parents)]
+        bounds += [int(text) for limit in limits if limit.exists() and (text := limit.read_text().strip()).isdecimal()]
+    elif hasattr(os, "sysconf"):
+        bounds.append(os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"))
+    return min(bounds)
+
+
+def _weights(root: nn.Module, optimizers: Sequence[Any]) -> list[Tensor]:
+    optimized = (p for optimizer in optimizers for group in optimizer.param_groups for p in group["params"])
+    return list({id(p): p for p in chain(root.parameters(), optimized) if is_real(p)}.values())
+
+
+def _structure(states: dict[Any, Any]) -> dict[Any, Any]:
+    """New containers around the same tensors."""
+    return {key: map_tensors(lambda tensor: tensor, copy.copy(state)) for key, state in states.items()}

@@ -1,0 +1,151 @@
+"""Keeps a good state of the run in host memory, and goes back to it."""
+
+from collections.abc import Callable, Iterator, Mapping
+from socket import gethostname
+from typing import Any, NamedTuple
+
+from lightning_gradwatch.guard.divergence import LossMonitor
+from lightning_gradwatch.model.host import Host
+from lightning_gradwatch.model.layers import Layers
+from lightning_gradwatch.model.layout import learning_rate, optimizer_state
+from lightning_gradwatch.model.names import is_real
+from lightning_gradwatch.origin.message import Return, divergence_message
+from lightning_gradwatch.records.events import Incident
+from lightning_gradwatch.records.options import Rollback
+from lightning_gradwatch.records.problems import Failures
+from lightning_gradwatch.records.row import Position
+from lightning_gradwatch.records.stats import SUMMARY
+from lightning_gradwatch.state.training import TrainingState, bytes_of_state, free_host_memory
+
+
+class _Kept(NamedTuple):
+    state: TrainingState
+    step: int
+    """The step that began with it."""
+
+
+class Rollbacks:
+    """Holds two states: the good one, and a candidate that becomes good after a whole interval of normal steps.
+
+    Every rank must make the same calls. Without ``settings`` it does nothing.
+
+    Attributes:
+        lr_factor: What the optimizers' rates are multiplied by.
+    """
+
+    def __init__(
+        self, host: Host, layers: Layers, settings: Rollback | None, state: Mapping[str, Any], failures: Failures
+    ) -> None:
+        self._host, self._layers, self._settings, self._failures = host, layers, settings, failures
+        state = state if settings else {}
+        self.lr_factor: float = state.get("lr_factor", 1.0)
+        self._times: int = state.get("times", 0)
+        self._monitor = LossMonitor(len(host.optimizers()) > 1, state.get("first_loss"))
+        self._good: _Kept | None = None
+        self._candidate: _Kept | None = None
+        self._spare: TrainingState | None = None
+        self._keeps_states = settings is not None
+
+    def state(self) -> dict[str, Any]:
+        return {"times": self._times, "lr_factor": self.lr_factor, "first_loss": self._monitor.start}
+
+    def summary(self) -> dict[str, float]:
+        return {f"{SUMMARY}lr_factor": self.lr_factor, f"{SUMMARY}rollbacks": self._times} if self._settings else {}
+
+    def start(self) -> Iterator[str]:
+        """Keep the first candidate, or yield why none can be kept."""
+        if self._settings is None:
+            return
+        host, obstacle = self._host, self._host.cannot_roll_back
+        need = 0 if obstacle else 2 * bytes_of_state(host.module, host.optimizers())
+        reports = host.layout.ranks.share((gethostname(), need, free_host_memory()))
+        for machine, _, free in reports:
+            if (total := sum(own for name, own, _ in reports if name == machine)) > free:
+                obstacle = (
+                    f"its two copies need about {total / 1e9:.3g} GB of host memory, and {free / 1e9:.3g} GB are free"
+                )
+        if obstacle:
+            self._keeps_states = False
+            yield f"`rollback` is off in this run, because {obstacle}. Bad steps are still skipped."
+        elif all(map(is_real, host.module.parameters())):
+            self._keep(host.position().step)
+
+    def plan(self) -> Return | None:
+        """Where a rollback would go now, or ``None`` if there can be none."""
+        if self._settings is None or self._good is None or self._times >= self._settings.max_times:
+            return None
+        factor = self.lr_factor * self._settings.lr_factor
+        rate = learning_rate(self._host.optimizers()[0].param_groups[0]) * factor
+        return Return(self._good.step, factor, rate, self._times + 1, self._settings.max_times)
+
+    def why_not(self) -> str | None:
+        """Why a run that wanted rollbacks gets none now, in words that follow "because"."""
+        if self._settings is None or not self._keeps_states or self.plan() is not None:
+            return None
+        if self._times >= self._settings.max_times:
+            return f"max_times={self._settings.max_times} have been made"
+        return "no state is known to be good yet"
+
+    def note_loss(self, position: Position, loss: float | None, tell: Callable[[str], None]) -> Incident | None:
+        """After a finite step. Returns the incident, if the run has diverged and can go back."""
+        if not self._keeps_states or loss is None or (course := self._monitor.note(loss)) == "normal":
+            return None
+        self._discard_candidate()
+        if course == "raised":
+            return None
+        plan = self.plan()
+        message = divergence_message(position, self._monitor.rise, plan, self.why_not())
+        if plan is None:
+            self._monitor.accept_rise()
+            tell(message)
+            return None
+        rank = 0 if self._host.layout.ranks.size == 1 else None
+        return Incident(
+            **position._asdict(),
+            rank=rank,
+            kind="divergence",
+            action="rolled_back",
+            layers=(),
+            origin=None,
+            repro=None,
+            message=message,
+        )
+
+    def is_due(self, step: int) -> bool:
+        """Whether a state is to be kept now that this step has gone well."""
+        if self._settings is None or not self._keeps_states or self._times >= self._settings.max_times:
+            return False
+        if self._candidate is None:
+            return self._monitor.is_normal
+        return step + 1 - self._candidate.step >= self._settings.every_n_steps
+
+    def advance(self, step: int) -> None:
+        """Promote the candidate, and keep the present state as the next. It must have been checked."""
+        if self._candidate is not None:
+            self._spare = self._good.state if self._good else None
+            self._good, self._candidate = self._candidate, None
+        self._keep(step + 1)
+
+    def go_back(self) -> None:
+        assert self._good is not None and self._settings is not None
+        self._good.state.restore()
+        for optimizer in self._host.optimizers():
+            if not self._good.state.knows(optimizer):  # it came later, so all that it has learnt is left behind too
+                optimizer_state(optimizer).clear()
+            self._host.layout.clear_gradients(self._host.layout.parameters(optimizer))
+        self._discard_candidate()
+        self._monitor.go_back()
+        self._times, self.lr_factor = self._times + 1, self.lr_factor * self._settings.lr_factor
+
+    def _discard_candidate(self) -> None:
+        if self._candidate is not None:
+            self._spare, self._candidate = self._candidate.state, None
+
+    def _keep(self, step: int) -> None:
+        spare, self._spare = self._spare, None
+        with self._failures.contained("keep a state to go back to, so `rollback` keeps no later one"):
+            self._layers.refresh()
+            state = TrainingState(self._layers.modules, self._host.optimizers(), self._host.scaler, spare)
+            self._candidate = _Kept(state, step)
+        if not all(self._host.layout.ranks.share(self._candidate is not None)):
+            self._candidate, self._keeps_states = None, False
