@@ -14,7 +14,7 @@ from lightning_gradwatch.integrations.fit import STATE_FORMAT, Fit
 from lightning_gradwatch.integrations.folders import given_folder, new_version
 from lightning_gradwatch.integrations.results import HasResults, Mailbox, Results
 from lightning_gradwatch.measure.probes import declared_stats
-from lightning_gradwatch.records.options import DEFAULT_LOG_STATS, OnNonFinite, Rollback, check_options
+from lightning_gradwatch.records.options import DEFAULT_LOG_STATS, Notify, OnNonFinite, Rollback, check_options
 from lightning_gradwatch.records.stats import SOURCES
 
 
@@ -47,6 +47,10 @@ class GradWatch(HasResults, internals.BothCallbacks):
         dirpath: The folder for the history and saved incidents. By default it is in the logger's folder.
         rollback: ``True`` or a ``Rollback``. Keep a good state in host memory, and go back to it, with a lower
             learning rate, where the run would otherwise end or be lost. It needs ``on_nonfinite="skip"``.
+        extra_pass: Whether a healthy step may be run once more, leaving no trace: on the first step for the checks
+            that need it, and on measured steps for activations inside compiled code. ``None`` means only under
+            ``fast_dev_run``.
+        notify: Is called on rank zero with each ``Incident`` and ``Finding``, before any error is raised.
 
     Raises:
         ValueError: If an argument has a wrong value.
@@ -77,6 +81,8 @@ class GradWatch(HasResults, internals.BothCallbacks):
         log_figures: bool = True,
         dirpath: str | os.PathLike | None = None,
         rollback: bool | Rollback = False,
+        extra_pass: bool | None = None,
+        notify: Notify | None = None,
     ) -> None:
         self._options = check_options(locals(), declared_stats())
         self._results = Results()

@@ -20,7 +20,7 @@ from lightning_gradwatch.model.layout import is_sharded, layout_of
 from lightning_gradwatch.model.names import device_of, require_module
 from lightning_gradwatch.model.ranks import Ranks
 from lightning_gradwatch.records.events import NonFiniteError
-from lightning_gradwatch.records.options import DEFAULT_LOG_STATS, Options, Rollback, check_choice, check_options
+from lightning_gradwatch.records.options import DEFAULT_LOG_STATS, Notify, Options, Rollback, check_choice, check_options
 from lightning_gradwatch.records.outcome import StepOutcome
 from lightning_gradwatch.records.row import Position
 from lightning_gradwatch.records.selection import Blocks, Patterns, as_tuple, wrong
@@ -145,6 +145,8 @@ def watch_loop(
     log_figures: bool = True,
     dirpath: str | os.PathLike[str] | None = None,
     rollback: bool | Rollback = False,
+    extra_pass: bool | None = None,
+    notify: Notify | None = None,
 ) -> LoopWatch:
     """Watch an unchanged training loop, for the length of a ``with`` block.
 

@@ -4,7 +4,7 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any, Literal
 
-Phase = Literal["input", "forward", "backward", "optimizer"]
+Phase = Literal["input", "forward", "backward", "optimizer", "setup", "transfer"]
 Action = Literal["raised", "stopped", "skipped", "warned", "rolled_back"]
 
 
@@ -13,7 +13,8 @@ class Origin:
     """Where the non-finite value that did the harm was born.
 
     Attributes:
-        phase: ``"input"``, ``"forward"``, ``"backward"`` or ``"optimizer"``.
+        phase: ``"input"``, ``"forward"``, ``"backward"``, ``"optimizer"``, ``"transfer"`` (a batch hook made it) or
+            ``"setup"`` (it was there before training).
         op: The operator as a user would write it, the optimizer's name, or ``""`` for an input.
         layer: The innermost module whose forward ran the operator, or ``""`` for the root's own code.
         file: The file of the innermost frame outside torch, Lightning and this package, if there is one.
@@ -42,6 +43,7 @@ class Incident:
         origin: Where they were born, if that was found.
         repro: The folder to give to ``reproduce``, if one was saved.
         message: All of this in words; also ``str(incident)``.
+        samples: The data-set indices of the guilty rows of the batch, if they could be singled out.
     """
 
     step: int
@@ -54,6 +56,7 @@ class Incident:
     origin: Origin | None
     repro: Path | None
     message: str
+    samples: tuple[int, ...] = ()
 
     def __str__(self) -> str:
         return self.message
@@ -68,12 +71,16 @@ class Finding:
         layers: The layers that are affected.
         step: The first step that showed it.
         message: The evidence in numbers, and what to try; also ``str(finding)``.
+        file: The file of the line that is at fault, if one is known.
+        line: The line in that file.
     """
 
     kind: str
     layers: tuple[str, ...]
     step: int
     message: str
+    file: str | None = None
+    line: int | None = None
 
     def __str__(self) -> str:
         return self.message
@@ -97,6 +104,7 @@ def incident_to_json(incident: Incident) -> dict[str, Any]:
 def incident_from_json(data: dict[str, Any]) -> Incident:
     restored: dict[str, Any] = {
         "layers": tuple(data["layers"]),
+        "samples": tuple(data.get("samples", ())),
         "origin": data["origin"] and Origin(**data["origin"]),
         "repro": data["repro"] and Path(data["repro"]),
     }

@@ -2,15 +2,17 @@
 
 import math
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, fields
 from numbers import Integral, Real
 from typing import Any, Literal
 
+from lightning_gradwatch.records.events import Finding, Incident
 from lightning_gradwatch.records.selection import as_tuple, clean_patterns, wrong
 from lightning_gradwatch.records.stats import SOURCES, STATS
 
 OnNonFinite = Literal["raise", "stop", "skip", "warn"]
+Notify = Callable[[Incident | Finding], object]
 DEFAULT_LOG_STATS = ("grad_l2", "grad_inf", "act_l2", "act_inf")
 
 
@@ -62,6 +64,8 @@ class Options:
     log_figures: bool
     dirpath: str | None
     rollback: Rollback | None = None
+    extra_pass: bool | None = None
+    notify: Notify | None = None
 
 
 def check_options(given: Mapping[str, Any], stats: Sequence[str] = ()) -> Options:
@@ -131,6 +135,12 @@ def _rollback(name: str, value: object) -> Rollback | None:
     return Rollback() if value is True else value or None
 
 
+def _function(name: str, value: Any) -> Any:
+    if value is not None and not callable(value):
+        raise wrong(name, value, "None or a function that takes an Incident or a Finding")
+    return value
+
+
 _CHECKS: dict[str, Any] = {
     "every_n_steps": _interval,
     "sources": lambda name, value: _names(name, value, SOURCES),
@@ -147,4 +157,6 @@ _CHECKS: dict[str, Any] = {
     "log_figures": check_flag,
     "dirpath": _folder,
     "rollback": _rollback,
+    "extra_pass": lambda name, value: None if value is None else check_flag(name, value),
+    "notify": _function,
 }

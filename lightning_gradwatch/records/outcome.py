@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from enum import Enum, auto
 
 from lightning_gradwatch.records.events import Incident
-from lightning_gradwatch.records.row import Position, Row
+from lightning_gradwatch.records.row import Note, Position, Row
 
 
 class Fate(Enum):
@@ -29,6 +29,8 @@ class StepOutcome:
     Attributes:
         summary: The totals and counters. It is empty unless the step was measured or had an incident.
         row: The statistics of a measured step.
+        curves: The numbers that are kept of every step: the loss, the total norm, the rate and the loss scale.
+        notes: What the checks saw in it.
     """
 
     position: Position
@@ -36,3 +38,5 @@ class StepOutcome:
     incident: Incident | None = None
     summary: dict[str, float] = field(default_factory=dict)
     row: Row | None = None
+    curves: dict[str, float] = field(default_factory=dict)
+    notes: tuple[Note, ...] = ()

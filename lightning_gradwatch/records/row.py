@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 from enum import IntFlag
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
@@ -46,6 +46,15 @@ class Position(NamedTuple):
     step: int
     epoch: int
     batch_idx: int
+
+
+class Note(NamedTuple):
+    """What a check saw at a step. The history stores it, and the rules of its topic read it."""
+
+    topic: str
+    step: int
+    facts: dict[str, Any]
+    """Only what JSON can hold."""
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -13,7 +13,7 @@ SHARED = (
     "sources=('grad', 'weight', 'act', 'act_grad'), log_stats=('grad_l2', 'grad_inf', 'act_l2', 'act_inf'), "
     "histograms=False, include=None, exclude=None, blocks=None, on_nonfinite='raise', max_skips=10, "
     "spike_threshold=None, explain=True, save_repro=True, diagnose=True, log_figures=True, dirpath=None, "
-    "rollback=False"
+    "rollback=False, extra_pass=None, notify=None"
 )
 FILTER = "*, include=None, exclude=None"
 SIGNATURES = {
@@ -32,9 +32,9 @@ SIGNATURES = {
     package.diagnose: "history",
     package.write_report: "history, path",
     package.History.load: "path",
-    package.Incident: "*, step, epoch, batch_idx, rank, kind, action, layers, origin, repro, message",
+    package.Incident: "*, step, epoch, batch_idx, rank, kind, action, layers, origin, repro, message, samples=()",
     package.Origin: "*, phase, op, layer, file, line, reason",
-    package.Finding: "*, kind, layers, step, message",
+    package.Finding: "*, kind, layers, step, message, file=None, line=None",
     plot.flow: f"history, stat='grad_l2', kind='heatmap', by='step', {FILTER}",
     plot.stats: f"history, source='act', smooth=0.0, {FILTER}",
     plot.distributions: f"history, source='act', {FILTER}",
