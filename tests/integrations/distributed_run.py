@@ -161,7 +161,7 @@ class Scored(Net):
 
     def training_step(self, batch, batch_idx):
         loss = self.loss(output := self(batch[0]), batch[1])
-        self.error(output, batch[1])
+        self.error(output, batch[1].contiguous())
         self.log("loss", loss, on_step=False, on_epoch=True, sync_dist=True)
         self.log("error", self.error, on_step=False, on_epoch=True)
         self.good_losses += [loss.item()] * (batch_idx != 6)
