@@ -26,6 +26,8 @@ from lightning_gradwatch.records import bins
 
 # An operator costs microseconds however small its tensor, so small tensors of one shape are stacked, up to this size.
 _STACK = 2**19
+# On an accelerator the guard pays for launches on every step, so it stacks larger tensors, and more of them.
+_GUARDS_STACK = 2**23
 # The integer that holds a float, the bits of its exponent, and the largest power of two with a normal reciprocal.
 _EXPONENTS = {torch.float32: (torch.int32, 0xFF << 23, 2.0**126), torch.float64: (torch.int64, 0x7FF << 52, 2.0**1022)}
 
@@ -52,7 +54,7 @@ def add(items: Sequence[Item], table: Table) -> None:
     moments[:, COUNT] = moved(torch.tensor(counts, dtype=torch.float64, device="cpu"), device)
     own, lengths = Table(len(owners), table.depth, device, table.histograms is not None), list(map(len, groups))
     for group, out in zip(groups, moments.split(lengths), strict=True):
-        out[:, RMS:BEYOND] = _norms(group) if _suits_foreach(group[0].tensor, table) else _moments(group, table.depth)
+        out[:, RMS:BEYOND] = _norms(group) if _suits_foreach(group[0].tensor, table) else _moments(group, table)
     if table.marks is not None:
         table.marks.index_add_(0, marked, (~moments[:, RMS].isfinite()).float())
     if table.scale is not None:
@@ -76,8 +78,15 @@ def _groups(items: Sequence[Item], table: Table) -> Iterator[list[Item]]:
     for item in items:
         alike[item.tensor.dtype, None if _suits_foreach(item.tensor, table) else item.tensor.shape].append(item)
     for (_, shape), group in alike.items():
-        most = len(group) if shape is None else _STACK // shape.numel() if shape.numel() <= SMALL else 1
+        largest, room = _stack_limits(table)
+        most = len(group) if shape is None else room // shape.numel() if shape.numel() <= largest else 1
         yield from (group[at : at + most] for at in range(0, len(group), most))
+
+
+def _stack_limits(table: Table) -> tuple[int, int]:
+    """The size of the largest tensor that is stacked with others, and that of the largest stack."""
+    is_guard = table.depth is Depth.NORM and table.device.type != "cpu"
+    return (_GUARDS_STACK, _GUARDS_STACK) if is_guard else (SMALL, _STACK)
 
 
 def _suits_foreach(tensor: Tensor, table: Table) -> bool:
@@ -93,7 +102,7 @@ def _norms(group: list[Item]) -> Tensor:
     return torch.stack([l2 / moved(sizes.sqrt(), l2.device), peak], 1)
 
 
-def _moments(group: list[Item], depth: Depth) -> Tensor:
+def _moments(group: list[Item], table: Table) -> Tensor:
     """Each tensor's columns from RMS to MAGNITUDE. Only the results of sums are widened, and the mean's sum itself."""
     matrix = _matrix(group)
     matrix = real_values(matrix) if matrix.is_complex() or matrix.element_size() == 1 else matrix
@@ -102,12 +111,12 @@ def _moments(group: list[Item], depth: Depth) -> Tensor:
     integer, exponent, largest = _EXPONENTS[peak.dtype]
     # Dividing by the power of two below the peak is exact, and keeps every square in range.
     unit = (peak.view(integer) & exponent).view(peak.dtype).clamp_(1 / largest, largest)
-    parts = matrix.tensor_split(1 if size <= SMALL else PARTS, 1)
+    parts = matrix.tensor_split(1 if size <= _stack_limits(table)[0] else PARTS, 1)
 
     def mean_of(term: Any) -> Tensor:
         return torch.stack([term(part / unit) for part in parts]).sum(0, dtype=wide)[:, None] / size
 
-    if depth is Depth.NORM:
+    if table.depth is Depth.NORM:
         return torch.cat([mean_of(lambda x: x.square_().sum(1)).sqrt_() * unit, peak.to(wide)], 1)
     mean, magnitude = mean_of(lambda x: x.sum(1, dtype=wide)), mean_of(lambda x: x.abs_().sum(1))
     centre = mean.to(unit.dtype)
