@@ -41,9 +41,20 @@ class _PartitionedEverything(Layout):
         return Shards.alike([self._unpadded(p, p.ds_tensor) for p in parameters])
 
     def gradients(self, parameters: Sequence[Any]) -> Shards:
-        from deepspeed.utils import safe_get_local_grad
+        """Views of DeepSpeed's buffers. Its ``safe_get_local_grad`` makes an fp32 copy on the GPU for each."""
+        from deepspeed.accelerator import get_accelerator
 
-        return Shards.alike([self._unpadded(p, safe_get_local_grad(p)) for p in parameters])
+        if parameters and not get_accelerator().resolves_data_dependency():
+            parameters[0]._z3_optimizer.reduce_and_partition_stream.synchronize()
+        return Shards.alike([self._unpadded(p, self._partition(p)) if p.requires_grad else None for p in parameters])
+
+    @staticmethod
+    def _partition(parameter: Any) -> Tensor:
+        optimizer = parameter._z3_optimizer
+        if not optimizer.offload_optimizer:
+            return optimizer._DeepSpeedZeroOptimizer_Stage3__param_id_to_grad_partition[parameter.ds_id]
+        on_host = optimizer._get_fp32_grad_state_partition(parameter, release_swap_buffers=True)[0]
+        return on_host.clone() if optimizer.swap_optimizer else on_host  # a swap buffer is used again at once
 
     def _unpadded(self, parameter: Any, part: Tensor | None) -> Tensor | None:
         if part is None:
