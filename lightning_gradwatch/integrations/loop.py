@@ -16,8 +16,8 @@ from lightning_gradwatch.integrations.gate import Gate, active_scaler, scale_of
 from lightning_gradwatch.integrations.results import HasResults, Results
 from lightning_gradwatch.measure.probes import declared_stats
 from lightning_gradwatch.model.host import NoReplay, Replay
-from lightning_gradwatch.model.layout import is_sharded, layout_of
-from lightning_gradwatch.model.names import device_of, require_module
+from lightning_gradwatch.model.layout import compute_device, is_sharded, layout_of
+from lightning_gradwatch.model.names import require_module
 from lightning_gradwatch.model.ranks import Ranks
 from lightning_gradwatch.records.events import NonFiniteError
 from lightning_gradwatch.records.options import DEFAULT_LOG_STATS, Notify, Options, Rollback, check_choice, check_options
@@ -42,7 +42,7 @@ class LoopHost:
         self._optimizer, strategy = internals.fabric_optimizer(optimizer)
         self.scaler = active_scaler(scaler or getattr(getattr(strategy, "precision", None), "scaler", None))
         self.module = module.module if isinstance(module, DistributedDataParallel) else module
-        ranks = Ranks(device_of(module))
+        ranks = Ranks(compute_device(module))
         replicated = any(isinstance(part, DistributedDataParallel) for part in module.modules())
         if dist.is_initialized() and (replicated or is_sharded(module)):
             ranks = Ranks.of_process_group(ranks.device, internals.tensor_parallel_size(strategy))

@@ -3,13 +3,13 @@
 import math
 from collections.abc import Iterator, Sequence
 from itertools import chain
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from lightning_gradwatch.model.names import is_a, is_real
+from lightning_gradwatch.model.names import device_of, is_a, is_real
 from lightning_gradwatch.model.ranks import Ranks
 
 Shard = tuple[Tensor, float]
@@ -114,6 +114,16 @@ def layout_of(module: nn.Module, ranks: Ranks) -> Layout:
 
 def is_sharded(module: nn.Module) -> bool:
     return _is_flat_sharded(module) or _has_part(module, "FSDPModule") or any(map(is_distributed, module.parameters()))
+
+
+def compute_device(module: nn.Module) -> torch.device:
+    """Where the model computes. FSDP may keep its parameters on the host, which NCCL cannot send from."""
+    for part in _outermost(module).modules():
+        if is_a(part, "FullyShardedDataParallel"):
+            return cast(torch.device, part.compute_device)
+        if is_a(part, "FSDPModule"):
+            return cast(Any, part)._get_fsdp_state()._device
+    return device_of(module)
 
 
 def _is_flat_sharded(module: nn.Module) -> bool:

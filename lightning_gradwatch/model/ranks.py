@@ -1,5 +1,6 @@
 """The processes of a run, and the collectives that we use."""
 
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -51,5 +52,9 @@ class Ranks:
         if self.size == 1:
             return [value]
         values: list[Any] = [None] * self.size
-        dist.all_gather_object(values, value)
+        with self._on_device():  # NCCL sends objects through whichever device is current
+            dist.all_gather_object(values, value)
         return values
+
+    def _on_device(self) -> AbstractContextManager[Any]:
+        return nullcontext() if self.device.type == "cpu" else torch.get_device_module(self.device).device(self.device)

@@ -12,7 +12,7 @@ from lightning_gradwatch.measure.exchange import read
 from lightning_gradwatch.measure.totals import Totals
 from lightning_gradwatch.model.buffers import may_be_infinite
 from lightning_gradwatch.model.layers import Layers
-from lightning_gradwatch.model.layout import Shards, is_sharded, layout_of, local_part
+from lightning_gradwatch.model.layout import Shards, compute_device, is_sharded, layout_of, local_part
 from lightning_gradwatch.model.names import called_modules, clean_name, device_of, named_state, require_module
 from lightning_gradwatch.model.private import plain_arithmetic
 from lightning_gradwatch.model.ranks import Ranks
@@ -50,7 +50,7 @@ def grad_norms(module: nn.Module, blocks: Blocks = None) -> dict[str, Norms]:
 
 def layer_norms(layers: Layers) -> tuple[list[str], Tensor]:
     """The names of the layers, and the moments of their gradients over the whole model, left on the device."""
-    ranks = (Ranks.of_process_group if is_sharded(layers.root) else Ranks)(device_of(layers.root))
+    ranks = (Ranks.of_process_group if is_sharded(layers.root) else Ranks)(compute_device(layers.root))
     with plain_arithmetic():
         shards = layout_of(layers.root, ranks).gradients(layers.parameters)
         accumulator = Accumulator(layers.slots, Depth.NORM).add_all(shards, list(layers.owners.values()))
