@@ -19,6 +19,7 @@ from importlib.util import find_spec
 import pytest
 import torch
 
+from lightning_gradwatch.kernels.table import wide_dtype
 from tests.support import stand_in
 from tests.support.backends import use_backend
 
@@ -43,14 +44,40 @@ def pytest_configure(config):
         stand_in.install()
 
 
+def pytest_generate_tests(metafunc):
+    if metafunc.config.getoption("--stand-in") and metafunc.definition.path.name in stand_in.SUITES:
+        metafunc.parametrize("_place", ["with-float64", "without-float64"], indirect=True)
+
+
 def pytest_collection_modifyitems(config, items):
-    items[:] = [item for item in items if ("accelerator" in item.fixturenames) == config.getoption("--stand-in")]
+    def needs_it(item):
+        return "accelerator" in item.fixturenames or "-float64" in item.name
+
+    if config.getoption("--stand-in"):
+        items[:] = [item for item in items if needs_it(item) and stand_in.can_run(item.name)]
+    else:
+        items[:] = [item for item in items if not needs_it(item)]
 
 
 @pytest.fixture
 def accelerator():
     """The stand-in device's switches and counters."""
-    return stand_in.install()
+    yield (state := stand_in.install())
+    state.like_mps = state.is_broken = False
+    wide_dtype.cache_clear()
+
+
+@pytest.fixture
+def on_the_stand_in(accelerator, monkeypatch):
+    """Makes `fit` train there."""
+    monkeypatch.setattr("tests.support.runs.place", stand_in.device())
+
+
+@pytest.fixture(autouse=True)
+def _place(request):
+    if hasattr(request, "param"):
+        request.getfixturevalue("on_the_stand_in")
+        request.getfixturevalue("accelerator").like_mps = request.param == "without-float64"
 
 
 @pytest.fixture(autouse=True)

@@ -224,17 +224,24 @@ class Watcher:
                 self._conclude(step)
 
     def is_clean(self) -> bool:
-        """Whether this rank's state may go into a checkpoint. No collective."""
-        return self._response.is_clean()
+        """Whether this rank's state may go into a checkpoint, as far as it can be read. No collective."""
+        with self._failures.contained("check the model after the error"):
+            return self._response.is_clean()
+        return True
 
     def abandon(self) -> None:
-        """Let go of the open step, as when training is interrupted. No collective."""
+        """Let go of the open step, as when training is interrupted. No collective.
+
+        After an error of the device every operator raises, and that must not replace the user's exception.
+        """
         self._recording.discard()
-        self.protect_buffers()
-        if self._step is not None and self._step.incident is not None:
-            self._conclude(self._step)
+        with self._failures.contained("check the model after the error"):
+            self.protect_buffers()
+            if self._step is not None and self._step.incident is not None:
+                self._conclude(self._step)
+            self._close()
+            self.end_batch()
         self._close()
-        self.end_batch()
 
     def _resume(self) -> None:
         if self._is_paused:

@@ -16,7 +16,10 @@ from lightning.pytorch.plugins import MixedPrecision
 from torch import nn
 
 from lightning_gradwatch import GradWatch
+from tests.support import stand_in
 
+place = torch.device("cpu")
+"""Where `fit` trains. The fixture `on_the_stand_in` changes it."""
 ROOT = Path(__file__).parents[2]
 QUIET = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False, "enable_model_summary": False}
 
@@ -128,12 +131,16 @@ def data(count=6, bad=(), shape=(8, 6), out=(8, 3), bad_labels=()):
     return torch.utils.data.DataLoader(batches, batch_size=None, generator=torch.Generator())
 
 
-def scaler(device="cpu", **settings):
+def scaler(device=None, **settings):
+    device = device or place.type
     return [MixedPrecision("16-mixed", device, scaler=torch.amp.GradScaler(device, **{"init_scale": 256.0} | settings))]
 
 
 def trainer_for(*callbacks, **settings):
-    return L.Trainer(**QUIET | {"accelerator": "cpu", "max_epochs": 1} | settings, callbacks=list(callbacks))
+    where = {"accelerator": "cpu"} if place.type == "cpu" else {"strategy": stand_in.strategy()}
+    if place.type != "cpu" and settings.get("precision") == "bf16-mixed":  # that name alone would mean CUDA's autocast
+        settings |= {"precision": None, "plugins": [MixedPrecision("bf16-mixed", place.type)]}
+    return L.Trainer(**QUIET | where | {"max_epochs": 1} | settings, callbacks=list(callbacks))
 
 
 def fit(module, loader, *callbacks, ckpt_path=None, validate_on=None, **settings):
@@ -160,7 +167,7 @@ def random_state():
 
 
 def assert_identical(a, b):
-    torch.testing.assert_close(a, b, rtol=0, atol=0)
+    torch.testing.assert_close(a, b, rtol=0, atol=0, check_device=False)
 
 
 def assert_no_hooks(module):

@@ -18,6 +18,11 @@ from lightning.pytorch.accelerators import CPUAccelerator
 from lightning.pytorch.strategies import SingleDeviceStrategy
 
 NAME = "standin"
+SUITES = ("test_true_numbers.py", "test_bad_steps.py", "test_known_cases.py")
+"""The tests of the numbers, the guard and the origins, which also run here."""
+# Words in the names of those tests whose own code needs what the device lacks.
+_NOT_HERE = ("numba",)
+_NEED_FLOAT64 = ("64-true",)
 _AUTOCAST, _AUTOCAST_REST = torch.library.Library("aten", "IMPL"), torch.library.Library("_", "IMPL")
 
 
@@ -86,6 +91,10 @@ def _in_half_precision(*tensors):
     dtype = torch.get_autocast_dtype(NAME)
     with torch.autocast(NAME, enabled=False):
         return torch.nn.functional.linear(*(tensor if tensor is None else tensor.to(dtype) for tensor in tensors))
+
+
+def can_run(test):
+    return not any(word in test for word in _NOT_HERE + _NEED_FLOAT64 * ("without-float64" in test))
 
 
 def device(index=0):

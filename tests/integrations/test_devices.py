@@ -1,0 +1,107 @@
+"""What only an accelerator shows, on the stand-in."""
+
+import lightning as L
+import pytest
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+from lightning.pytorch.callbacks import OnExceptionCheckpoint
+from torch import nn
+
+from lightning_gradwatch import GradWatch, NonFiniteError, grad_norms, watch_loop
+from lightning_gradwatch.model.layout import compute_device
+from lightning_gradwatch.model.ranks import Ranks
+from tests.support import stand_in
+from tests.support.reference import statistics
+from tests.support.runs import Memory, Regressor, data, fit
+
+pytestmark = pytest.mark.usefixtures("on_the_stand_in")
+
+
+def test_the_devices_random_state_is_never_set_in_a_healthy_run():
+    before = torch.standin.random_state_sets
+    fit(Regressor(), data(), GradWatch(every_n_steps=1), logger=Memory())
+    assert torch.standin.random_state_sets == before
+
+
+def test_a_device_without_a_random_state_to_ask_for(monkeypatch):
+    monkeypatch.delattr(stand_in.DeviceModule, "get_rng_state")
+    with pytest.raises(NonFiniteError, match=r"batch\[0\] held NaN"):
+        fit(Regressor(), data(bad=[2]), GradWatch(every_n_steps=1), logger=Memory())
+
+
+def test_without_float64_the_guard_takes_few_launches_for_gpt2(accelerator):
+    accelerator.like_mps = True
+    block = [(768, 2304), (768, 768), (768, 3072), (3072, 768), (2304,), (3072,), *[(768,)] * 6]
+    shapes, model = [(50257, 768)] * 2 + [(1024, 768)] + block * 12, nn.ParameterList()
+    ones = {shape: torch.ones(shape, device=stand_in.device()) for shape in set(shapes)}
+    for shape in shapes:
+        model.append(nn.Parameter(ones[shape]))
+        model[-1].grad = ones[shape]
+    before = accelerator.launches
+    (norms,) = grad_norms(model).values()
+    assert accelerator.launches - before < 500
+    assert norms.l2 == pytest.approx(sum(p.numel() for p in model) ** 0.5, rel=1e-5)
+
+
+@pytest.mark.filterwarnings("ignore:GradWatch could not")
+@pytest.mark.parametrize("hook", ["on_before_backward", "on_before_optimizer_step", "on_train_batch_end"])
+def test_after_an_error_of_the_device_the_others_still_get_their_turn(accelerator, hook):
+    def break_it(self, *_):
+        accelerator.is_broken = True
+        raise error
+
+    class Later(L.Callback):
+        def on_exception(self, trainer, module, exception):
+            seen.append(exception)
+
+    class Finalized(Memory):
+        def finalize(self, status):
+            seen.append(status)
+            accelerator.is_broken = False
+
+    class Rescue(OnExceptionCheckpoint):
+        def on_exception(self, trainer, *_):
+            trainer.strategy.save_checkpoint = lambda *_, **__: None
+            super().on_exception(trainer)
+
+    seen, error = [], RuntimeError("CUDA error: device-side assert triggered")
+    module = type("Breaks", (Regressor,), {hook: break_it})()
+    with pytest.raises(RuntimeError) as caught:
+        callbacks = GradWatch(every_n_steps=1), Later(), Rescue("saved")
+        fit(module, data(), *callbacks, logger=Finalized(), enable_checkpointing=True)
+    assert caught.value is error
+    assert seen == [error, "failed"]
+
+
+def test_branches_on_two_devices_lose_no_gradient():
+    devices = stand_in.device(0), stand_in.device(1)
+    torch.manual_seed(0)
+    shared = nn.Tanh()
+    model = nn.ModuleList([shared, *(nn.Linear(8, 8).to(device) for device in devices)])
+    optimizer, gradients = torch.optim.SGD(model.parameters(), 0.01), []
+    with watch_loop(model, optimizer, every_n_steps=1) as watch:
+        for _ in range(3):
+            outputs, losses = [], []
+            for layer, device in zip(model[1:], devices, strict=True):
+                x = torch.randn(4, 8).to(device)
+                for _ in range(30):
+                    outputs.append(x := shared(layer(x) + x))
+                    x.retain_grad()
+                losses.append(F.mse_loss(x, torch.ones_like(x)).to(devices[0]))
+            sum(losses).backward()
+            optimizer.step()
+            gradients.append(statistics([output.grad.cpu() for output in outputs])["l2"])
+    series = watch.history["act_grad_l2"]
+    assert series.values[:, series.layers.index("0")] == pytest.approx(gradients, rel=1e-5)
+
+
+def test_collectives_use_the_device_that_fsdp_computes_on_whichever_is_current(monkeypatch):
+    class FullyShardedDataParallel(nn.Linear):
+        compute_device = stand_in.device(1)
+
+    entered = []
+    monkeypatch.setattr(torch.standin, "device", lambda device: entered.append(device) or torch.no_grad())
+    monkeypatch.setattr(dist, "all_gather_object", lambda values, value: None)
+    Ranks(compute_device(nn.Sequential(FullyShardedDataParallel(1, 1))), size=2).share("anything")
+    assert entered == [stand_in.device(1)]
