@@ -5,11 +5,9 @@ import os
 import sys
 from collections.abc import Sequence
 from importlib.metadata import version
-from pathlib import Path
 
 from lightning_gradwatch.records.history import History
 from lightning_gradwatch.records.problems import HistoryError
-from lightning_gradwatch.records.schema import FILE_NAME
 from lightning_gradwatch.records.wording import printable
 from lightning_gradwatch.report.digest import Digest
 from lightning_gradwatch.report.page import write_report
@@ -19,7 +17,7 @@ from lightning_gradwatch.report.terminal import as_json, as_text
 def main(argv: Sequence[str] | None = None) -> int:
     arguments = _parser().parse_args(argv)
     try:
-        history = History.load(_newest_run(arguments.run))
+        history = History.load(arguments.run)
         if arguments.command == "report":
             output = f"Wrote the report of {history.path} to {write_report(history, arguments.output)}."
         else:
@@ -32,13 +30,6 @@ def main(argv: Sequence[str] | None = None) -> int:
         print(f"gradwatch: {printable(str(error))}", file=sys.stderr)
         return 1
     return 0
-
-
-def _newest_run(run: str) -> Path:
-    path = Path(run).expanduser()
-    if not path.is_dir() or (path / FILE_NAME).exists():
-        return path
-    return max(path.rglob(FILE_NAME), key=lambda file: file.stat().st_mtime_ns, default=path)
 
 
 def _parser() -> argparse.ArgumentParser:

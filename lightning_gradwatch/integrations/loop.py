@@ -20,7 +20,14 @@ from lightning_gradwatch.model.layout import compute_device, is_sharded, layout_
 from lightning_gradwatch.model.names import require_module
 from lightning_gradwatch.model.ranks import Ranks
 from lightning_gradwatch.records.events import NonFiniteError
-from lightning_gradwatch.records.options import DEFAULT_LOG_STATS, Notify, Options, Rollback, check_choice, check_options
+from lightning_gradwatch.records.options import (
+    DEFAULT_LOG_STATS,
+    Notify,
+    Options,
+    Rollback,
+    check_choice,
+    check_options,
+)
 from lightning_gradwatch.records.outcome import StepOutcome
 from lightning_gradwatch.records.row import Position
 from lightning_gradwatch.records.selection import Blocks, Patterns, as_tuple, wrong

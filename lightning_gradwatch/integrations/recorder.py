@@ -7,25 +7,29 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from lightning_gradwatch.diagnosis.diagnoser import Diagnoser
+from lightning_gradwatch.diagnosis.stored import Diagnoser
 from lightning_gradwatch.integrations.folders import WRITING, open_store
 from lightning_gradwatch.integrations.loggers import Loggers
 from lightning_gradwatch.integrations.results import Results
 from lightning_gradwatch.model.ranks import Ranks
-from lightning_gradwatch.records.events import Incident
-from lightning_gradwatch.records.history import History, find_run
+from lightning_gradwatch.records.events import Finding, Incident
+from lightning_gradwatch.records.files import find_run
+from lightning_gradwatch.records.history import History
 from lightning_gradwatch.records.options import Options
 from lightning_gradwatch.records.outcome import StepOutcome
 from lightning_gradwatch.records.problems import Failures, HistoryError, warn
-from lightning_gradwatch.records.row import Position, Row
+from lightning_gradwatch.records.row import Note, Position, Row
 from lightning_gradwatch.records.schema import FILE_NAME
 from lightning_gradwatch.records.store import Store
+from lightning_gradwatch.records.tables import Diagnosed, LoneNote, Record
+from lightning_gradwatch.records.timeline import Diagnosis, Moment
 from lightning_gradwatch.state.randomness import OwnDraws
 from lightning_gradwatch.state.snapshot import Snapshot
 
 FIGURE_INTERVAL_S = 600
 # After this many incidents, only the 16th, the 32nd and so on are warned about.
 _EVERY_WARNING_UNTIL = 10
+_DIAGNOSING = "diagnose the run"
 
 
 class Earlier(NamedTuple):
@@ -59,9 +63,11 @@ class Recorder:
         self._loggers = Loggers(loggers if self._leads else [], options.log_stats, self._failures)
         self._diagnoser = Diagnoser() if options.diagnose and self._leads else None
         self._store: Store | None = None
+        self._stored_diagnosis: Diagnosis | None = None
         self._undrawn_step: int | None = None
         self._drawn_at = time.monotonic()
         self._incident_count = 0
+        self._step = earlier.next_step - 1 if earlier else -1
         if self._leads and results.folder is not None:
             self._open(Path(results.folder), earlier)
         shared = ranks.share((results.folder, results.file, results.run, results.incidents))[0]
@@ -72,14 +78,38 @@ class Recorder:
             warn(message)
 
     def on_outcome(self, outcome: StepOutcome) -> None:
+        step = outcome.position.step
+        curves = outcome.curves if step > self._step else {}  # a check of the state can conclude a step again
+        self._step = step
+        moment = Moment(step, curves, outcome.notes, outcome.row, outcome.incident)
+        news = self._diagnose(lambda diagnoser: diagnoser.update(moment))
+        self._write(moment, *(self._diagnosed() if news or outcome.row is not None else ()))
         if outcome.incident is not None:
             self._on_incident(outcome.incident)
         if outcome.summary:
             self._on_step(outcome.position, outcome.summary, outcome.row)
+        self._on_findings(news)
+
+    def on_note(self, note: Note) -> None:
+        """A note from outside a step."""
+        news = self._diagnose(lambda diagnoser: diagnoser.update(Moment(self._step, {}, (note,))))
+        self._write(LoneNote(self._step, note), *(self._diagnosed() if news else ()))
+        self._on_findings(news)
+
+    def flush(self) -> None:
+        """Write the curve points that wait, so that a run that is resumed from here has no gap."""
+        if self._store is not None:
+            with self._failures.contained(WRITING):
+                self._store.flush()
+
+    def _notify(self, event: Incident | Finding) -> None:
+        if self._leads and self._options.notify is not None:
+            with self._failures.contained("call `notify`"), Snapshot(OwnDraws()):
+                self._options.notify(event)
 
     def _on_incident(self, incident: Incident) -> None:
         self._results.incidents.append(incident)
-        self._write(incident)
+        self._notify(incident)
         self._incident_count = count = self._incident_count + 1
         if incident.action == "stopped" or (incident.action != "raised" and count <= _EVERY_WARNING_UNTIL):
             self.tell(incident.message)
@@ -91,21 +121,42 @@ class Recorder:
         if not self._leads:
             return
         if row is not None:
-            self._write(row)
             self._undrawn_step = row.step
         with Snapshot(OwnDraws()):  # a logger's client may draw from the global generators
             epoch = {"epoch": position.epoch} if position.batch_idx >= 0 else {}
             self._loggers.log_step(position.step, summary | epoch, row)
             if time.monotonic() - self._drawn_at >= FIGURE_INTERVAL_S:
                 self._draw()
-        if row is not None and self._diagnoser is not None:
-            with self._failures.contained("diagnose the run"):
-                news = self._diagnoser.update(row)
-                self._results.findings[:] = self._diagnoser.findings
-                for finding in news:
-                    self.tell(finding.message)
+
+    def _diagnose(self, advance: Callable[[Any], list[Finding]]) -> list[Finding]:
+        """Returns the findings that are new."""
+        if self._diagnoser is not None:
+            with self._failures.contained(_DIAGNOSING):
+                if news := advance(self._diagnoser):
+                    self._results.findings[:] = self._diagnoser.findings
+                return news
+        return []
+
+    def _diagnosed(self) -> list[Diagnosed]:
+        """The diagnosis as a record, if it has changed since it was last stored."""
+        if self._diagnoser is not None and self._store is not None:
+            with self._failures.contained(_DIAGNOSING):
+                diagnosis = Diagnosis(list(self._diagnoser.findings), dict(self._diagnoser.unchecked))
+                if diagnosis != self._stored_diagnosis:
+                    self._stored_diagnosis = diagnosis
+                    return [Diagnosed(self._step, diagnosis)]
+        return []
+
+    def _on_findings(self, findings: list[Finding]) -> None:
+        for finding in findings:  # all of them first, since a warning may have been made an error
+            self._notify(finding)
+        for finding in findings:
+            self.tell(finding.message)
 
     def close(self) -> None:
+        news = self._diagnose(lambda diagnoser: diagnoser.finish())
+        self._write(*self._diagnosed())
+        self._diagnoser = None
         store, self._store = self._store, None
         if store is not None:
             with self._failures.contained(WRITING):
@@ -113,6 +164,7 @@ class Recorder:
         with Snapshot(OwnDraws()):
             self._draw()
             self._loggers.flush()
+        self._on_findings(news)
 
     def _open(self, folder: Path, earlier: Earlier | None) -> None:
         source = earlier and self._locate(earlier, folder)
@@ -125,8 +177,11 @@ class Recorder:
             with self._failures.contained("read the earlier history"):
                 history = History(file)
                 results.incidents = history.incidents
-                if self._diagnoser is not None:
-                    results.findings[:] = self._diagnoser.catch_up(history)
+                if self._diagnoser is None:
+                    self._write(Diagnosed(earlier.next_step if earlier else 0, None))
+                else:
+                    self._diagnoser.catch_up(history)
+                    results.findings[:] = self._diagnoser.findings
 
     def _locate(self, earlier: Earlier, folder: Path) -> Path | None:
         """Where the checkpoint says it is, or in this run's folder, in case the two were moved together."""
@@ -138,10 +193,10 @@ class Recorder:
         warn(f"The history of the resumed run cannot be read at {earlier.file}, so a new one starts at this step.")
         return None
 
-    def _write(self, record: Row | Incident) -> None:
-        if self._store is not None:
+    def _write(self, *records: Record) -> None:
+        if self._store is not None and records:
             with self._failures.contained(WRITING):
-                self._store.append(record)
+                self._store.append(*records)
 
     def _draw(self) -> None:
         step, self._undrawn_step, self._drawn_at = self._undrawn_step, None, time.monotonic()

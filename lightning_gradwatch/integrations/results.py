@@ -10,6 +10,7 @@ from typing import Any
 
 from lightning_gradwatch.records.events import Finding, Incident, incident_from_json, incident_to_json
 from lightning_gradwatch.records.history import History
+from lightning_gradwatch.records.timeline import finding_from_json
 
 
 @dataclass
@@ -81,7 +82,7 @@ class Mailbox:
         self._file.unlink()
         state = letter.pop("state")
         letter["incidents"] = [incident_from_json(incident) for incident in letter["incidents"]]
-        letter["findings"] = [Finding(**found | {"layers": tuple(found["layers"])}) for found in letter["findings"]]
+        letter["findings"] = [finding_from_json(found) for found in letter["findings"]]
         return Results(**letter), state
 
     @property

@@ -3,9 +3,7 @@
 import json
 import os
 import sqlite3
-import zlib
 from collections.abc import Iterator, Sequence
-from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -13,8 +11,10 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from lightning_gradwatch.records import schema
+from lightning_gradwatch.records.curves import Curve, read_curves
 from lightning_gradwatch.records.events import Incident, incident_from_json
-from lightning_gradwatch.records.problems import HistoryError, import_extra
+from lightning_gradwatch.records.files import find_file, find_run, reading, run_in
+from lightning_gradwatch.records.problems import import_extra
 from lightning_gradwatch.records.row import Layer, Row
 from lightning_gradwatch.records.stats import STATS, source_of
 
@@ -70,18 +70,13 @@ class History:
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> "History":
-        """Open a history from its file, its folder, or the logger's folder that holds that.
+        """Open a history from its file, its folder, or any folder above that. Of several, it takes the newest.
 
         Raises:
             HistoryError: If it is missing, damaged, or of a newer format. The file is left untouched.
         """
-        given = Path(path).expanduser()
-        for file in (given, given / schema.FILE_NAME, given / "gradwatch" / schema.FILE_NAME):
-            if os.path.isfile(file):
-                return cls(file.absolute(), run_in(file))
-        if os.path.isdir(given):
-            raise HistoryError(f"There is no {schema.FILE_NAME} in {given}.")
-        raise HistoryError(f"There is no history at {given}: no such file or folder.")
+        file = find_file(path)
+        return cls(file, run_in(file))
 
     @property
     def path(self) -> Path | None:
@@ -91,18 +86,32 @@ class History:
     @property
     def stats(self) -> list[str]:
         """The names of the statistics that were recorded."""
-        with _reading(self.path) as db:
-            stored = [""]  # one look into the index for each name: SELECT DISTINCT would walk all of it
-            while stat := db.execute("SELECT min(stat) FROM stats WHERE stat > ?", stored[-1:]).fetchone()[0]:
-                stored.append(stat)
-        others = [stat for stat in stored[1:] if stat not in STATS and not stat.startswith("_")]
+        with reading(self.path) as db:
+            stored = schema.names_in(db, "stats")
+        others = [stat for stat in stored if stat not in STATS and not stat.startswith("_")]
         return [stat for stat in STATS if stat in stored] + others
 
     @property
     def incidents(self) -> list[Incident]:
-        with _reading(self.path) as db:
+        with reading(self.path) as db:
             rows = db.execute("SELECT data FROM incidents ORDER BY rowid").fetchall()
             return [incident_from_json(json.loads(data)) for (data,) in rows]
+
+    @property
+    def curves(self) -> dict[str, Curve]:
+        """``"loss"``, ``"grad_l2"``, ``"lr"`` and ``"loss_scale"`` at every step, as far as the run has them.
+
+        With several optimizers, the names take suffixes: ``"lr/opt0"``.
+        """
+        with reading(self.path) as db:
+            return read_curves(db)
+
+    @property
+    def unchecked(self) -> dict[str, str]:
+        """The kinds of finding that could not be judged in this run, each with the reason."""
+        from lightning_gradwatch.diagnosis.stored import diagnosis_of  # a run may have stored no diagnosis
+
+        return diagnosis_of(self).unchecked
 
     def __repr__(self) -> str:
         return f"History({self._file and str(self._file)!r})"
@@ -116,7 +125,7 @@ class History:
     def __getitem__(self, stat: str) -> Series:
         if stat not in STATS and stat not in self.stats:
             raise NotRecordedError(f"{stat!r} is not a statistic. Choose from {', '.join(STATS)}.")
-        with _reading(self.path) as db:
+        with reading(self.path) as db:
             layers, ids = _layers(db)
             times = np.array(db.execute("SELECT step, epoch FROM steps ORDER BY step").fetchall(), int).reshape(-1, 2)
             values = np.full((len(times), len(ids)), np.nan)
@@ -158,12 +167,12 @@ def as_history(history: object) -> History:
 
 
 def read_steps(history: History) -> list[int]:
-    with _reading(history.path) as db:
+    with reading(history.path) as db:
         return [step for (step,) in db.execute("SELECT step FROM steps ORDER BY step")]
 
 
 def read_layers(history: History) -> tuple[Layer, ...]:
-    with _reading(history.path) as db:
+    with reading(history.path) as db:
         return _layers(db)[0]
 
 
@@ -173,44 +182,10 @@ def read_rows(
     """The rows one by one, with only what was asked for. No lock is held while the caller works on them."""
     steps = read_steps(history) if steps is None else steps
     for start in range(0, len(steps), _ROWS_PER_READ):
-        with _reading(history.path) as db:
+        with reading(history.path) as db:
             layers, ids = _layers(db)
             rows = [_row(db, step, layers, ids, stats, histograms) for step in steps[start : start + _ROWS_PER_READ]]
         yield from filter(None, rows)
-
-
-def find_run(file: Path, run: str) -> Path:
-    """The file that holds ``run``: ``file`` itself, or where a later run in its folder has moved it."""
-    moved = aside_name(file, run)
-    if moved.exists() and not (file.exists() and run_in(file) == run):
-        return moved
-    if not file.exists() or run_in(file) != run:
-        raise HistoryError(f"The history of this run is no longer at {file}.")
-    return file
-
-
-def aside_name(file: Path, run: str) -> Path:
-    return file.with_name(f"history.{run}.db")
-
-
-def run_in(file: Path) -> str:
-    with _reading(file) as db:
-        return str(db.execute("SELECT id FROM run").fetchone()[0])
-
-
-@contextmanager
-def _reading(file: Path | None) -> Iterator[sqlite3.Connection]:
-    """One consistent view of the file, or of an empty history."""
-    try:
-        with closing(schema.open_existing(file) if file else sqlite3.connect(":memory:")) as db:
-            if file is None:
-                db.executescript(schema.SCHEMA)
-            db.execute("BEGIN")
-            yield db
-    except sqlite3.OperationalError as error:
-        raise HistoryError(f"{file} cannot be read: {error}.") from error
-    except (sqlite3.Error, zlib.error, ValueError, TypeError, LookupError) as error:
-        raise HistoryError(f"{file} is damaged, or is not a GradWatch history: {error}.") from error
 
 
 def _layers(db: sqlite3.Connection) -> tuple[tuple[Layer, ...], np.ndarray]:

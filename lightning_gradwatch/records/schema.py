@@ -1,4 +1,4 @@
-"""Format 1 of ``history.db``: its tables, and how arrays become blobs. docs/formats.md describes it for readers."""
+"""Format 2 of ``history.db``: its tables, and how arrays become blobs. docs/formats.md describes it for readers."""
 
 import sqlite3
 import zlib
@@ -11,25 +11,36 @@ from lightning_gradwatch.records.problems import HistoryError
 from lightning_gradwatch.records.row import Column
 
 FILE_NAME = "history.db"
-FORMAT = 1
+FORMAT = 2
 APPLICATION_ID = 0x47726457  # "GrdW"
 
+_SINCE_FORMAT_2 = {
+    "curves": "step INTEGER PRIMARY KEY, names TEXT NOT NULL, data BLOB NOT NULL",
+    "notes": "step INTEGER NOT NULL, alone INTEGER NOT NULL, data TEXT NOT NULL",
+    "diagnoses": "step INTEGER PRIMARY KEY, data TEXT NOT NULL",
+}
+UPGRADE = (
+    *(f"CREATE TABLE IF NOT EXISTS {table} ({columns})" for table, columns in _SINCE_FORMAT_2.items()),
+    f"PRAGMA user_version = {FORMAT}",
+)
 # Values are blobs because a REAL column turns NaN into NULL, and a row per value is 75 times slower to write.
 # Small pages keep the unused tail of each blob's last page short.
 SCHEMA = f"""
 PRAGMA page_size = 1024;
 BEGIN;
 PRAGMA application_id = {APPLICATION_ID};
-PRAGMA user_version = {FORMAT};
 CREATE TABLE run (id TEXT NOT NULL);
 CREATE TABLE layers (id INTEGER PRIMARY KEY, position INTEGER NOT NULL, name TEXT NOT NULL, type TEXT, holds TEXT);
 CREATE TABLE steps (step INTEGER PRIMARY KEY, epoch INTEGER NOT NULL, facts TEXT NOT NULL);
 CREATE TABLE stats (stat TEXT NOT NULL, step INTEGER NOT NULL, data BLOB NOT NULL, PRIMARY KEY (stat, step));
 CREATE TABLE histograms (source TEXT NOT NULL, step INTEGER NOT NULL, data BLOB NOT NULL, PRIMARY KEY (source, step));
 CREATE TABLE incidents (step INTEGER NOT NULL, data TEXT NOT NULL);
+{"; ".join(UPGRADE)};
 COMMIT;
 """
-STEP_TABLES = ("steps", "stats", "histograms", "incidents")
+STEP_TABLES = ("steps", "incidents", "curves", "notes", "diagnoses")
+NAMED_TABLES = {"stats": "stat", "histograms": "source"}
+"""The tables whose key is a name and then the step."""
 
 # A writer holds its lock for milliseconds, unless the disk is slow.
 _READ_TIMEOUT_S = 30
@@ -42,6 +53,7 @@ def open_existing(file: Path) -> sqlite3.Connection:
     """
     connection = sqlite3.connect(f"{file.absolute().as_uri()}?mode=rw", uri=True, timeout=_READ_TIMEOUT_S)
     try:
+        connection.execute("PRAGMA temp_store = MEMORY")
         if connection.execute("PRAGMA application_id").fetchone()[0] != APPLICATION_ID:
             raise HistoryError(f"{file} is damaged, or is not a GradWatch history.")
         version = connection.execute("PRAGMA user_version").fetchone()[0]
@@ -54,6 +66,21 @@ def open_existing(file: Path) -> sqlite3.Connection:
         connection.close()
         raise
     return connection
+
+
+def stand_in_for_newer_tables(db: sqlite3.Connection) -> None:
+    """Give an older file empty tables in memory, so that a reader needs one set of queries and changes nothing."""
+    stored = {name for (name,) in db.execute("SELECT name FROM sqlite_master")}
+    for table in _SINCE_FORMAT_2.keys() - stored:
+        db.execute(f"CREATE TEMP TABLE {table} ({_SINCE_FORMAT_2[table]})")
+
+
+def names_in(db: sqlite3.Connection, table: str) -> list[str]:
+    """One look into the index for each name: SELECT DISTINCT would walk all of it."""
+    column, names = NAMED_TABLES[table], [""]
+    while name := db.execute(f"SELECT min({column}) FROM {table} WHERE {column} > ?", names[-1:]).fetchone()[0]:
+        names.append(name)
+    return names[1:]
 
 
 def pack_column(column: Column) -> bytes:

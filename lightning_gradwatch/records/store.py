@@ -1,21 +1,19 @@
 """Writing a history."""
 
-import json
 import os
 import sqlite3
 import uuid
 from contextlib import ExitStack, closing
 from pathlib import Path
 
-import numpy as np
-
 from lightning_gradwatch.records import schema
-from lightning_gradwatch.records.events import Incident, incident_to_json
-from lightning_gradwatch.records.history import aside_name, run_in
+from lightning_gradwatch.records.files import aside_name, run_in
 from lightning_gradwatch.records.problems import HistoryError
-from lightning_gradwatch.records.row import Column, Layer, Row
+from lightning_gradwatch.records.tables import Record, Tables, is_urgent
 
-# How many records may wait for a reader to let go before we write around it.
+# Where no step is measured, the curves are written after this many steps.
+_MOST_UNWRITTEN_STEPS = 10_000
+# How many writes may wait for a reader to let go before we write around it.
 _MOST_WAITING = 64
 
 
@@ -24,7 +22,7 @@ class FolderInUseError(Exception):
 
 
 class Store:
-    """Appends rows and incidents to ``history.db`` in a folder that it holds for itself.
+    """Appends a run's records to ``history.db`` in a folder that it holds for itself.
 
     The journal is SQLite's default, since WAL does not work on the network file systems where clusters keep their
     logs. With it a reader blocks a write, so we never wait: the records stay queued and go with the next write.
@@ -37,10 +35,10 @@ class Store:
 
     def __init__(self, folder: Path, earlier: Path | None = None, first_step: int = 0) -> None:
         self.file = folder / schema.FILE_NAME
-        self._waiting: list[Row | Incident] = []
+        self._waiting: list[Record] = []
+        self._writes_owed = 0
         self._first_step: int | None = first_step
-        self._layers: tuple[Layer, ...] = ()
-        self._positions = np.zeros(0, int)
+        self._tables = Tables()
         folder.mkdir(parents=True, exist_ok=True)
         with ExitStack() as undo:
             self._lock = undo.enter_context(closing(_lock(folder)))
@@ -51,9 +49,16 @@ class Store:
             self._flush(insist=True)
             undo.pop_all()
 
-    def append(self, record: Row | Incident) -> None:
-        self._waiting.append(record)
-        self._flush(insist=len(self._waiting) >= _MOST_WAITING)
+    def append(self, *records: Record) -> None:
+        """Commit them, with all that waits. Curve points and notes alone are left to wait."""
+        self._waiting += records
+        if any(map(is_urgent, records)) or len(self._waiting) % _MOST_UNWRITTEN_STEPS == 0:
+            self._writes_owed += 1
+            self._flush(insist=self._writes_owed >= _MOST_WAITING)
+
+    def flush(self) -> None:
+        if self._waiting:
+            self._flush(insist=False)
 
     def close(self) -> None:
         try:
@@ -112,44 +117,12 @@ class Store:
 
     def _commit(self, db: sqlite3.Connection) -> None:
         db.execute("BEGIN EXCLUSIVE")
-        try:
-            with db:
-                if self._first_step is not None:
-                    for table in schema.STEP_TABLES:
-                        db.execute(f"DELETE FROM {table} WHERE step >= ?", (self._first_step,))
-                for record in self._waiting:
-                    if isinstance(record, Row):
-                        self._insert_row(db, record)
-                    else:
-                        data = json.dumps(incident_to_json(record))
-                        db.execute("INSERT INTO incidents VALUES (?, ?)", (record.step, data))
-        except sqlite3.Error:
-            self._layers = ()  # the rollback may have taken them back
-            raise
+        with self._tables.transaction(db):
+            if self._first_step is not None:
+                self._tables.go_on_from(db, self._first_step)
+            self._tables.insert(db, self._waiting)
         self._first_step = None
-        self._waiting.clear()
-
-    def _insert_row(self, db: sqlite3.Connection, row: Row) -> None:
-        if row.layers != self._layers:
-            self._positions = _update_layers(db, row.layers)
-            self._layers = row.layers
-        positions, known = self._positions, self._positions >= 0
-        facts = {"loss": row.loss, "learning_rates": row.learning_rates, "summary": row.summary}
-        db.execute("INSERT OR REPLACE INTO steps VALUES (?, ?, ?)", (row.step, row.epoch, json.dumps(facts)))
-        db.executemany(
-            "INSERT OR REPLACE INTO stats VALUES (?, ?, ?)",
-            [
-                (stat, row.step, schema.pack_column(Column(values[positions], present[positions] & known)))
-                for stat, (values, present) in row.stats.items()
-            ],
-        )
-        db.executemany(
-            "INSERT OR REPLACE INTO histograms VALUES (?, ?, ?)",
-            [
-                (source, row.step, schema.pack_histograms(counts[positions] * known[:, None]))
-                for source, counts in row.histograms.items()
-            ],
-        )
+        self._waiting, self._writes_owed = [], 0
 
 
 def _new_run() -> str:
@@ -175,13 +148,3 @@ def _lock(folder: Path) -> sqlite3.Connection:
             raise FolderInUseError(f"another run is writing to {folder}") from error
         raise
     return lock
-
-
-def _update_layers(db: sqlite3.Connection, layers: tuple[Layer, ...]) -> np.ndarray:
-    """Store the layers and their order. Returns, for each stored id, its position in ``layers`` or -1."""
-    ids = dict(db.execute("SELECT name, id FROM layers"))
-    entries = [(ids.setdefault(layer.name, len(ids)), position, *layer) for position, layer in enumerate(layers)]
-    db.executemany("INSERT OR REPLACE INTO layers VALUES (?, ?, ?, ?, ?)", entries)
-    positions = np.full(len(ids), -1)
-    positions[[entry[0] for entry in entries]] = np.arange(len(entries))
-    return positions

@@ -1,0 +1,62 @@
+"""Finding a run's file, and getting one consistent view of it."""
+
+import os
+import sqlite3
+import zlib
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from pathlib import Path
+
+from lightning_gradwatch.records import schema
+from lightning_gradwatch.records.problems import HistoryError
+
+
+def find_file(path: str | os.PathLike[str]) -> Path:
+    """The history that ``path`` is or holds. Of several below a folder, it is the one that was written last."""
+    given = Path(path).expanduser()
+    for file in (given, given / schema.FILE_NAME):
+        if os.path.isfile(file):
+            return file.absolute()
+    if not os.path.isdir(given):
+        raise HistoryError(f"There is no history at {given}: no such file or folder.")
+    if not (files := files_below(given)):
+        raise HistoryError(f"There is no {schema.FILE_NAME} in {given}.")
+    return max(files, key=lambda file: file.stat().st_mtime_ns).absolute()
+
+
+def files_below(folder: Path) -> list[Path]:
+    return sorted(file for file in folder.rglob(schema.FILE_NAME) if os.path.isfile(file))
+
+
+def find_run(file: Path, run: str) -> Path:
+    """The file that holds ``run``: ``file`` itself, or where a later run in its folder has moved it."""
+    if file.exists() and run_in(file) == run:
+        return file
+    if (moved := aside_name(file, run)).exists():
+        return moved
+    raise HistoryError(f"The history of this run is no longer at {file}.")
+
+
+def aside_name(file: Path, run: str) -> Path:
+    return file.with_name(f"history.{run}.db")
+
+
+def run_in(file: Path) -> str:
+    with reading(file) as db:
+        return str(db.execute("SELECT id FROM run").fetchone()[0])
+
+
+@contextmanager
+def reading(file: Path | None) -> Iterator[sqlite3.Connection]:
+    """One consistent view of the file, or of an empty history. It has the tables of the newest format."""
+    try:
+        with closing(schema.open_existing(file) if file else sqlite3.connect(":memory:")) as db:
+            if file is None:
+                db.executescript(schema.SCHEMA)
+            db.execute("BEGIN")
+            schema.stand_in_for_newer_tables(db)
+            yield db
+    except sqlite3.OperationalError as error:
+        raise HistoryError(f"{file} cannot be read: {error}.") from error
+    except (sqlite3.Error, zlib.error, ValueError, TypeError, LookupError) as error:
+        raise HistoryError(f"{file} is damaged, or is not a GradWatch history: {error}.") from error
