@@ -7,6 +7,7 @@ from typing import Any
 
 _PACKAGE = __name__.rpartition(".")[0]
 _MOVES = {
+    "integrations.results": ("outputs.results", {"Mailbox", "Results"}),
     "measure.checks": ("tools.checks", {"Norms"}),
     "measure.metric": ("tools.metric", {"GradNorms"}),
     "measure.tracker": ("tools.tracker", {"Stash", "TrackOptions", "Tracker"}),

@@ -11,9 +11,9 @@ from typing_extensions import override
 
 from lightning_gradwatch.integrations import internals
 from lightning_gradwatch.integrations.fit import STATE_FORMAT, Fit
-from lightning_gradwatch.integrations.folders import given_folder, new_version
-from lightning_gradwatch.integrations.results import HasResults, Mailbox, Results
 from lightning_gradwatch.measure.probes import declared_stats
+from lightning_gradwatch.outputs.folders import given_folder, new_version
+from lightning_gradwatch.outputs.results import HasResults, Mailbox, Results
 from lightning_gradwatch.records.options import DEFAULT_LOG_STATS, Notify, OnNonFinite, Rollback, check_options
 from lightning_gradwatch.records.stats import SOURCES
 

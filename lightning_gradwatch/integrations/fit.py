@@ -11,12 +11,12 @@ from lightning_gradwatch.integrations import internals
 from lightning_gradwatch.integrations.builder import build
 from lightning_gradwatch.integrations.deepspeed import DeepSpeedHost
 from lightning_gradwatch.integrations.gate import Gate
-from lightning_gradwatch.integrations.results import Results
 from lightning_gradwatch.integrations.trainer_host import TrainerHost
 from lightning_gradwatch.integrations.unused import UnusedParameters
 from lightning_gradwatch.model.names import is_a
 from lightning_gradwatch.model.patching import wrapped
 from lightning_gradwatch.model.private import is_unscaled
+from lightning_gradwatch.outputs.results import Results
 from lightning_gradwatch.records.options import Options
 from lightning_gradwatch.records.problems import Failures
 

@@ -11,14 +11,14 @@ from torch.nn.parallel import DistributedDataParallel
 
 from lightning_gradwatch.integrations import internals
 from lightning_gradwatch.integrations.builder import build
-from lightning_gradwatch.integrations.folders import given_folder, new_version
 from lightning_gradwatch.integrations.gate import Gate, active_scaler, scale_of
-from lightning_gradwatch.integrations.results import HasResults, Results
 from lightning_gradwatch.measure.probes import declared_stats
 from lightning_gradwatch.model.host import NoReplay, Replay
 from lightning_gradwatch.model.layout import compute_device, is_sharded, layout_of
 from lightning_gradwatch.model.names import require_module
 from lightning_gradwatch.model.ranks import Ranks
+from lightning_gradwatch.outputs.folders import given_folder, new_version
+from lightning_gradwatch.outputs.results import HasResults, Results
 from lightning_gradwatch.records.events import NonFiniteError
 from lightning_gradwatch.records.options import (
     DEFAULT_LOG_STATS,

@@ -115,7 +115,7 @@ def test_comet():
 
 
 def test_figures_are_sent_on_a_timer_or_not_at_all(monkeypatch):
-    monkeypatch.setattr("lightning_gradwatch.integrations.recorder.FIGURE_INTERVAL_S", 0)
+    monkeypatch.setattr("lightning_gradwatch.outputs.recorder.FIGURE_INTERVAL_S", 0)
     for log_figures in (True, False):
         watched(
             Regressor(), data(2), {"logger": (logger := loggers.TensorBoardLogger("logs"))}, log_figures=log_figures

@@ -8,10 +8,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from lightning_gradwatch.diagnosis.stored import Diagnoser
-from lightning_gradwatch.integrations.folders import WRITING, open_store
-from lightning_gradwatch.integrations.loggers import Loggers
-from lightning_gradwatch.integrations.results import Results
 from lightning_gradwatch.model.ranks import Ranks
+from lightning_gradwatch.outputs.folders import WRITING, open_store
+from lightning_gradwatch.outputs.loggers import Loggers
+from lightning_gradwatch.outputs.results import Results
 from lightning_gradwatch.records.events import Finding, Incident
 from lightning_gradwatch.records.files import find_run
 from lightning_gradwatch.records.history import History
