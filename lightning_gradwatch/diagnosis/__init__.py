@@ -1,1 +1,1 @@
-"""Rules that fold over rows in bounded state, the same live and offline."""
+"""Rules that fold over a run's moments in bounded state, the same live and offline."""

@@ -1,54 +1,164 @@
-"""Runs the rules over a run's rows, live or from its history."""
+"""Runs the rules over a run's moments, live or from its history, and puts causes before symptoms."""
+
+from collections.abc import Iterable
+from dataclasses import replace
 
 import numpy as np
 
-from lightning_gradwatch.diagnosis.evidence import NEEDED_STATS, Evidence
+from lightning_gradwatch.diagnosis.evidence import UNCHECKED, Evidence
+from lightning_gradwatch.diagnosis.rule import Rule, Sign
 from lightning_gradwatch.diagnosis.rules import RULES
 from lightning_gradwatch.records.events import Finding
-from lightning_gradwatch.records.history import History, as_history, read_rows
-from lightning_gradwatch.records.row import Row
-from lightning_gradwatch.records.stats import shown_name
-from lightning_gradwatch.records.wording import listing
+from lightning_gradwatch.records.history import History, as_history, read_steps
+from lightning_gradwatch.records.timeline import Diagnosis, Moment, read_diagnosis, read_timeline
+
+# A resumed run reads this many rows of its past, which takes about a second.
+MOST_ROWS = 400
 
 
 class Diagnoser:
-    """Each kind is found at most once, and stands as it was when it was first found."""
+    """Each kind is found at most once, with the evidence that it had then.
 
-    def __init__(self) -> None:
-        self._evidence = Evidence()
-        self._found: dict[str, Finding] = {}
+    What the findings say depends on the set of signs, and not on the order in which they were found: a cause explains
+    a symptom if it had begun by the time that the symptom was clear.
+    """
+
+    def __init__(self, rules: Iterable[type[Rule]] | None = None) -> None:
+        classes = list(RULES.values() if rules is None else rules)
+        self._seen = Evidence(stat for rule in classes for stat in rule.needs.stats)
+        self._rules = [rule(self._seen) for rule in classes]
+        self._open = list(self._rules)
+        self._following = [rule for rule in self._rules if rule.needs.curves]
+        self._signs: dict[str, tuple[Sign, int]] = {}
+        """With the step at which each became clear."""
+        self._inherited: dict[str, Finding] = {}
+        self._step = -1
+        self.findings: list[Finding] = []
 
     @property
-    def findings(self) -> list[Finding]:
-        return list(self._found.values())
+    def unchecked(self) -> dict[str, str]:
+        """For each kind that has not been found and could not be judged, why not."""
+        return {rule.kind: reason for rule in self._open if (reason := rule.why_unchecked())}
 
-    def update(self, row: Row) -> list[Finding]:
-        """Returns the findings that are new with this row."""
-        known = len(self._found)
-        with np.errstate(all="ignore"):
-            if self._evidence.add(row):
-                for kind, rule in RULES.items():
-                    settled = kind in self._found or any(cause in self._found for cause in rule.follows_from)
-                    if not settled and (sign := rule.check(self._evidence)):
-                        where = f" in {listing(map(shown_name, sign.layers))}" if sign.layers else ""
-                        message = f"{rule.title}{where}, from step {sign.step}. {sign.evidence} Try: {rule.remedy}"
-                        self._found[kind] = Finding(kind=kind, layers=sign.layers, step=sign.step, message=message)
-        return self.findings[known:]
+    def update(self, moment: Moment) -> list[Finding]:
+        """Returns the findings that are new with this moment."""
+        due = self._fold(moment)
+        return self._check(due) if due else []
+
+    def finish(self) -> list[Finding]:
+        """The run is over. Returns the findings that only its end could show."""
+        self._seen.is_over = True
+        return self._check(self._open)
 
     def catch_up(self, history: History) -> list[Finding]:
-        for row in read_rows(history, NEEDED_STATS):
-            self.update(row)
+        """Read a run so far, in bounded time. A long one is sampled, and keeps the findings that it has stored."""
+        stored = read_diagnosis(history) if len(read_steps(history)) > MOST_ROWS else None
+        advance = self.update if stored is None else self._fold
+        for moment in read_timeline(history, self._seen.stats, MOST_ROWS):
+            advance(moment)
+        for finding in stored.findings if stored else ():
+            self._inherited[finding.kind] = finding
+            self._keep(finding.kind, Sign(finding.layers, finding.step, finding.message))
+        self.findings = self._word_all()
         return self.findings
+
+    def _fold(self, moment: Moment) -> list[Rule]:
+        """Show each rule what it needs. Returns those that may have something new to say."""
+        seen, self._step = self._seen, moment.step
+        seen.add_curves(moment.step, moment.curves)
+        due = [rule for rule in self._following if moment.curves and rule.on_curves(moment.step, moment.curves)]
+        for note in moment.notes:
+            seen.add_note(note)
+            for rule in self._open:
+                if note.topic in rule.needs.topics and UNCHECKED not in note.facts:
+                    rule.on_note(note)
+                    due.append(rule)
+        if moment.incident is not None:
+            for rule in self._open:
+                rule.on_incident(moment.incident)
+        if moment.row is not None:
+            with np.errstate(all="ignore"):
+                readers, moved = [rule for rule in self._open if rule.needs.stats], seen.add_row(moment.row)
+                for rule in readers:
+                    rule.on_row(moment.row)
+            due += readers if moved else []
+        return due
+
+    def _check(self, due: list[Rule]) -> list[Finding]:
+        known = len(self._signs)
+        with np.errstate(all="ignore"):
+            while signs := {rule.kind: sign for rule in self._open if rule in due and (sign := rule.check())}:
+                for kind, sign in signs.items():
+                    self._keep(kind, sign)
+                due = self._open  # a rule may have been waiting for a symptom
+        if len(self._signs) == known:
+            return []
+        told, self.findings = {finding.kind for finding in self.findings}, self._word_all()
+        return [self._correcting(finding, told) for finding in self.findings if finding.kind not in told]
+
+    def _keep(self, kind: str, sign: Sign) -> None:
+        self._signs[kind], self._seen.found[kind] = (sign, max(self._step, sign.step)), sign.step
+        self._open = [rule for rule in self._open if rule.kind != kind]
+        self._following = [rule for rule in self._following if rule.kind != kind]
+
+    def _causes(self, rule: Rule, kinds: tuple[str, ...]) -> list[Rule]:
+        """Those of ``kinds`` that had begun when the rule's sign became clear."""
+        began, clear = self._seen.found, self._signs[rule.kind][1]
+        return [cause for cause in self._rules if cause.kind in kinds and began.get(cause.kind, clear + 1) <= clear]
+
+    def _word_all(self) -> list[Finding]:
+        shown: dict[str, Finding] = {}
+        for rule in (rule for rule in self._rules if rule.kind in self._signs):
+            if rule.kind in self._inherited:
+                shown[rule.kind] = self._inherited[rule.kind]
+            elif not self._causes(rule, rule.follows_from):
+                causes = [cause for cause in self._causes(rule, rule.caused_by) if cause.kind in shown]
+                shown[rule.kind] = _finding(rule, self._signs[rule.kind][0], causes)
+        return list(shown.values())
+
+    def _correcting(self, finding: Finding, told: set[str]) -> Finding:
+        """A warning cannot be taken back, so a cause that comes late says which earlier advice it replaces."""
+        symptoms = [
+            rule
+            for rule in self._rules
+            if rule.kind in told
+            and any(cause.kind == finding.kind for cause in self._causes(rule, rule.caused_by + rule.follows_from))
+        ]
+        if not symptoms:
+            return finding
+        return replace(finding, message=f"{finding.message} This explains the earlier warning of {_named(symptoms)}.")
+
+
+def _finding(rule: Rule, sign: Sign, causes: list[Rule]) -> Finding:
+    advice = f"Try: {sign.remedy or rule.remedy}"
+    if causes:
+        advice = f"This is likely to follow from {_named(causes)}. Try: fix that first."
+    message = rule.message(sign, advice)
+    return Finding(kind=rule.kind, layers=sign.layers, step=sign.step, message=message, file=sign.file, line=sign.line)
+
+
+def _named(rules: list[Rule]) -> str:
+    return " and ".join(f"{rule.title[0].lower()}{rule.title[1:]} ({rule.kind})" for rule in rules)
+
+
+def diagnosis_of(history: History) -> Diagnosis:
+    """As the run stored it. A history of format 1, or of a run with ``diagnose=False``, is diagnosed now."""
+    if (stored := read_diagnosis(history)) is not None:
+        return stored
+    diagnoser = Diagnoser()
+    diagnoser.catch_up(history)
+    diagnoser.finish()
+    return Diagnosis(diagnoser.findings, diagnoser.unchecked)
 
 
 def diagnose(history: History) -> list[Finding]:
-    """The reasons why a run does not learn, one for each cause. A healthy run has none.
+    """The reasons why a run does not learn, causes first. A healthy run has none.
 
-    It needs three measured steps that span 30 steps or more.
+    ``history.unchecked`` names the kinds that could not be judged, as in a run that is too short.
 
     Example::
 
         for finding in diagnose(History.load("lightning_logs/version_0/gradwatch")):
             print(finding)
     """
-    return Diagnoser().catch_up(as_history(history))
+    return diagnosis_of(as_history(history)).findings

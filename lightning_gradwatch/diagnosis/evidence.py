@@ -1,13 +1,14 @@
-"""What the rules see: the last few measured steps, and a little that is remembered of the whole run."""
+"""What the rules share: the last few measured steps, and a little that is remembered of the whole run."""
 
 import math
 from collections import deque
+from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
 import numpy as np
 
 from lightning_gradwatch.records import stats
-from lightning_gradwatch.records.row import Flag, Layer, Row
+from lightning_gradwatch.records.row import Flag, Layer, Note, Row
 
 # A finding must hold over time. Neighbouring steps say the same, so a window takes at most every fifth.
 WINDOW = 8
@@ -16,17 +17,9 @@ FEWEST_ROWS = 3
 SHORTEST_SPAN = 30
 
 LOSS, TOTAL_NORM = "loss", "total_norm"
-_WINDOWED = (
-    *("grad_rms", "grad_l2", "weight_l2", "weight_update_ratio", "act_dead", "act_saturated", "act_mean"),
-    *("act_abs_mean", "act_grad_l2", "act_grad_rms", "act_grad_abs_mean"),
-    *(stats.LONG_DEAD, stats.LEARNING_RATE, stats.FLAGS),
-)
-NEEDED_STATS = (*_WINDOWED, "grad_l2_peak", "weight_rms")
-
-# One step that changes a matrix by its own size, and by this much a value, has overwritten it. The second bound
-# spares layers that start at or near zero: usual weights are 0.01 to 0.3, and usual steps 1e-5 to 1e-2.
-JUMP_RATIO = 1.0
-JUMP_SIZE = 0.2
+"""Windows of one column, beside those of the statistics."""
+UNCHECKED = "unchecked"
+"""The fact of a note that says why its topic, which may be a source, cannot be judged. A later note lifts it."""
 
 
 class Trace(NamedTuple):
@@ -46,49 +39,92 @@ class Trace(NamedTuple):
         return int(self.steps[shown.reshape(len(self.steps), -1).any(axis=1).argmax()])
 
 
-class Jump(NamedTuple):
-    step: int
-    layers: tuple[str, ...]
-    ratio: float
-    loss: float | None
+class PerLayer:
+    """One number for each layer, NaN at first. ``Evidence`` keeps it in the order of the layers."""
+
+    def __init__(self, count: int) -> None:
+        self.values = np.full(count, np.nan)
+
+    def keep_first(self, values: np.ndarray) -> None:
+        self.values = np.where(np.isnan(self.values), values, self.values)
+
+    def keep_highest(self, values: np.ndarray) -> None:
+        self.values = np.fmax(self.values, values)
 
 
 class Evidence:
-    """Its size depends on the number of layers, and not on the length of the run."""
+    """Its size depends on the number of layers, and not on the length of the run.
 
-    def __init__(self) -> None:
+    Attributes:
+        stats: The statistics that are kept, which are those that the rules ask for.
+        current: Those of the latest row.
+        step: That row's step. ``first_step``, ``first_epoch`` and ``first_loss`` are of the first row that had them.
+        sources: The sources that any row had.
+        curve_spans: The first and the last step of each curve, without an optimizer's suffix.
+        topics: The topics of the notes so far.
+        obstacles: For a topic or a source, why it cannot be judged.
+        found: The kinds that have been found so far, each with its first step.
+        is_over: Whether the run has ended.
+    """
+
+    def __init__(self, wanted: Iterable[str] = ()) -> None:
+        self.stats = tuple(dict.fromkeys([stats.FLAGS, *(f"{source}_l2" for source in stats.SOURCES), *wanted]))
         self.layers: tuple[Layer, ...] = ()
         self.matrices = np.zeros(0, bool)
+        self.current: dict[str, np.ndarray] = {}
+        self.rows = 0
         self.first_step = self.first_epoch = self.step = self.epoch = -1
         self.first_loss: float | None = None
-        self.usual_norm = math.inf
-        """The lowest total gradient norm that a whole window has had as its median."""
-        self.jump: Jump | None = None
+        self.sources: set[str] = set()
+        self.curve_spans: dict[str, list[int]] = {}
+        self.topics: set[str] = set()
+        self.obstacles: dict[str, str] = {}
+        self.found: dict[str, int] = {}
+        self.is_over = False
         self._windows: dict[str, deque[tuple[int, np.ndarray]]] = {}
-        self._memory: dict[str, np.ndarray] = {}
+        self._per_layer: list[PerLayer] = []
+        self._flags, self.trained_since = self.per_layer(), self.per_layer()
 
-    def add(self, row: Row) -> bool:
+    def per_layer(self) -> PerLayer:
+        """A memory for a rule's own use."""
+        self._per_layer.append(PerLayer(len(self.layers)))
+        return self._per_layer[-1]
+
+    def add_row(self, row: Row) -> bool:
         """Returns whether a window has moved on."""
         if row.layers is not self.layers and row.layers != self.layers:
             self._realign(row.layers)
-        if self.first_step < 0:
+        if not self.rows:
             self.first_step, self.first_epoch = row.step, row.epoch
-        self.step, self.epoch = row.step, row.epoch
-        values = {stat: _finite(row.stats[stat].values) for stat in NEEDED_STATS if stat in row.stats}
+        self.rows, self.step, self.epoch = self.rows + 1, row.step, row.epoch
+        self.current = values = {stat: _finite(row.stats[stat].values) for stat in self.stats if stat in row.stats}
+        self.sources.update(source for source in stats.SOURCES if f"{source}_l2" in values)
         totals = [value for key, value in row.summary.items() if key.partition("/opt")[0] == f"{stats.SUMMARY}grad_l2"]
         for name, value in ((LOSS, row.loss), (TOTAL_NORM, max(totals, default=None))):
             if value is not None and math.isfinite(value):
                 values[name] = np.array([value])
-        self._remember(row, values)
+        if self.first_loss is None and LOSS in values:
+            self.first_loss = row.loss
+        if stats.FLAGS in values:
+            self._flags.values = (_bits(self._flags.values) | _bits(values[stats.FLAGS])).astype(float)
+            self.trained_since.keep_first(np.where(has(values[stats.FLAGS], Flag.STEPPED), row.step, np.nan))
         moved = False
-        for name in values.keys() & {*_WINDOWED, LOSS, TOTAL_NORM}:
+        for name in values:
             window = self._windows.setdefault(name, deque(maxlen=WINDOW))
             if not window or row.step - window[-1][0] >= SPACING:
                 window.append((row.step, values[name]))
                 moved = True
-        if moved and (norms := self.trace(TOTAL_NORM)) and norms.median[0] > 0:
-            self.usual_norm = min(self.usual_norm, float(norms.median[0]))
         return moved
+
+    def add_curves(self, step: int, curves: Mapping[str, float]) -> None:
+        for name in curves:
+            self.curve_spans.setdefault(name.partition("/")[0], [step, step])[1] = step
+
+    def add_note(self, note: Note) -> None:
+        self.topics.add(note.topic)
+        self.obstacles.pop(note.topic, None)
+        if reason := note.facts.get(UNCHECKED):
+            self.obstacles[note.topic] = reason
 
     def trace(self, name: str) -> Trace | None:
         """``None`` until the window is long enough to conclude from."""
@@ -98,40 +134,15 @@ class Evidence:
         return Trace(np.array([step for step, _ in window]), np.array([values for _, values in window]))
 
     def latest(self, name: str) -> np.ndarray:
+        """The last entry of a window."""
         window = self._windows.get(name)
         return window[-1][1] if window else np.full(len(self.layers), np.nan)
 
-    def remembered(self, name: str) -> np.ndarray:
-        """NaN for the layers of which it is not known."""
-        return self._memory.get(name, np.full(len(self.layers), np.nan))
-
     def ever(self, flag: Flag) -> np.ndarray:
-        return has(self.remembered("flags"), flag)
+        return has(self._flags.values, flag)
 
     def names(self, chosen: np.ndarray) -> tuple[str, ...]:
         return tuple(self.layers[index].name for index in np.arange(len(self.layers))[chosen])
-
-    def _remember(self, row: Row, values: dict[str, np.ndarray]) -> None:
-        memory = self._memory
-        if self.first_loss is None and LOSS in values:
-            self.first_loss = row.loss
-        for name, stat in (("highest_gradient", "grad_l2_peak"), ("highest_update", "weight_update_ratio")):
-            if stat in values:
-                memory[name] = np.fmax(self.remembered(name), values[stat])
-        if "act_saturated" in values:
-            self._keep_first("first_saturation", values["act_saturated"])
-        if stats.FLAGS in values:
-            memory["flags"] = (_bits(self.remembered("flags")) | _bits(values[stats.FLAGS])).astype(float)
-            self._keep_first("trained_since", np.where(has(values[stats.FLAGS], Flag.STEPPED), row.step, np.nan))
-        if self.jump is None and "weight_update_ratio" in values and "weight_rms" in values:
-            ratio = values["weight_update_ratio"]
-            jumped = self.matrices & (ratio >= JUMP_RATIO) & (ratio * values["weight_rms"] >= JUMP_SIZE)
-            if jumped.any():
-                self.jump = Jump(row.step, self.names(jumped), float(ratio[jumped].max()), row.loss)
-
-    def _keep_first(self, name: str, values: np.ndarray) -> None:
-        known = self.remembered(name)
-        self._memory[name] = np.where(np.isnan(known), values, known)
 
     def _realign(self, layers: tuple[Layer, ...]) -> None:
         """Layers are added, and move when they first run."""
@@ -141,7 +152,8 @@ class Evidence:
         def moved(values: np.ndarray) -> np.ndarray:
             return np.append(values, np.nan)[sources]
 
-        self._memory = {name: moved(values) for name, values in self._memory.items()}
+        for memory in self._per_layer:
+            memory.values = moved(memory.values)
         for name in self._windows.keys() - {LOSS, TOTAL_NORM}:
             self._windows[name] = deque(((step, moved(values)) for step, values in self._windows[name]), WINDOW)
         self.layers = layers

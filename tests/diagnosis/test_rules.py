@@ -12,6 +12,7 @@ from torch import nn, optim
 
 from lightning_gradwatch import GradWatch, GradWatchWarning, diagnose, watch_loop
 from lightning_gradwatch.diagnosis.diagnoser import Diagnoser
+from lightning_gradwatch.records.timeline import Moment
 from tests.support.cases import CASES, batches, digits, mlp
 from tests.support.histories import row
 from tests.support.runs import Regressor, TwoOptimizers, data, fit
@@ -250,7 +251,8 @@ def test_each_finding_is_one_warning_with_its_evidence_and_a_remedy(diagnosing):
 def test_its_state_does_not_grow_with_the_run():
     diagnoser, sizes = Diagnoser(), []
     for step in range(300, 3300):
-        diagnoser.update(row(step, ["a", "b"], grad_l2=[1, 2], grad_rms=[1, 2], weight_update_ratio=[1e-3] * 2))
+        measured = row(step, ["a", "b"], grad_l2=[1, 2], grad_rms=[1, 2], weight_update_ratio=[1e-3] * 2)
+        diagnoser.update(Moment(step, {"loss": 1 + 1 / step, "lr": 1e-3, "grad_l2": 2.0}, row=measured))
         if step % 1000 == 0:
             sizes.append(len(pickle.dumps(diagnoser)))
     assert max(sizes) < 1.01 * sizes[0]

@@ -1,0 +1,136 @@
+"""What a rule is: what it needs, what it remembers, what it says, and how it stands to other rules."""
+
+from collections.abc import Mapping
+from typing import Any, ClassVar, NamedTuple
+
+from lightning_gradwatch.diagnosis.evidence import FEWEST_ROWS, SHORTEST_SPAN, Evidence
+from lightning_gradwatch.records.events import Incident
+from lightning_gradwatch.records.row import Note, Row
+from lightning_gradwatch.records.stats import shown_name
+from lightning_gradwatch.records.wording import listing, printable
+
+
+class Sign(NamedTuple):
+    """What a rule has found.
+
+    Attributes:
+        step: The first step that showed it.
+        evidence: Full sentences, with the numbers.
+        remedy: Takes the place of the rule's own, where the evidence says more exactly what to do.
+    """
+
+    layers: tuple[str, ...]
+    step: int
+    evidence: str
+    file: str | None = None
+    line: int | None = None
+    remedy: str | None = None
+
+
+class Needs(NamedTuple):
+    """What a rule reads. It is shown nothing else, and cannot judge a run that lacks any of it.
+
+    Attributes:
+        sources: The sources that must have been measured.
+        stats: The statistics that it reads of rows, as far as they are there. Each has a window in ``Evidence``.
+        curves: The curves that it follows, without an optimizer's suffix.
+        topics: The notes that it reads. The first is the one that it cannot do without.
+        steps: How many steps the rows or curves must span.
+    """
+
+    sources: tuple[str, ...] = ()
+    stats: tuple[str, ...] = ()
+    curves: tuple[str, ...] = ()
+    topics: tuple[str, ...] = ()
+    steps: int = SHORTEST_SPAN
+
+
+class Rule:
+    """One kind of finding. An instance lives for one run, and its state must not grow with that run's length.
+
+    The ``on_`` methods fold what happens into that state. ``check`` is called when a window of the evidence has moved
+    on, after a note, when ``on_curves`` asks for it, after another rule has found something, and at the end. The first
+    sign that it returns is final.
+    """
+
+    kind: ClassVar[str]
+    title: ClassVar[str]
+    remedy: ClassVar[str]
+    """Follows "Try: "."""
+    needs: ClassVar[Needs]
+    caused_by: ClassVar[tuple[str, ...]] = ()
+    """The kinds that would explain this one. It is still reported, after them, and its advice points to them."""
+    follows_from: ClassVar[tuple[str, ...]] = ()
+    """The kinds that make this one a matter of course, so that it is not reported beside them."""
+
+    def __init__(self, seen: Evidence) -> None:
+        self.seen = seen
+
+    def on_row(self, row: Row) -> None:
+        """``seen.current`` has the row's statistics, with NaN for what is absent or not finite."""
+
+    def on_curves(self, step: int, curves: Mapping[str, float]) -> bool:
+        """Runs on every step, so it must cost microseconds. Returns whether ``check`` is due."""
+        return False
+
+    def on_note(self, note: Note) -> None:
+        pass
+
+    def on_incident(self, incident: Incident) -> None:
+        pass
+
+    def check(self) -> Sign | None:
+        raise NotImplementedError
+
+    def why_unchecked(self) -> str | None:
+        """Why its silence so far says nothing about the run, in words that follow "because"."""
+        seen, needs = self.seen, self.needs
+        for name in (*needs.topics[:1], *needs.sources):
+            if reason := seen.obstacles.get(name):
+                return reason
+        if needs.topics and needs.topics[0] not in seen.topics:
+            return seen.obstacles.get("checks") or "the run holds no check of it"
+        if needs.stats and not seen.rows:
+            return "no step was measured"
+        if off := [source for source in needs.sources if source not in seen.sources]:
+            return f"the source {listing(off)} was not measured"
+        if needs.stats and (seen.rows < FEWEST_ROWS or seen.step - seen.first_step < needs.steps):
+            return f"too few steps: it needs {FEWEST_ROWS} measured steps that span {needs.steps} steps"
+        for name in needs.curves:
+            if name not in seen.curve_spans:
+                return f"the run has no curve {name!r}"
+            if seen.curve_spans[name][1] - seen.curve_spans[name][0] < needs.steps:
+                return f"too few steps: it needs {needs.steps}"
+        return None
+
+    def message(self, sign: Sign, advice: str) -> str:
+        where = f" in {listing(map(shown_name, sign.layers))}" if sign.layers else ""
+        line = f" The line is {printable(sign.file)}:{sign.line}." if sign.file else ""
+        return f"{self.title}{where}, from step {sign.step}. {sign.evidence}{line} {advice}"
+
+
+class NoteRule(Rule):
+    """A rule that judges each note of one topic on its own. The topic is its kind."""
+
+    def __init_subclass__(cls) -> None:
+        if hasattr(cls, "kind"):
+            cls.needs = Needs(topics=(cls.kind,))
+
+    def __init__(self, seen: Evidence) -> None:
+        super().__init__(seen)
+        self._sign: Sign | None = None
+
+    def judge(self, step: int, facts: dict[str, Any]) -> Sign | None:
+        raise NotImplementedError
+
+    def on_note(self, note: Note) -> None:
+        if self._sign is None and note.facts:
+            self._sign = self.judge(note.step, note.facts)
+
+    def check(self) -> Sign | None:
+        return self._sign
+
+
+def sign_of(step: int, facts: Mapping[str, Any], evidence: str, remedy: str | None = None) -> Sign:
+    """A sign with the layers, the file and the line that a note names."""
+    return Sign(tuple(facts.get("layers", ())), step, evidence, facts.get("file"), facts.get("line"), remedy)

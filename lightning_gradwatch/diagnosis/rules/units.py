@@ -1,0 +1,70 @@
+"""Activations that pass no gradient."""
+
+import numpy as np
+
+from lightning_gradwatch.diagnosis.evidence import LOSS, Evidence
+from lightning_gradwatch.diagnosis.rule import Needs, Rule, Sign
+from lightning_gradwatch.records import stats
+from lightning_gradwatch.records.row import Row
+
+# Healthy ReLU layers are up to 0.82 dead on one batch, and less over several.
+DEAD = 0.9
+# A GAN's output tanh is healthy at 0.4.
+SATURATED = 0.8
+
+
+class DeadUnits(Rule):
+    kind = "dead_units"
+    title = "Dead units"
+    remedy = "centre and scale the inputs, lower the learning rate, or use LeakyReLU or GELU."
+    needs = Needs(sources=("act",), stats=("act_dead", "act_mean", "act_abs_mean", stats.LONG_DEAD))
+
+    def check(self) -> Sign | None:
+        seen = self.seen
+        if not (trace := seen.trace("act_dead")):
+            return None
+        share = seen.latest(stats.LONG_DEAD)
+        # A layer before a functional ReLU is judged by its gradient, which is also zero if something later blocks it.
+        is_module = np.array([layer.type.endswith(("ReLU", "ReLU6")) for layer in seen.layers], bool)
+        is_negative = seen.latest("act_mean") < -seen.latest("act_abs_mean") / 2
+        dead = (share >= DEAD) & (is_module | is_negative)
+        if not dead.any():
+            return None
+        evidence = f"Up to {share[dead].max():.0%} of the units were off for every sample of the last measured steps."
+        return Sign(seen.names(dead), trace.first_step(trace.values[:, dead] >= DEAD), evidence)
+
+
+class SaturatedUnits(Rule):
+    kind = "saturated_units"
+    title = "Saturated units"
+    remedy = (
+        "scale the inputs to about unit variance, use a smaller initialisation, or normalise before the activation."
+    )
+    needs = Needs(sources=("act",), stats=("act_saturated",))
+
+    def __init__(self, seen: Evidence) -> None:
+        super().__init__(seen)
+        self._first = seen.per_layer()
+
+    def on_row(self, row: Row) -> None:
+        if "act_saturated" in self.seen.current:
+            self._first.keep_first(self.seen.current["act_saturated"])
+
+    def check(self) -> Sign | None:
+        seen = self.seen
+        if not (trace := seen.trace("act_saturated")):
+            return None
+        share = trace.median
+        flat = share >= SATURATED
+        # An output that saturates as the loss falls is a model that has become sure of itself.
+        is_output = np.arange(len(share)) >= np.flatnonzero(seen.matrices).max(initial=0)
+        began_flat = (self._first.values >= SATURATED) & (seen.first_step == 0)
+        losses = seen.trace(LOSS)
+        no_better = bool(
+            losses and seen.first_loss is not None and seen.first_step == 0 and losses.median[0] > seen.first_loss
+        )
+        flat &= ~is_output | began_flat | no_better
+        if not flat.any():
+            return None
+        evidence = f"Up to {share[flat].max():.0%} of the values lie in the flat ends of the activation."
+        return Sign(seen.names(flat), trace.first_step(trace.values[:, flat] >= SATURATED), evidence)

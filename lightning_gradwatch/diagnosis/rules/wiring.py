@@ -1,0 +1,80 @@
+"""Layers that are not connected to the loss, or to an optimizer."""
+
+import re
+
+import numpy as np
+
+from lightning_gradwatch.diagnosis.evidence import SHORTEST_SPAN, Evidence, has
+from lightning_gradwatch.diagnosis.rule import Needs, Rule, Sign
+from lightning_gradwatch.records import stats
+from lightning_gradwatch.records.row import Flag, Row
+
+
+class NoGradient(Rule):
+    kind = "no_gradient"
+    title = "No gradient"
+    remedy = (
+        "look for a detach(), no_grad() or round() on the way to the loss. If it is meant, set requires_grad=False."
+    )
+    needs = Needs(sources=("grad",), stats=("grad_l2", "grad_l2_peak", "weight_l2"))
+    follows_from = ("dead_units", "saturated_units")
+
+    def __init__(self, seen: Evidence) -> None:
+        super().__init__(seen)
+        self._highest = seen.per_layer()
+
+    def on_row(self, row: Row) -> None:
+        if "grad_l2_peak" in self.seen.current:
+            self._highest.keep_highest(self.seen.current["grad_l2_peak"])
+
+    def why_unchecked(self) -> str | None:
+        """Where activations cannot be seen, it is not known whether a layer ran."""
+        return self.seen.obstacles.get("act") or super().why_unchecked()
+
+    def check(self) -> Sign | None:
+        seen = self.seen
+        highest, since = self._highest.values, seen.trained_since.values
+        if not seen.trace("grad_l2"):
+            return None
+        starved = ~(highest > 0) & (seen.step - since >= SHORTEST_SPAN) & has(seen.latest(stats.FLAGS), Flag.STEPPED)
+        starved &= seen.ever(Flag.RAN) & ~seen.ever(Flag.HELD_STILL)
+        if starved.any() and (weights := seen.trace("weight_l2")):  # a teacher follows its student without gradients
+            starved &= ~(np.isnan(highest) & (np.ptp(weights.values, axis=0) > 0))
+        if starved.any() and (highest > 0).any():  # an expert that is computed, but that the router never weighs in
+            fed = {_family(name) for name in seen.names(highest > 0)}
+            has_fed_twin = np.array([_family(layer.name) in fed for layer in seen.layers], bool)
+            starved &= ~((highest == 0) & has_fed_twin & (np.cumsum(highest > 0) > 0))
+        if not starved.any():
+            return None
+        step = int(since[starved].min())
+        kind = "a gradient of exactly zero" if (highest[starved] == 0).all() else "no gradient"
+        return Sign(
+            seen.names(starved),
+            step,
+            f"They run and are trainable, but had {kind} in all {seen.step - step + 1} steps.",
+        )
+
+
+class NotInOptimizer(Rule):
+    kind = "not_in_optimizer"
+    title = "Parameters that no optimizer holds"
+    remedy = "add them in configure_optimizers, or set requires_grad=False if they are meant to stay fixed."
+    needs = Needs(stats=(stats.FLAGS, "weight_l2"))
+
+    def check(self) -> Sign | None:
+        seen = self.seen
+        if not (trace := seen.trace(stats.FLAGS)):
+            return None
+        left_out = has(trace.values, Flag.LEFT_OUT)
+        forgotten = left_out[-1] & (left_out.sum(axis=0) > len(left_out) / 2)
+        if weights := seen.trace("weight_l2"):  # an optimizer that we were not shown may be moving them
+            forgotten &= ~(np.ptp(weights.values, axis=0) > 0) | seen.ever(Flag.IN_OPTIMIZER)
+        if not forgotten.any():
+            return None
+        times = left_out[:, forgotten].any(axis=1).sum()
+        evidence = f"They had gradients at {times} recent measured steps, and no optimizer to apply them."
+        return Sign(seen.names(forgotten), trace.first_step(left_out[:, forgotten]), evidence)
+
+
+def _family(name: str) -> str:
+    return re.sub(r"\d+", "#", name)
