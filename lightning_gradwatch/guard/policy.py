@@ -5,6 +5,8 @@ import statistics
 from collections import deque
 from collections.abc import Callable
 from dataclasses import asdict, dataclass
+from itertools import dropwhile
+from operator import not_
 from typing import Any, Literal, NamedTuple
 
 from lightning_gradwatch.records.events import Action
@@ -42,9 +44,19 @@ class Spike(NamedTuple):
 class Trend(NamedTuple):
     """The gradient norm over the steps before an incident."""
 
-    climbing: bool
+    shape: Literal["climbing", "steady", "uneven"]
     usual: float
+    """A norm that a step of the earlier half had."""
     latest: float
+
+
+class Past(NamedTuple):
+    """The steps before an incident: how many since the first recent one that failed, and how many of those failed."""
+
+    steps: int
+    failures: int
+    trend: Trend | None
+    """``None`` if too few are known to say."""
 
 
 Verdict = Literal["fine", "overflow", "nonfinite"]
@@ -54,6 +66,7 @@ class Policy:
     def __init__(self, options: Options, state: dict[str, Any] | None = None) -> None:
         self.counters = Counters(**state["counters"]) if state else Counters()
         self._options, self._has_seen_updates = options, False
+        self._failed: deque[bool] = deque(maxlen=FEWEST_STEPS)
         self._recent = [deque(norms, RECENT_STEPS) for norms in (state["recent_norms"] if state else [])]
 
     def state(self) -> dict[str, Any]:
@@ -119,6 +132,7 @@ class Policy:
     def count(self, outcome: StepOutcome) -> None:
         counters, incident, overflowed = self.counters, outcome.incident, outcome.fate is Fate.OVERFLOWED
         nonfinite = incident is not None and incident.kind == "nonfinite"
+        self._failed.append(nonfinite)
         counters.nonfinite_steps += nonfinite
         counters.skipped_steps += incident is not None and incident.action == "skipped"
         counters.scaler_overflows += overflowed
@@ -130,10 +144,15 @@ class Policy:
         elif outcome.fate is Fate.APPLIED or not self._has_seen_updates:  # any other step proves nothing either way
             counters.bad_in_a_row = 0
 
-    def trend(self, optimizer: int) -> Trend | None:
-        """``None`` if too few steps are known to say."""
+    def past(self, optimizer: int) -> Past:
         norms = list(self._recent[optimizer]) if optimizer < len(self._recent) else []
-        if len(norms) < 2:
-            return None
-        usual = statistics.median(norms[: len(norms) // 2])
-        return Trend(norms[-1] > _CLIMB * usual, usual, norms[-1])
+        failed = list(dropwhile(not_, self._failed))
+        return Past(len(failed), sum(failed), _trend(norms) if len(norms) > 1 else None)
+
+
+def _trend(norms: list[float]) -> Trend:
+    usual, latest, last = statistics.median_low(norms[: len(norms) // 2]), norms[-1], norms[-FEWEST_STEPS:]
+    if latest > _CLIMB * usual:
+        return Trend("climbing", usual, latest)
+    is_steady = max(last) <= _CLIMB * min(usual, statistics.median(last)) and latest * _CLIMB >= statistics.median(last)
+    return Trend("steady" if is_steady else "uneven", usual, latest)

@@ -1,5 +1,6 @@
 """Checks of weights, buffers and optimizer state for values that were not there when training began."""
 
+import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from itertools import chain
@@ -56,6 +57,10 @@ class _Held(NamedTuple):
 class StateCheck:
     def __init__(self, layers: Layers, layout: Layout, failures: Failures) -> None:
         self._layers, self._layout, self._failures = layers, layout, failures
+        self.from_start: list[str] = []
+        """The parameters and buffers that were not finite when training began."""
+        self.weights_from_start: list[str] = []
+        """The parameters among them with other values than a constraint's -inf."""
         self._excused: dict[tuple[Part, str], Tensor] = {}
         self._optimized: dict[int, tuple[Sequence[Tensor], list[int]]] = {}
         self._written_elsewhere: set[int] = set()
@@ -70,6 +75,9 @@ class StateCheck:
                     if held.tensor.layout is torch.strided and _poison(held):
                         self._excused[held.key] = ~real_values(held.tensor).isfinite()
                         with_nan += [held.name] if held.tensor.isnan().any() else []
+                        self.from_start.append(held.name)
+                        if held.part == "weight" and not (real_values(held.tensor) < math.inf).all():
+                            self.weights_from_start.append(held.name)
         return with_nan
 
     def has_placeholder_room(self) -> bool:

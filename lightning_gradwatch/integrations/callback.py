@@ -11,6 +11,7 @@ from typing_extensions import override
 
 from lightning_gradwatch.integrations import internals
 from lightning_gradwatch.integrations.fit import STATE_FORMAT, Fit
+from lightning_gradwatch.integrations.sampling import SampleListener
 from lightning_gradwatch.measure.probes import declared_stats
 from lightning_gradwatch.outputs.folders import given_folder, new_version
 from lightning_gradwatch.outputs.results import HasResults, Mailbox, Results
@@ -62,6 +63,8 @@ class GradWatch(HasResults, internals.BothCallbacks):
         watch.history["grad_l2"].values
     """
 
+    _listener: SampleListener | None = None
+
     def __init__(
         self,
         *,
@@ -94,7 +97,7 @@ class GradWatch(HasResults, internals.BothCallbacks):
         # Only the copy that is sent to a spawned process reports back to this one.
         mailbox = self._mailbox if get_spawning_popen() else None
         state = self.state_dict()
-        return super().__getstate__() | {"_state": state, "_fit": None, "_mailbox": mailbox}
+        return super().__getstate__() | {"_state": state, "_fit": None, "_listener": None, "_mailbox": mailbox}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state, _mailbox=state["_mailbox"] or Mailbox())
@@ -112,6 +115,16 @@ class GradWatch(HasResults, internals.BothCallbacks):
                 f"reads up to {STATE_FORMAT}. Upgrade lightning-gradwatch."
             )
         self._state = dict(state_dict)
+
+    @override
+    def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
+        if stage == "fit":
+            self._stop_listening()
+            self._listener = SampleListener(trainer)
+
+    @override
+    def teardown(self, trainer: Any, pl_module: Any, stage: str) -> None:
+        self._stop_listening()
 
     @override
     def on_fit_start(self, trainer: Any, pl_module: Any) -> None:
@@ -157,8 +170,14 @@ class GradWatch(HasResults, internals.BothCallbacks):
 
     @override
     def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
+        self._stop_listening()
         if self._fit is not None:
             self._fit.interrupt()
+
+    def _stop_listening(self) -> None:
+        if self._listener is not None:
+            self._listener.close()
+            self._listener = None
 
     def _goes_on(self, trainer: Any) -> bool:
         """Whether the steps continue those of the state. Lightning's count can lag by one after an interruption."""

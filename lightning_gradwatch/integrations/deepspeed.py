@@ -33,6 +33,8 @@ class _PartitionedGradients(Layout):
 class _PartitionedEverything(Layout):
     """ZeRO 3: each rank has a slice of each parameter and of its gradient, padded to the same length."""
 
+    hides_weights = True
+
     def groups(self, optimizer: Any) -> Iterator[tuple[dict[str, Any], Sequence[Tensor]]]:
         for index, parameters in enumerate(optimizer.fp16_groups):
             yield optimizer.param_groups[optimizer.sub_group_to_group_id[index]], parameters

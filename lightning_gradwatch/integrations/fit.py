@@ -9,16 +9,19 @@ from torch import Tensor
 
 from lightning_gradwatch.integrations import internals
 from lightning_gradwatch.integrations.builder import build
+from lightning_gradwatch.integrations.crashes import lost_loss, survives
 from lightning_gradwatch.integrations.deepspeed import DeepSpeedHost
 from lightning_gradwatch.integrations.gate import Gate
 from lightning_gradwatch.integrations.trainer_host import TrainerHost
 from lightning_gradwatch.integrations.unused import UnusedParameters
+from lightning_gradwatch.integrations.validation import ValidationCheck
 from lightning_gradwatch.model.names import is_a
 from lightning_gradwatch.model.patching import wrapped
 from lightning_gradwatch.model.private import is_unscaled
 from lightning_gradwatch.outputs.results import Results
 from lightning_gradwatch.records.options import Options
 from lightning_gradwatch.records.problems import Failures
+from lightning_gradwatch.records.row import Note
 
 STATE_FORMAT = 2
 
@@ -57,6 +60,8 @@ class Fit:
         self._undo.enter_context(wrapped(trainer.strategy, "teardown", self._teardown))
         self._gate = Gate(self._admit, self._after_step, lambda: self._watcher.rollbacks.lr_factor)
         self._unused = UnusedParameters(trainer)
+        check = ValidationCheck(self._host, options.explain, self._watcher.is_finite, self._on_note)
+        self._validation = check if options.diagnose else None
         later = trainer.callbacks[trainer.callbacks.index(callback) + 1 :] if callback in trainer.callbacks else []
         self._may_alter_gradients = (
             not self._module.automatic_optimization
@@ -64,7 +69,7 @@ class Fit:
             or any(internals.overrides(other, "on_before_optimizer_step") for other in (*later, self._module))
         )
         self._callback = callback
-        if _runs_user_code_before_the_step(trainer, callback):
+        if self._host.transfer is not None or _runs_user_code_before_the_step(trainer, callback):
             self._undo.enter_context(wrapped(trainer.precision_plugin, "convert_input", self._before_transfer))
         self._undo.enter_context(wrapped(*internals.after_batch(trainer), self._after_batch))
         self._undo.enter_context(wrapped(internals.validation_loop(trainer), "run", self._validate))
@@ -112,7 +117,7 @@ class Fit:
         self._batch_undo.close()
         self._watcher.end_forward()
         if self._host.step_is_over():
-            self._watcher.close_step(gradients_carry_over=not self._module.automatic_optimization)
+            self._watcher.close_step()
 
     def end_epoch(self) -> None:
         self._watcher.pause()
@@ -141,7 +146,7 @@ class Fit:
 
     def _before_transfer(self, convert: Callable[[Any], Any], batch: Any) -> Any:
         if self._trainer.training and self._is_watched():
-            self._watcher.begin_batch()
+            self._watcher.begin_batch(batch)
         return convert(batch)
 
     def _after_batch(self, log: Callable[[], None]) -> None:
@@ -153,9 +158,10 @@ class Fit:
                 self._watcher.pause()
 
     def _validate(self, run: Callable[[], Any]) -> Any:
-        if self._is_watched():
-            self._watcher.pause()
-        return run()
+        if not self._is_watched():
+            return run()
+        self._watcher.pause()
+        return run() if self._validation is None else self._validation.run(run)
 
     def _gate_optimizers(self, hook: Callable[..., None], *args: Any) -> None:
         """The strategy's hook is the last before the step, so the module has had its chance to replace them."""
@@ -164,7 +170,12 @@ class Fit:
 
     def _training_step(self, training_step: Callable[..., Any], *arguments: Any) -> Any:
         self._watcher.begin_forward(arguments if self._host.gets_batch else None)
-        output = training_step(*arguments)
+        try:
+            output = training_step(*arguments)
+        except Exception as error:
+            if not survives(error, self._watcher):
+                raise
+            output = lost_loss(self._module) if self._module.automatic_optimization else None
         if output is None or not self._module.automatic_optimization:
             self._watcher.end_forward()
         return output
@@ -203,6 +214,10 @@ class Fit:
         self._trainer.callback_metrics.update(values)
         self._announce()
 
+    def _on_note(self, note: Note) -> None:
+        self._recorder.on_note(note)
+        self._announce()
+
     def _announce(self) -> None:
         if self._trainer.is_global_zero:
             with self._failures.contained("pass the results to the parent process"):
@@ -216,14 +231,13 @@ class Fit:
         elif not self._watcher.is_clean():  # raising here would replace the exception that is under way
             self._recorder.tell("The checkpoint was not written, because the model holds non-finite values.")
             return
+        self._recorder.flush()
         save(*args, **kwargs)
 
 
 def _runs_user_code_before_the_step(trainer: Any, callback: object) -> bool:
     module = trainer.lightning_module
-    transfers = ("on_before_batch_transfer", "transfer_batch_to_device", "on_after_batch_transfer")
-    hooks = [(owner, name) for owner in (module, trainer.datamodule) if owner is not None for name in transfers]
-    hooks += [(owner, "on_train_batch_start") for owner in (module, *trainer.callbacks) if owner is not callback]
+    hooks = [(owner, "on_train_batch_start") for owner in (module, *trainer.callbacks) if owner is not callback]
     # An optimizer's step begins before the closure that runs the training step.
     has_own_optimizer = any(not type(own).__module__.startswith("torch.optim.") for own in trainer.optimizers)
     hooks.append((module, "optimizer_step"))

@@ -1,9 +1,14 @@
 """The private names of Lightning that we rely on. None has a public equivalent; a test fails when one moves."""
 
+import inspect
+import math
+from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
 
 import lightning.pytorch
 import pytorch_lightning
+from lightning.pytorch.utilities import CombinedLoader
+from torch import Tensor
 
 from lightning_gradwatch.model.names import is_a
 
@@ -55,12 +60,49 @@ def validation_loop(trainer: Any) -> Any:
     return trainer.fit_loop.epoch_loop.val_loop
 
 
-def set_progress(trainer: Any, global_step: int, epoch: int) -> None:
-    """Make ``self.global_step`` and ``self.current_epoch`` read as they did in another process."""
+def validation_batch(trainer: Any) -> int:
+    return int(validation_loop(trainer).batch_progress.current.ready) - 1
+
+
+def validation_numbers(trainer: Any) -> Iterator[tuple[str, Tensor]]:
+    """What ``validation_step`` has logged in this run of the loop as plain numbers, each summed up so far."""
+    for result in validation_loop(trainer)._results.values():
+        if result.is_tensor and result.meta.fx == "validation_step" and not result.has_reset:
+            yield result.meta.name, result.value
+
+
+def validation_results(trainer: Any) -> dict[str, Tensor]:
+    """The part of ``callback_metrics`` that validation logs. Asking the Trainer would compute the training's too."""
+    names = tuple(result.meta.name for result in validation_loop(trainer)._results.values())
+    values = trainer._logger_connector._callback_metrics
+    return {key: value for key, value in values.items() if key.startswith(names) and value.numel() == 1}
+
+
+def takes_iterator(step: Callable[..., Any]) -> bool:
+    return "dataloader_iter" in inspect.signature(step).parameters
+
+
+def transfer(trainer: Any, batch: Any) -> Any:
+    """What the training loop does to a batch between the loader and the step."""
+    batch = trainer.precision_plugin.convert_input(batch)
+    batch = trainer.lightning_module._on_before_batch_transfer(batch, dataloader_idx=0)
+    return trainer.strategy.batch_to_device(batch, dataloader_idx=0)
+
+
+def set_progress(trainer: Any, global_step: int, epoch: int, batches_per_epoch: int | None) -> None:
+    """Make ``global_step``, ``current_epoch`` and ``estimated_stepping_batches`` read as in another process."""
     loop = trainer.fit_loop
+    trainer._data_connector.attach_datamodule(trainer.lightning_module, None)  # it chooses whose batch hooks run
+    loop.max_batches = math.inf if batches_per_epoch is None else batches_per_epoch
+    loop._combined_loader = CombinedLoader([[]])  # without one, the Trainer would ask the module for its data
     loop.epoch_progress.current.processed = loop.epoch_progress.current.completed = epoch
     loop.epoch_loop.automatic_optimization.optim_progress.optimizer.step.total.completed = global_step
     loop.epoch_loop.manual_optimization.optim_step_progress.total.completed = global_step
+
+
+def set_schedule(scheduler: Any, steps: int | None) -> None:
+    """Make a scheduler read as it did after so many steps. Its optimizer already has the rates."""
+    scheduler.last_epoch, scheduler._last_lr = steps, [group.get("lr") for group in scheduler.optimizer.param_groups]
 
 
 def fabric_module(module: Any) -> Any:

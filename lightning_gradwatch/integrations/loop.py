@@ -38,7 +38,8 @@ _DEFAULT_INTERVAL = 50
 
 
 class LoopHost:
-    sees_batches = step_is_a_call = shows_forward_writes = False
+    sees_batches = step_is_a_call = shows_forward_writes = gathers_by_hand = False
+    transfer: Callable[[Any], Any] | None = None
     cannot_roll_back: str | None = None
     replay: Replay | NoReplay = NoReplay(
         "a plain loop shows neither its batch nor its loss; `find_origin(compute_loss, module)` finds it from those"
@@ -58,6 +59,9 @@ class LoopHost:
 
     def position(self) -> Position:
         return Position(self.step, epoch=0, batch_idx=-1)
+
+    def samples(self) -> None:
+        return None
 
     def optimizers(self) -> Sequence[Any]:
         return [self._optimizer]

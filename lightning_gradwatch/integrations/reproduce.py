@@ -15,8 +15,9 @@ from lightning_gradwatch.integrations import internals
 from lightning_gradwatch.integrations.trainer_host import TrainerHost
 from lightning_gradwatch.model.names import called_modules, device_of, is_a, require_module
 from lightning_gradwatch.origin import repro
-from lightning_gradwatch.origin.replay import replay
+from lightning_gradwatch.origin.replay import Replayer
 from lightning_gradwatch.records.events import Origin
+from lightning_gradwatch.records.problems import describe_error, warn
 from lightning_gradwatch.state.untouched import untouched
 
 
@@ -28,7 +29,8 @@ def reproduce(path: str | os.PathLike[str], module: nn.Module) -> Origin | None:
         module: A LightningModule of the same class and shape, on the device to run on. It is left as it was.
 
     Returns:
-        The origin, or ``None`` if the step does not fail, as after a fix.
+        The origin, or ``None`` if the step does not fail, as after a fix. An exception of the step that has no
+        non-finite value behind it is raised.
 
     Raises:
         FileNotFoundError: If the folder is not a saved reproduction.
@@ -41,13 +43,20 @@ def reproduce(path: str | os.PathLike[str], module: nn.Module) -> Origin | None:
     module = called_modules(require_module(module))[""][-1]
     if not is_a(module, "LightningModule"):
         raise TypeError(f"`module` must be a LightningModule, but got a {type(module).__name__}.")
-    with untouched(module, device_of(module)) as generators, ExitStack() as undo:
+    with untouched(module, device_of(module)), ExitStack() as undo:
         trainer = _idle_trainer(module, setting)
+        _set_up_optimizers(trainer, setting, folder)
         moments = repro.load_into(folder, module, setting["weights"])
         if not setting["weights"]:
             trainer.precision_plugin.convert_module(module)
-        found = replay(module, moments, TrainerHost(trainer, undo).replaying, generators)
-    return found[0].origin if found else None
+        host, from_start = TrainerHost(trainer, undo), setting.get("bad_from_start", [])
+        replayer = Replayer(module, device_of(module), host.replaying, from_start=from_start, transfer=host.transfer)
+        try:
+            trace = replayer.trace(moments)
+        except Exception as error:
+            if (trace := replayer.trace_failure(moments, error)) is None:
+                raise
+    return trace.origin if trace else None
 
 
 def _idle_trainer(module: Any, setting: dict[str, Any]) -> Any:
@@ -66,13 +75,30 @@ def _idle_trainer(module: Any, setting: dict[str, Any]) -> Any:
             devices=[device.index] if device.type == "cuda" else 1,
             logger=namespace.loggers.logger.DummyLogger(),
             accumulate_grad_batches=setting["accumulate_grad_batches"],
+            max_epochs=setting.get("max_epochs", 1000),  # format 1 has neither, and this is Lightning's default
+            max_steps=setting.get("max_steps", -1),
             enable_checkpointing=False,
             enable_progress_bar=False,
             **precision,
         )
     trainer.strategy.connect(module)
     module.trainer = trainer
-    internals.set_progress(trainer, setting["global_step"], setting["epoch"])
-    if not module.automatic_optimization:
-        trainer.strategy.setup_optimizers(trainer)
+    internals.set_progress(trainer, setting["global_step"], setting["epoch"], setting.get("batches_per_epoch"))
+    trainer.state.fn, trainer.training = namespace.trainer.states.TrainerFn.FITTING, True
     return trainer
+
+
+def _set_up_optimizers(trainer: Any, setting: dict[str, Any], folder: Path) -> None:
+    """They never step, but the training step may read their rates, or their schedules."""
+    try:
+        trainer.strategy.setup_optimizers(trainer)
+    except Exception as error:
+        if not trainer.lightning_module.automatic_optimization:
+            raise
+        warn(f"The step is run without optimizers, since configure_optimizers raised {describe_error(error)}.")
+    with repro.reading(folder):
+        for optimizer, rates in zip(trainer.optimizers, setting.get("rates", ()), strict=False):
+            for group, rate in zip(optimizer.param_groups, rates, strict=False):
+                group["lr"] = rate
+    for config, steps in zip(trainer.lr_scheduler_configs, setting.get("schedule_steps", ()), strict=False):
+        internals.set_schedule(config.scheduler, steps)

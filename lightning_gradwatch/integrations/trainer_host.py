@@ -1,8 +1,9 @@
 """A Lightning Trainer, as the core sees it."""
 
-import inspect
+import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import Any
 
 import torch
@@ -13,15 +14,17 @@ from torch import Tensor
 from lightning_gradwatch.integrations import internals
 from lightning_gradwatch.integrations.gate import active_scaler, scale_of
 from lightning_gradwatch.integrations.logged import LoggedValues
-from lightning_gradwatch.model.host import NoReplay, Replay, Rerun
+from lightning_gradwatch.integrations.sampling import present_samples
+from lightning_gradwatch.model.host import NoReplay, Replay, Rerun, Samples
 from lightning_gradwatch.model.layout import Layout, is_sharded, layout_of
+from lightning_gradwatch.model.names import is_a
 from lightning_gradwatch.model.patching import replaced, silenced
 from lightning_gradwatch.model.ranks import Ranks
 from lightning_gradwatch.records.outcome import Fate, StepOutcome
 from lightning_gradwatch.records.row import Position
 from lightning_gradwatch.state.snapshot import Part
 
-SHARDED = "the model is sharded, and its step cannot be replayed without collectives on every rank"
+_TRANSFER_HOOKS = ("on_before_batch_transfer", "transfer_batch_to_device", "on_after_batch_transfer")
 
 
 class TrainerHost:
@@ -50,12 +53,16 @@ class TrainerHost:
         if trainer.world_size > 1 and dist.is_initialized():
             ranks = Ranks.of_process_group(device, internals.tensor_parallel_size(trainer.strategy))
         self.layout: Layout = layout_of(self.module, ranks)
-        self.gets_batch = "dataloader_iter" not in inspect.signature(self.module.training_step).parameters
+        self.gets_batch = not internals.takes_iterator(self.module.training_step)
+        self.gathers_by_hand = not self.module.automatic_optimization
+        owners = [owner for owner in (self.module, trainer.datamodule) if owner is not None]
+        has_hooks = any(internals.overrides(owner, name) for owner in owners for name in _TRANSFER_HOOKS)
+        self.transfer: Callable[[Any], Any] | None = partial(internals.transfer, trainer) if has_hooks else None
         self.replay: Replay | NoReplay = self.replaying
         if not self.gets_batch:
             self.replay = NoReplay("a training_step that takes `dataloader_iter` has no batch that could be replayed")
-        elif is_sharded(self.module):
-            self.replay = NoReplay(SHARDED)
+        elif is_sharded(self.module) and self.gathers_by_hand:
+            self.replay = NoReplay("a sharded model is not replayed under manual optimization")
 
     @property
     def scaler(self) -> Any:
@@ -84,6 +91,9 @@ class TrainerHost:
 
     def position(self) -> Position:
         return Position(internals.logging_step(self.trainer), self.trainer.current_epoch, self.batch_idx)
+
+    def samples(self) -> Samples | None:
+        return present_samples(self.trainer)
 
     def optimizers(self) -> Sequence[Any]:
         return list(self.trainer.optimizers)
@@ -120,6 +130,11 @@ class TrainerHost:
             "global_step": trainer.global_step,
             "epoch": trainer.current_epoch,
             "accumulate_grad_batches": trainer.accumulate_grad_batches,
+            "max_epochs": trainer.max_epochs,
+            "max_steps": trainer.max_steps,
+            "batches_per_epoch": trainer.num_training_batches if math.isfinite(trainer.num_training_batches) else None,
+            "rates": [[float(group.get("lr") or 0) for group in each.param_groups] for each in trainer.optimizers],
+            "schedule_steps": [getattr(c.scheduler, "last_epoch", None) for c in trainer.lr_scheduler_configs],
         }
 
     def callbacks(self) -> Sequence[Any]:
@@ -159,11 +174,13 @@ class TrainerHost:
         def manual_backward(loss: Tensor, _optimizer: Any, *args: Any, **kwargs: Any) -> None:
             backward(loss, *args, **kwargs)
 
-        with (
-            replaced(self.trainer.strategy, "backward", manual_backward),
-            self.trainer.precision_plugin.train_step_context(),
-        ):
-            output = self.module.training_step(*arguments)
+        strategy = self.trainer.strategy
+        with replaced(strategy, "backward", manual_backward):
+            if is_a(strategy.model, "FullyShardedDataParallel"):  # whose root unit is around the module
+                output = type(strategy).training_step(strategy, *arguments)
+            else:  # past DDP, which would wait for the other ranks' gradients
+                with strategy.precision_plugin.train_step_context():
+                    output = self.module.training_step(*arguments)
         loss = output.get("loss") if isinstance(output, Mapping) else output
         if self.module.automatic_optimization and loss is not None:
             backward(loss / self.trainer.accumulate_grad_batches)

@@ -30,6 +30,14 @@ class NoReplay(NamedTuple):
     """Why a step cannot be run again, in words that follow "because"."""
 
 
+class Samples(NamedTuple):
+    """The indices that a batch's samples have in their data set."""
+
+    indices: tuple[int, ...]
+    is_order_known: bool
+    """False if the user's own ``collate_fn`` made the batch, which may have sorted its rows."""
+
+
 class Host(Protocol):
     module: nn.Module
     layout: Layout
@@ -42,7 +50,12 @@ class Host(Protocol):
 
     In a plain loop it may belong to the step before, and in a sharded model it is the framework's gathering.
     """
+    gathers_by_hand: bool
+    """Whether gradients that no optimizer has applied in a step may be kept for a later one."""
     replay: Replay | NoReplay
+    """If the model is sharded, all ranks must use it together."""
+    transfer: Callable[[Any], Any] | None
+    """Runs the user's hooks that make the step's batch from the loader's, if there are any."""
     cannot_roll_back: str | None
     """Why the training state cannot be copied and put back, in words that follow "because"."""
 
@@ -54,6 +67,9 @@ class Host(Protocol):
         """What cannot work in this run, to be said at its start."""
 
     def position(self) -> Position: ...
+
+    def samples(self) -> Samples | None:
+        """Those of the present batch, if they are known."""
 
     def optimizers(self) -> Sequence[Any]: ...
 

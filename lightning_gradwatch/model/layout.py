@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from itertools import chain
 from typing import Any, NamedTuple, cast
 
@@ -39,8 +40,11 @@ class Shards(NamedTuple):
 class Layout:
     """Plain tensors are replicated on all ranks, and a ``DTensor`` says for itself how it is spread."""
 
-    def __init__(self, ranks: Ranks) -> None:
-        self.ranks = ranks
+    hides_weights = False
+    """Whether the model's parameters do not hold their whole values, for another reason than torch's sharding."""
+
+    def __init__(self, ranks: Ranks, model: nn.Module | None = None) -> None:
+        self.ranks, self._model = ranks, model
 
     def groups(self, optimizer: Any) -> Iterator[tuple[dict[str, Any], Sequence[Tensor]]]:
         """Each of the optimizer's groups, with the model's parameters that it stands for."""
@@ -66,6 +70,20 @@ class Layout:
                 if parameter.grad is not None:
                     parameter.grad.zero_()
 
+    def keeping_gradients(self) -> AbstractContextManager[None]:
+        """Around a replay of all ranks together, which must leave the step's gradients as they are."""
+        return nullcontext()
+
+    def recover(self) -> bool:
+        """After all ranks have left a step in its middle. Returns whether training can go on."""
+        units: list[Any] = [part for part in self._model.modules() if is_a(part, "FSDPModule")] if self._model else []
+        if not all(hasattr(unit, "reset_iter_state") for unit in units):  # older versions of torch
+            return False
+        for unit in units:
+            if unit._get_fsdp_state()._is_root:
+                unit.reset_iter_state()
+        return True
+
     def _shards(self, tensors: Sequence[Any]) -> Shards:
         if _PLAIN.issuperset(map(type, tensors)):
             return Shards.alike(tensors, 1 / self.ranks.size)
@@ -90,7 +108,7 @@ class FlatShardLayout(Layout):
     def __init__(self, ranks: Ranks, model: nn.Module) -> None:
         from torch.distributed.fsdp import FullyShardedDataParallel, ShardingStrategy
 
-        super().__init__(ranks)
+        super().__init__(ranks, model)
         self._weights: dict[int, float] = {}
         for unit in FullyShardedDataParallel.fsdp_modules(model):
             flat = unit._flat_param  # private, but nothing public lists the parameters that one unit shards
@@ -104,12 +122,26 @@ class FlatShardLayout(Layout):
     def gradients(self, parameters: Sequence[Tensor]) -> Shards:
         return self._reweighted(parameters, super().gradients(parameters))
 
+    @contextmanager
+    def keeping_gradients(self) -> Iterator[None]:
+        """FSDP adds a backward's gradients into the buffer of which the parameters' gradients are views."""
+        gradients = [p.grad for p in cast(nn.Module, self._model).parameters() if p.grad is not None]
+        copies = [gradient.to("cpu", copy=True) for gradient in gradients]
+        try:
+            yield
+        finally:
+            for gradient, copy in zip(gradients, copies, strict=True):
+                gradient.data.copy_(copy)
+
+    def recover(self) -> bool:
+        return False
+
     def _reweighted(self, parameters: Sequence[Tensor], shards: Shards) -> Shards:
         return Shards(shards.tensors, list(map(self._weights.get, map(id, parameters), shards.weights)))
 
 
 def layout_of(module: nn.Module, ranks: Ranks) -> Layout:
-    return FlatShardLayout(ranks, _outermost(module)) if _is_flat_sharded(module) else Layout(ranks)
+    return FlatShardLayout(ranks, _outermost(module)) if _is_flat_sharded(module) else Layout(ranks, module)
 
 
 def is_sharded(module: nn.Module) -> bool:

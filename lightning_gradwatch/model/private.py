@@ -5,6 +5,7 @@ from collections import OrderedDict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from operator import attrgetter
+from types import FrameType
 from typing import Any
 
 import torch
@@ -103,6 +104,10 @@ def outside_modes() -> AbstractContextManager[Any]:
     return _disable_current_modes() if torch._C._len_torch_dispatch_stack() else _NO_CONTEXT
 
 
+def outside_function_modes() -> AbstractContextManager[Any]:
+    return torch._C.DisableTorchFunction()
+
+
 class plain_arithmetic:
     """No graph, and no autocast on any device. Hooks enter it often, and this costs a fifth of ``torch.no_grad``.
 
@@ -181,3 +186,21 @@ def is_tracing() -> bool:
 def operator_arguments(operator: Any) -> list[Any]:
     """The arguments in an ATen operator's schema, with their names and whether they are written to."""
     return list(operator._schema.arguments)
+
+
+def next_node_number() -> int:
+    """What this thread's next autograd node will be numbered."""
+    return torch._C._autograd._get_sequence_nr()
+
+
+def node_number(node: Any) -> int:
+    return int(node._sequence_nr())
+
+
+def is_module_call(frame: FrameType) -> bool:
+    """Whether the frame is that of ``Module.__call__``, so that its ``self`` is a running module."""
+    return frame.f_code is nn.Module._call_impl.__code__
+
+
+def is_backward_call(frame: FrameType) -> bool:
+    return frame.f_code.co_name == "_engine_run_backward"

@@ -38,6 +38,15 @@ class Call(NamedTuple):
     def is_pointwise(self) -> bool:
         return torch.Tag.pointwise in self.operator.tags
 
+    @property
+    def is_literal(self) -> bool:
+        """Whether it brings in values from Python, as ``torch.tensor`` does."""
+        return self.operator is torch.ops.aten.lift_fresh.default
+
+    def make(self) -> Any:
+        items = list(self.arguments.items())
+        return self.operator(*(value for _, value in items[: self.positional]), **dict(items[self.positional :]))
+
     def tensors(self) -> list[Tensor]:
         return tensors_in(list(self.arguments.values()))
 
@@ -61,7 +70,7 @@ class Call(NamedTuple):
         }
 
     def fills_with_constant(self) -> bool:
-        return self.operator is torch.ops.aten.lift_fresh.default or any(n in _FILL_ARGUMENTS for n in self.constants())
+        return self.is_literal or any(n in _FILL_ARGUMENTS for n in self.constants())
 
     def as_it_was(self) -> "Call":
         """A copy that keeps the present values of what the operator is about to overwrite."""
@@ -71,26 +80,26 @@ class Call(NamedTuple):
     def outputs(self, result: Any) -> list[Tensor]:
         return list({id(tensor): tensor for tensor in (*tensors_in(result), *self.targets())}.values())
 
-    def again(self, change: Callable[[Tensor], Tensor]) -> list[Tensor] | None:
+    def again(self, change: Callable[[Tensor], Tensor], device: torch.device | None = None) -> list[Tensor] | None:
         """The outputs for other floating-point inputs, or ``None`` if the operator refuses those.
 
-        ``change`` must give a new tensor. Nothing that the first call could see is touched.
+        ``change`` must give a new tensor. Nothing that the first call could see is touched. With a ``device``,
+        the call is made there.
         """
 
         def changed(tensor: Tensor) -> Tensor:
+            tensor = tensor if device is None else tensor.to(device)
             return change(tensor) if tensor.is_floating_point() or tensor.is_complex() else tensor.clone()
 
         arguments = {name: map_tensors(changed, value) for name, value in self.arguments.items()}
         arguments |= dict.fromkeys(self.constants(), HARMLESS)
         arguments |= {name: None for name, value in arguments.items() if isinstance(value, torch.Generator)}
-        items = list(arguments.items())
+        call = self._replace(arguments=arguments)
         try:
-            device = next((tensor.device for tensor in self.tensors()), torch.device("cpu"))
+            place = next((tensor.device for tensor in call.tensors()), torch.device("cpu"))
             is_random = torch.Tag.nondeterministic_seeded in self.operator.tags
-            with Snapshot(RandomNumbers(device, leave=("python", "numpy"))) if is_random else nullcontext():
-                result = self.operator(
-                    *(value for _, value in items[: self.positional]), **dict(items[self.positional :])
-                )
+            with Snapshot(RandomNumbers(place, leave=("python", "numpy"))) if is_random else nullcontext():
+                result = call.make()
         except (RuntimeError, TypeError, ValueError):
             return None
-        return self._replace(arguments=arguments).outputs(result)
+        return call.outputs(result)

@@ -1,7 +1,7 @@
-"""Turns the guard's evidence into an incident that is the same on every rank."""
+"""Turns the guard's symptoms into an incident that is the same on every rank."""
 
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -10,18 +10,19 @@ import numpy as np
 
 from lightning_gradwatch.guard.gradients import Reading
 from lightning_gradwatch.guard.policy import Spike
-from lightning_gradwatch.model.host import Host, NoReplay, Replay
+from lightning_gradwatch.model.host import Host
 from lightning_gradwatch.model.layers import Layers
+from lightning_gradwatch.model.layout import is_sharded
 from lightning_gradwatch.origin import message, repro
-from lightning_gradwatch.origin.message import Account, Evidence
-from lightning_gradwatch.origin.replay import replay
-from lightning_gradwatch.origin.tracer import NeedsOtherRanks
+from lightning_gradwatch.origin.inquiry import NOT_AGAIN, Inquiry, first_traced
+from lightning_gradwatch.origin.reasons import Cause
+from lightning_gradwatch.origin.samples import Suspects
+from lightning_gradwatch.origin.symptoms import Account, Symptoms
 from lightning_gradwatch.origin.window import Window
 from lightning_gradwatch.records.events import Action, Incident, Origin
 from lightning_gradwatch.records.options import Options
-from lightning_gradwatch.records.problems import Failures, describe_error
-from lightning_gradwatch.records.row import Position
-from lightning_gradwatch.state.randomness import RandomNumbers
+from lightning_gradwatch.records.problems import Failures
+from lightning_gradwatch.records.row import Note, Position
 from lightning_gradwatch.state.untouched import untouched
 
 # A replay costs several steps, and later incidents mostly repeat the first ones.
@@ -31,115 +32,121 @@ _SPIKE_SHARE = 0.9
 
 
 class Investigator:
+    """Every rank must make the same calls, except for those about an exception.
+
+    Args:
+        rewound: Gives the model's tensors the values that the step began with, for the length of a block.
+        from_start: The parameters and buffers that were not finite when training began.
+    """
+
     def __init__(
         self,
         host: Host,
         options: Options,
         window: Window,
         rewound: Callable[[], AbstractContextManager[None]],
+        from_start: list[str],
         failures: Failures,
         folder: Path | None,
     ) -> None:
-        """``rewound`` gives the model's tensors the values that the step began with, for the length of a block."""
-        self._tensors_rewound = rewound
         self._host, self._options, self._window, self._failures, self._folder = host, options, window, failures, folder
+        self._rewound, self._from_start = rewound, from_start
+        self._inquiry = Inquiry(host, window, rewound, from_start, failures)
         self._count = 0
 
-    def nonfinite(self, evidence: Evidence) -> Incident:
-        """Every rank must call it. Only those that may be guilty replay, and without collectives."""
+    def nonfinite(self, symptoms: Symptoms) -> Incident:
         ranks = self._host.layout.ranks
         self._count += 1
-        ends_run = evidence.action in ("raised", "stopped", "rolled_back")
-        reports = ranks.share((evidence, self._look_into(evidence, ends_run)))
-        for field in ("bad_parameters", "spoiled_buffers", "weights_put_back", "weights_moved"):
-            setattr(evidence, field, list(dict.fromkeys(item for own, _ in reports for item in getattr(own, field))))
-        accounts = [account for _, account in reports]
-        traced = [rank for rank, account in enumerate(accounts) if account.trace is not None]
-        rank = next(iter(traced + evidence.bad_loss_ranks), 0 if ranks.size == 1 else None)
-        account = replace(accounts[rank or 0], rank=rank if ranks.size > 1 else None)
-        folder = None
-        if self._options.save_repro and (self._count == 1 or ends_run):
-            mine = self._save(evidence) if ranks.rank == (rank or 0) else None
-            saved: Any = ranks.share(mine)[rank or 0]
-            folder, account.remarks = saved[0], account.remarks + saved[1]
-        poisoned = [p.layer for p in (*evidence.spoiled_buffers, *evidence.poison) if p.layer is not None]
-        layers = list(dict.fromkeys(poisoned if evidence.poison else evidence.bad_layers + poisoned))
-        text = message.nonfinite_message(evidence, account)
-        return _incident(evidence.position, evidence.action, layers, text, rank, account.origin, folder)
+        shared = ranks.share(symptoms)
+        for field in ("bad_parameters", "spoiled_buffers", "bad_from_start", "weights_put_back", "weights_moved"):
+            setattr(symptoms, field, list(dict.fromkeys(item for own in shared for item in getattr(own, field))))
+        symptoms.warning_signs = shared[0].warning_signs
+        accounts = self._inquiry.accounts(self._obstacle(symptoms), next(iter(symptoms.bad_loss_ranks), None))
+        if accounts[0].has_broken_the_run:
+            symptoms.action, symptoms.goes_back = "raised", None
+        with_samples = [rank for rank, account in enumerate(accounts) if account.suspects.guilty]
+        candidates = first_traced(accounts), *with_samples, *symptoms.bad_loss_ranks, 0 if ranks.size == 1 else None
+        rank = next((candidate for candidate in candidates if candidate is not None), None)
+        suspects = [accounts[at].suspects for at in with_samples or (range(ranks.size) if rank is None else [rank])]
+        account = replace(accounts[rank or 0], suspects=sum(suspects, Suspects()))
+        saved: tuple[Path | None, list[str]] = None, []
+        if self._saves(symptoms):
+            saved = ranks.share(self._save(symptoms) if ranks.rank == (rank or 0) else saved)[rank or 0]
+        return self._incident_of(symptoms, account, rank, *saved)
+
+    def look_into_error(self, error: Exception) -> Account | None:
+        """``None`` unless a non-finite value made the training step raise."""
+        return self._inquiry.account_of_error(error) if self._options.explain else None
+
+    def error(self, symptoms: Symptoms, account: Account) -> Incident:
+        self._count += 1
+        saved = self._save(symptoms) if self._saves(symptoms) else (None, [])
+        return self._incident_of(symptoms, account, self._host.layout.ranks.rank, *saved)
+
+    def hidden_overflow(self, position: Position, overflows: int, scale: float) -> Note | None:
+        """Replay a step that the scaler dropped, without the scale. ``None`` if it is finite then."""
+        accounts = self._inquiry.accounts(None if self._options.explain else "explain=False")
+        if accounts[0].has_broken_the_run:
+            raise RuntimeError(
+                f"GradWatch replayed step {position.step}, and {accounts[0].why_unknown}. {message.BROKEN}"
+            )
+        if (rank := first_traced(accounts)) is None:
+            return None
+        account = replace(accounts[rank], rank=rank if len(accounts) > 1 else None)
+        return message.note(
+            "overflows_hide_nan", position, message.overflow_heading(position, overflows, scale), account
+        )
 
     def spike(self, position: Position, spike: Spike, reading: Reading, layers: Layers) -> Incident:
         shares = (reading.norms / reading.total) ** 2
         largest = np.argsort(-shares)
         slots = largest[: np.searchsorted(shares[largest].cumsum(), _SPIKE_SHARE) + 1]
         names = [layers.entries[slot].name for slot in slots if slot != layers.outside]
-        rank = 0 if self._host.layout.ranks.size == 1 else None
-        return replace(
-            _incident(position, "skipped", names, message.spike_message(position, spike, names), rank), kind="spike"
-        )
+        ranks = self._host.layout.ranks
+        text = message.spike_message(position, spike, names, sum(ranks.share(self._inquiry.samples()), Suspects()))
+        return replace(_incident(position, "skipped", names, text, 0 if ranks.size == 1 else None), kind="spike")
 
-    def _look_into(self, evidence: Evidence, ends_run: bool) -> Account:
-        account = Account()
-        if evidence.poison and evidence.warned_at is not None:
-            account.why_unknown = f"the state has been spoiled since step {evidence.warned_at} was let through"
-        elif evidence.poison:
-            account.origin = message.optimizer_origin(evidence.poison)
-            account.why_unknown = "the state was already spoiled when it was checked, and no optimizer step explains it"
-        elif isinstance(self._host.replay, NoReplay):
-            account.why_unknown = self._host.replay.reason
-        elif obstacle := self._obstacle(evidence, ends_run):
-            account.why_unknown = obstacle
-        else:
-            self._replay(self._host.replay, evidence, account)
-        return account
+    def _incident_of(
+        self, symptoms: Symptoms, account: Account, rank: int | None, folder: Path | None, remarks: list[str]
+    ) -> Incident:
+        account = _settled(symptoms, account)
+        account.rank, account.remarks = rank if self._host.layout.ranks.size > 1 else None, remarks
+        poisoned = [p.layer for p in (*symptoms.spoiled_buffers, *symptoms.poison) if p.layer is not None]
+        layers = list(dict.fromkeys(poisoned if symptoms.poison else symptoms.bad_layers + poisoned))
+        if symptoms.error and not layers and account.origin and account.origin.layer:
+            layers = [account.origin.layer]
+        text = message.nonfinite_message(symptoms, account)
+        incident = _incident(symptoms.position, symptoms.action, layers, text, rank, account.origin, folder)
+        return replace(incident, samples=tuple(sorted(account.suspects.guilty)))
 
-    def _obstacle(self, evidence: Evidence, ends_run: bool) -> str | None:
+    def _obstacle(self, symptoms: Symptoms) -> str | None:
         obstacles = {
+            "the state was spoiled": bool(symptoms.poison) and not _is_written_in_the_step(symptoms),
+            self._inquiry.obstacle(): True,
             "explain=False": not self._options.explain,
             "the gradients were finite after the backward, and were spoiled later, by clipping or a hook": (
-                evidence.spoiled_after_backward
+                symptoms.spoiled_after_backward
             ),
-            self._window.incomplete: True,
             f"only the first {MOST_REPLAYS} incidents and the one that ends the run are replayed": (
-                self._count > MOST_REPLAYS and not ends_run
+                self._count > MOST_REPLAYS and not symptoms.ends_run
             ),
-            "it began on another rank": evidence.bad_loss_ranks[:1] not in ([], [self._host.layout.ranks.rank]),
         }
         return next((reason for reason, holds in obstacles.items() if reason and holds), None)
 
-    def _replay(self, replaying: Replay, evidence: Evidence, account: Account) -> None:
-        try:
-            with self._rewound() as generators:
-                found = replay(self._host.module, self._window.moments, replaying, generators)
-        except NeedsOtherRanks:
-            account.why_unknown = "the step calls a collective, which one rank cannot replay alone"
-        except Exception as error:  # the policy must apply whatever the replay does, out of memory included
-            account.why_unknown = f"the replay itself raised {describe_error(error)}"
-        else:
-            if found is not None:
-                account.trace, account.batch_idx = found
-                account.origin = account.trace.origin
-            elif evidence.spoiled_buffers and not (evidence.bad_loss_ranks or evidence.bad_layers):
-                account.why_unknown = (
-                    "the bad values reached only buffers, and the replay follows the loss and gradients"
-                )
-            else:
-                moved = (
-                    "an earlier optimizer step of this batch has moved the weights, or " * evidence.earlier_steps_stand
-                )
-                account.why_unknown = (
-                    f"the replay did not fail: {moved}the step depends on something that is not replayed"
-                )
+    def _saves(self, symptoms: Symptoms) -> bool:
+        return self._options.save_repro and (self._count == 1 or symptoms.ends_run)
 
-    def _save(self, evidence: Evidence) -> tuple[Path | None, list[str]]:
+    def _save(self, symptoms: Symptoms) -> tuple[Path | None, list[str]]:
         """The folder, and what the message says about it."""
-        if self._folder is None or not self._window.moments or evidence.poison:
+        host, moments = self._host, self._window.moments
+        if self._folder is None or not moments or (symptoms.poison and not symptoms.error):
             return None, []
-        step, host = evidence.position.step, self._host
-        sharded = isinstance(host.replay, NoReplay)
+        sharded = host.layout.hides_weights or is_sharded(host.module)
+        setting: dict[str, Any] = host.setting() | {"bad_from_start": self._from_start}
         with self._failures.contained("save the failing step"):
             try:
-                with self._rewound():
-                    saved = repro.save(self._folder, step, host.module, self._window.moments, host.setting(), sharded)
+                with self._rewound(), untouched(host.module, self._window.device):
+                    saved = repro.save(self._folder, symptoms.position.step, host.module, moments, setting, sharded)
             except repro.UnsafeBatchError as error:
                 return None, [
                     f"The batch was not saved: it holds {error}, which cannot be loaded with weights_only=True. "
@@ -148,10 +155,30 @@ class Investigator:
             return saved.folder, [message.saved_sentence(saved, sharded)]
         return None, []
 
-    @contextmanager
-    def _rewound(self) -> Iterator[RandomNumbers]:
-        with self._tensors_rewound(), untouched(self._host.module, self._window.device) as generators:
-            yield generators
+
+def _is_written_in_the_step(symptoms: Symptoms) -> bool:
+    return any(poison.name in symptoms.weights_moved for poison in symptoms.poison)
+
+
+def _settled(symptoms: Symptoms, account: Account) -> Account:
+    """Weigh what the replay found against what the guard knows."""
+    was_there = account.trace is None or account.trace.birth.reason.cause in (Cause.WEIGHT, Cause.CARRIED)
+    if symptoms.poison and was_there:
+        if symptoms.warned_at is not None:
+            return Account(why_unknown=f"the state has been spoiled since step {symptoms.warned_at} was let through")
+        origin = None if _is_written_in_the_step(symptoms) else message.optimizer_origin(symptoms.poison)
+        return Account(
+            origin, why_unknown="the state was already spoiled when it was checked, and no optimizer step explains it"
+        )
+    trend = symptoms.past.trend
+    if not was_there and len(account.suspects.present) == 1 and trend is not None and trend.shape == "steady":
+        account.suspects.guilty = account.suspects.present
+    if account.why_unknown == NOT_AGAIN:
+        if symptoms.spoiled_buffers and not (symptoms.bad_loss_ranks or symptoms.bad_layers):
+            account.why_unknown = "the bad values reached only buffers, and the replay follows the loss and gradients"
+        elif symptoms.earlier_steps_stand:
+            account.why_unknown += ", such as the weights before this batch's earlier optimizer step"
+    return account
 
 
 def _incident(

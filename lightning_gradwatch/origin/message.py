@@ -3,94 +3,65 @@
 import math
 import os
 from collections.abc import Iterator
-from dataclasses import dataclass, field
-from typing import NamedTuple
+from itertools import groupby
 
 from lightning_gradwatch.guard.divergence import Rise
-from lightning_gradwatch.guard.policy import Spike, Trend
+from lightning_gradwatch.guard.policy import Spike
 from lightning_gradwatch.guard.state import Poison
-from lightning_gradwatch.origin.hints import hint_for
+from lightning_gradwatch.origin.hints import hint_for, trace_hint
+from lightning_gradwatch.origin.reasons import Cause
 from lightning_gradwatch.origin.repro import Saved
+from lightning_gradwatch.origin.samples import Suspects
+from lightning_gradwatch.origin.symptoms import Account, Return, Symptoms
 from lightning_gradwatch.origin.tracer import Trace
-from lightning_gradwatch.records.events import Action, Origin
-from lightning_gradwatch.records.row import Position
+from lightning_gradwatch.records.events import Origin
+from lightning_gradwatch.records.row import Note, Position
 from lightning_gradwatch.records.wording import counted, listing, printable
 
 _PARTS = {"weight": "weights", "buffer": "buffers", "optimizer": "optimizer state"}
+BROKEN = "FSDP cannot go on after a replay that was left in its middle. Resume with explain=False."
+_MOST_LISTED_SAMPLES = 32
+_LONGEST_ERROR = 200
 
 
-class Return(NamedTuple):
-    """Where a rollback goes, and with which rate."""
-
-    step: int
-    lr_factor: float
-    rate: float
-    number: int
-    most: int
-
-
-@dataclass
-class Evidence:
-    """What the guard knows of a non-finite step before it is looked into."""
-
-    position: Position
-    action: Action
-    loss: float | None = None
-    bad_loss_ranks: list[int] = field(default_factory=list)
-    bad_layers: list[str] = field(default_factory=list)
-    bad_parameters: list[str] = field(default_factory=list)
-    spoiled_after_backward: bool = False
-    """The gradients were finite at first, and were not when the optimizer got them."""
-    spoiled_buffers: list[Poison] = field(default_factory=list)
-    """Spoiled by this step, and put back."""
-    poison: list[Poison] = field(default_factory=list)
-    """Beyond repair."""
-    warned_at: int | None = None
-    """The first non-finite step that was let through."""
-    trend: Trend | None = None
-    skips_in_a_row: int | None = None
-    """Set if it is raised because no more may be skipped."""
-    earlier_steps_stand: bool = False
-    update_under_way: bool = False
-    goes_back: Return | None = None
-    why_no_rollback: str | None = None
-    weights_put_back: list[str] = field(default_factory=list)
-    """Moved in this step by something other than an admitted update, and put back."""
-    weights_moved: list[str] = field(default_factory=list)
-    """Moved in the same way, with no copy to go back to."""
-
-
-@dataclass
-class Account:
-    """What looking into it gave."""
-
-    origin: Origin | None = None
-    trace: Trace | None = None
-    batch_idx: int | None = None
-    why_unknown: str = ""
-    rank: int | None = None
-    remarks: list[str] = field(default_factory=list)
-
-
-def nonfinite_message(evidence: Evidence, account: Account) -> str:
+def nonfinite_message(symptoms: Symptoms, account: Account) -> str:
     lines = [
-        f"Non-finite {_subject(evidence)} {_when(evidence.position, account.rank)}. {_outcome(evidence)}",
-        *([f"There was no rollback, because {evidence.why_no_rollback}."] if evidence.why_no_rollback else []),
-        *_origin(evidence, account),
-        *_victims(evidence),
-        *_context(evidence, account),
+        f"Non-finite {_subject(symptoms)} {_when(symptoms.position, account.rank)}. {_outcome(symptoms)}",
+        *([f"The exception was {symptoms.error[:_LONGEST_ERROR]}"] if symptoms.error else []),
+        *([f"There was no rollback, because {symptoms.why_no_rollback}."] if symptoms.why_no_rollback else []),
+        *_origin(symptoms.position, account),
+        *[BROKEN] * account.has_broken_the_run,
+        *_victims(symptoms, account),
+        *_context(symptoms, account),
     ]
-    if account.origin is not None and (hint := hint_for(account.origin)):
+    if hint := hint_for(symptoms, account):
         lines.append(f"Try: {hint}")
     return "\n".join(map(printable, [*lines, *account.remarks]))
 
 
-def spike_message(position: Position, spike: Spike, layers: list[str]) -> str:
+def note(topic: str, position: Position, heading: str, account: Account) -> Note:
+    """What becomes a finding of the kind ``topic``."""
+    hint, origin = account.trace and trace_hint(account.trace), account.origin
+    lines = [heading + (f" It began on rank {account.rank}." if account.rank is not None else "")]
+    lines += [*_origin(position, account), *([f"Try: {hint}"] if hint else [])]
+    place = {"file": origin and origin.file, "line": origin and origin.line}
+    layers = [origin.layer] if origin and origin.layer else []
+    return Note(topic, position.step, {"message": "\n".join(map(printable, lines)), "layers": layers, **place})
+
+
+def overflow_heading(position: Position, overflows: int, scale: float) -> str:
     return (
-        f"Gradient spike {_when(position, None)}. The step was not applied.\n"
+        f"The GradScaler hides a NaN. It has dropped {counted(overflows, 'step')}, and its scale is down to "
+        f"{scale:g}. Step {position.step} fails at a scale of 1 too, so no lower scale will help."
+    )
+
+
+def spike_message(position: Position, spike: Spike, layers: list[str], suspects: Suspects) -> str:
+    facts = (
         f"The gradient norm was {spike.norm:.3g}, where {spike.usual:.3g} is usual: {spike.sigmas:.1f} robust standard "
         "deviations above it." + (f" Most of it is in {listing(layers)}." if layers else "")
     )
+    return "\n".join([f"Gradient spike {_when(position, None)}. The step was not applied.", facts, *_samples(suspects)])
 
 
 def divergence_message(position: Position, rise: Rise, plan: Return | None, why_not: str | None) -> str:
@@ -126,7 +97,7 @@ def optimizer_origin(poison: list[Poison]) -> Origin | None:
     holder = f"its state {first.name!r}" if first.part == "optimizer" else repr(first.name)
     reason = (
         f"{holder} became {'NaN' if first.nan else 'infinite'} ({first.nan + first.infinite:,} of "
-        f"{counted(first.size, 'value')}, in {first.dtype}), although every gradient that it was given was finite"
+        f"{counted(first.size, 'value')}, in {first.dtype}), in an update whose gradients were finite"
     )
     return Origin(phase="optimizer", op=str(first.optimizer).lower(), layer="", file=None, line=None, reason=reason)
 
@@ -138,91 +109,151 @@ def _when(position: Position, rank: int | None) -> str:
     return f"at step {position.step} (epoch {position.epoch}, batch {position.batch_idx}{where})"
 
 
-def _subject(evidence: Evidence) -> str:
-    if evidence.poison:
-        return " and ".join(name for part, name in _PARTS.items() if any(p.part == part for p in evidence.poison))
-    found = {"loss": evidence.bad_loss_ranks, "gradients": evidence.bad_layers or evidence.bad_parameters}
+def _subject(symptoms: Symptoms) -> str:
+    if symptoms.poison:
+        return " and ".join(name for part, name in _PARTS.items() if any(p.part == part for p in symptoms.poison))
+    if symptoms.error:
+        return "values made the training step fail"
+    found = {"loss": symptoms.bad_loss_ranks, "gradients": symptoms.bad_layers or symptoms.bad_parameters}
     return " and ".join(name for name, bad in found.items() if bad) or (
-        "buffers" if evidence.spoiled_buffers else "gradients"
+        "buffers" if symptoms.spoiled_buffers else "gradients"
     )
 
 
-def _outcome(evidence: Evidence) -> str:
-    if evidence.action == "warned":
+def _outcome(symptoms: Symptoms) -> str:
+    if symptoms.action == "warned":
         return "Nothing was changed, since on_nonfinite='warn', so the weights may now be spoiled."
-    if evidence.goes_back is not None:
+    if symptoms.goes_back is not None:
         why = "Skipping cannot repair this."
-        if evidence.skips_in_a_row is not None and not evidence.poison:
-            why = f"No more steps can be skipped: max_skips={evidence.skips_in_a_row} in a row have been."
-        return f"{why} {_way_back(evidence.position, evidence.goes_back)}"
-    if evidence.poison:
+        if symptoms.skips_in_a_row is not None and not symptoms.poison:
+            why = f"No more steps can be skipped: max_skips={symptoms.skips_in_a_row} in a row have been."
+        return f"{why} {_way_back(symptoms.position, symptoms.goes_back)}"
+    if symptoms.poison:
         return "Skipping cannot repair this, so training ends before a checkpoint stores it."
-    if evidence.update_under_way:
+    if symptoms.update_under_way:
         return "The optimizer was in the middle of its step, which cannot be undone; the weights are finite but moved."
-    outcome = "The step was not applied; the weights are clean."
-    if evidence.weights_put_back or evidence.weights_moved:
+    outcome = (
+        "The step was not applied." if symptoms.bad_from_start else "The step was not applied; the weights are clean."
+    )
+    if symptoms.weights_put_back or symptoms.weights_moved:
         outcome = "The update was left out, but weights had moved before it, by other code or by the optimizer itself."
-    if evidence.weights_put_back:
-        outcome += f" Put back: {listing(evidence.weights_put_back)}."
-    if evidence.weights_moved:
-        outcome += f" Finite, but not put back: {listing(evidence.weights_moved)}."
-    if evidence.earlier_steps_stand:
+    if symptoms.weights_put_back:
+        outcome += f" Put back: {listing(symptoms.weights_put_back)}."
+    if symptoms.weights_moved:
+        outcome += f" Finite, but not put back: {listing(symptoms.weights_moved)}."
+    if symptoms.earlier_steps_stand:
         outcome += " The batch's earlier optimizer steps stand."
-    if evidence.skips_in_a_row is not None:
-        outcome += f" No more can be skipped: max_skips={evidence.skips_in_a_row} in a row have been."
-    return outcome + {"stopped": " Training stops here.", "skipped": " Training goes on."}.get(evidence.action, "")
+    if symptoms.skips_in_a_row is not None:
+        outcome += f" No more can be skipped: max_skips={symptoms.skips_in_a_row} in a row have been."
+    return outcome + {"stopped": " Training stops here.", "skipped": " Training goes on."}.get(symptoms.action, "")
 
 
-def _origin(evidence: Evidence, account: Account) -> Iterator[str]:
-    origin, trace = account.origin, account.trace
-    if origin is None:
+def _origin(position: Position, account: Account) -> Iterator[str]:
+    if account.origin is None:
         yield f"The origin is not known, because {account.why_unknown}."
-    elif trace is None:
-        yield f"Origin: the optimizer ({origin.op}): {origin.reason}. That happened at or before this step."
-    elif origin.phase == "input":
-        yield f"Origin: the input: {origin.reason}."
+    elif account.trace is None:
+        op, reason = account.origin.op, account.origin.reason
+        yield f"Origin: the optimizer ({op}): {reason}. That happened at or before this step."
     else:
-        derivative = "the backward of " if origin.phase == "backward" and not trace.only_in_gradient else ""
-        yield f"Origin: {derivative}{origin.op} gave {trace.gave}, because {origin.reason}."
-        layer = f"in layer {origin.layer!r} ({trace.layer_type})" if origin.layer else f"in {trace.layer_type}"
-        yield f"  {short_path(origin.file)}:{origin.line}, {layer}" if origin.file else f"  {layer}"
-        if trace.source:
-            yield f"    {trace.source}"
-        if trace.only_in_gradient:
-            yield "That value was kept out of the loss, but the backward still goes through it, and 0 times it is NaN."
-    if account.batch_idx not in (None, evidence.position.batch_idx):
+        yield from _trace(account.trace)
+    if account.batch_idx not in (None, position.batch_idx):
         yield f"It happened in batch {account.batch_idx}, whose gradients were accumulated into this step."
+    yield from _samples(account.suspects)
 
 
-def _victims(evidence: Evidence) -> Iterator[str]:
-    if evidence.bad_parameters:
-        layers = f"in {listing(evidence.bad_layers)}, " if evidence.bad_layers else ""
-        yield f"Bad gradients: {layers}for {listing(evidence.bad_parameters)}."
-    if evidence.spoiled_buffers:
-        put_back = "" if evidence.action == "warned" else " They were put back."
-        yield f"Bad buffers: {listing(dict.fromkeys(p.name for p in evidence.spoiled_buffers))}.{put_back}"
+def _trace(trace: Trace) -> Iterator[str]:
+    origin, birth = trace.origin, trace.birth
+    if origin.phase in ("input", "setup"):
+        yield f"Origin: the {'input' if origin.phase == 'input' else 'set-up'}: {origin.reason}."
+        return
+    if birth.reason.cause in (Cause.WEIGHT, Cause.CARRIED):
+        yield f"Origin: {origin.reason}. This is where the step first read it:"
+    elif birth.reason.cause is Cause.KERNEL:
+        yield f"Origin: {birth.gave} came from no operator of torch: {origin.reason}."
+    else:
+        derivative = "the second derivative of " if birth.derivative > 1 else "the backward of "
+        hook = "in a batch-transfer hook, " * (origin.phase == "transfer")
+        operator = derivative * (birth.phase == "backward") + origin.op
+        yield f"Origin: {hook}{operator} gave {birth.gave}, because {origin.reason}."
+    layer = f"in layer {origin.layer!r} ({trace.layer_type})" if origin.layer else f"in {trace.layer_type}"
+    yield f"  {short_path(origin.file)}:{origin.line}, {layer}" if origin.file else f"  {layer}"
+    if trace.source:
+        yield f"    {trace.source}"
+    if trace.caller is not None:
+        (file, number), source = trace.caller
+        yield f"  called from {short_path(file)}:{number}"
+        yield from [f"    {source}"] * bool(source)
+    if trace.only_in_gradient:
+        yield "That value was kept out of the loss, but the backward still goes through it, and 0 times it is NaN."
+
+
+def _samples(suspects: Suspects) -> Iterator[str]:
+    quotes = "; ".join(suspects.quotes)
+    if guilty := sorted(suspects.guilty):
+        proviso = "" if suspects.is_order_known else ", if the collate_fn keeps the order of a batch"
+        subject = f"sample{' is' if len(guilty) == 1 else 's are'} {_numbers(guilty)}"
+        yield f"The guilty {subject} of the data set{proviso}{quotes and ': '}{quotes}."
+    elif quotes:
+        yield f"In the guilty rows, {quotes}."
+    elif suspects.present:
+        yield f"The batch held sample{'s' * (len(suspects.present) > 1)} {_numbers(suspects.present)} of the data set."
+
+
+def _numbers(indices: list[int]) -> str:
+    """``3, 8 to 15 and 40``."""
+    parts = []
+    for _, run in groupby(enumerate(sorted(indices)), lambda pair: pair[1] - pair[0]):
+        first, *rest = (str(index) for _, index in run)
+        parts += [f"{first} to {rest[-1]}"] if len(rest) > 1 else [first, *rest]
+    if len(parts) > _MOST_LISTED_SAMPLES:
+        parts[_MOST_LISTED_SAMPLES:] = ["more"]
+    return " and ".join(filter(None, [", ".join(parts[:-1]), parts[-1]]))
+
+
+def _victims(symptoms: Symptoms, account: Account) -> Iterator[str]:
+    """Gradients that are bad because the weights were are left out."""
+    if symptoms.bad_parameters and not (symptoms.poison and account.trace is None):
+        layers = f"in {listing(filter(None, symptoms.bad_layers))}, " if any(symptoms.bad_layers) else ""
+        yield f"Bad gradients: {layers}for {listing(symptoms.bad_parameters)}."
+    if symptoms.spoiled_buffers:
+        put_back = "" if symptoms.action == "warned" else " They were put back."
+        yield f"Bad buffers: {listing(dict.fromkeys(p.name for p in symptoms.spoiled_buffers))}.{put_back}"
     for part, name in _PARTS.items():
-        if names := dict.fromkeys(p.name for p in evidence.poison if p.part == part):
+        if names := dict.fromkeys(p.name for p in symptoms.poison if p.part == part):
             yield f"Bad {name}: {listing(names)}."
 
 
-def _context(evidence: Evidence, account: Account) -> Iterator[str]:
-    if evidence.poison:
+def _context(symptoms: Symptoms, account: Account) -> Iterator[str]:
+    if not symptoms.poison:
+        loss = [] if symptoms.loss is None else [f"the loss was {symptoms.loss:.4g}".replace("nan", "NaN")]
+        if sentence := ", and ".join([*loss, *_past(symptoms, account)]):
+            yield f"{sentence[0].upper()}{sentence[1:]}."
+    if symptoms.rate < 0:
+        yield f"The learning rate is negative ({symptoms.rate:.3g}), so each update raises the loss."
+    if symptoms.warning_signs:
+        yield symptoms.warning_signs
+
+
+def _past(symptoms: Symptoms, account: Account) -> Iterator[str]:
+    """What the steps before say. A conclusion is drawn only where nothing else that is known speaks against it."""
+    cause, (steps, failures, trend) = account.trace and account.trace.birth.reason.cause, symptoms.past
+    if cause in (Cause.WEIGHT, Cause.CARRIED):
         return
-    facts = []
-    if evidence.loss is not None:
-        facts.append(f"the loss was {evidence.loss:.4g}".replace("nan", "NaN"))
-    if (trend := evidence.trend) is None:
-        facts.append("too few steps came before to tell one bad batch from divergence")
-    elif trend.climbing:
-        climb = f"from {trend.usual:.3g} to {trend.latest:.3g}"
-        facts.append(
-            f"the gradient norm had been climbing, {climb}: this looks like divergence, so lower the learning rate"
-        )
+    is_in_the_batch = account.origin is not None and account.origin.phase in ("input", "transfer")
+    if failures:
+        yield f"{failures + 1} of the last {steps + 1} steps have failed"
+    if trend is None:
+        if not failures and not is_in_the_batch:
+            yield "too few steps came before to tell one bad batch from divergence"
+    elif trend.shape == "climbing":
+        advice = "" if symptoms.rate < 0 else ", so lower the learning rate"
+        conclusion = "" if is_in_the_batch else f": this looks like divergence{advice}"
+        yield f"the gradient norm had been climbing, from {trend.usual:.3g} to {trend.latest:.3g}{conclusion}"
+    elif trend.shape == "steady":
+        is_alone = not (failures or symptoms.warning_signs or symptoms.rate < 0)
+        yield f"the gradient norm was steady (last {trend.latest:.3g}){': this looks like one bad batch' * is_alone}"
     else:
-        facts.append(f"the gradient norm was steady (last {trend.latest:.3g}): this looks like one bad batch")
-    sentence = ", and ".join(facts)
-    yield f"{sentence[0].upper()}{sentence[1:]}."
+        yield f"the last finite gradient norm was {trend.latest:.3g}"
 
 
 def short_path(path: object) -> str:

@@ -1,32 +1,38 @@
 """Remembers, for each non-finite value, where it was born.
 
-Each storage that holds such values has a shadow of labels, so views need no care. To learn which outputs of an
+Each storage that holds such values has a shadow: one label if they share a birth, and otherwise a label for each value.
+So views need no care, and a NaN that spreads costs no memory. To learn which outputs of an
 operator stem from which birth, the operator is run again with only that birth's values left in. That works for any
 operator, and keeps a harmless NaN apart from a harmful one in the same tensor.
 """
 
+import math
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
 from lightning_gradwatch.model.private import stored_sparse_values
+from lightning_gradwatch.origin.births import Birth
 from lightning_gradwatch.origin.calls import HARMLESS, Call
-from lightning_gradwatch.origin.sites import Site
-from lightning_gradwatch.records.events import Phase
 
 
-@dataclass(frozen=True)
-class Birth:
-    phase: Phase
-    site: Site | None
-    gave: str
-    reason: str
-    mask: float | None = None
-    """For a constant infinity that is there on purpose, its value."""
+class Taint(NamedTuple):
+    """Where a tensor is not finite, and the number of the birth: one for all of those places, or one for each."""
+
+    bad: Tensor
+    labels: Tensor | int
+
+    def numbers(self) -> list[int]:
+        if isinstance(self.labels, int):
+            return [self.labels]
+        return [n for n in (self.labels * self.bad).flatten().bincount().nonzero().flatten().tolist() if n]
+
+    def places(self, number: int) -> Tensor:
+        return self.bad & (self.labels == number)
 
 
 @dataclass(frozen=True)
@@ -51,7 +57,11 @@ def dense(tensor: Tensor) -> Tensor | None:
 def bad_places(values: Tensor) -> Tensor | None:
     if values.sum().isfinite():  # 50 times faster than `isfinite().all()`
         return None
-    bad = ~values.isfinite()
+    bad = (
+        values.isnan() | values.isinf()
+        if values.is_complex()
+        else (values < math.inf).logical_and_(values > -math.inf).logical_not_()
+    )
     return bad if bad.any() else None
 
 
@@ -66,73 +76,83 @@ class Provenance:
         self._stranger = stranger
         self._births: list[Birth] = []
         self._shadows: Any = WeakIdKeyDictionary()
-        self._clean: Any = WeakIdKeyDictionary()
 
-    def labels(self, tensor: Tensor) -> Tensor | None:
-        """For each stored value, the number of its birth, or 0 if it is finite. ``None`` if all are finite."""
-        values = dense(tensor)
-        if values is None or values.untyped_storage() in self._clean:
+    def taint(self, tensor: Tensor) -> Taint | None:
+        """``None`` if all of the tensor's values are finite."""
+        if (values := dense(tensor)) is None or (bad := bad_places(values)) is None:
             return None
-        if (bad := self._check(values)) is None:
-            return None
-        if (unknown := bad & (self._shadow(values) == 0)).any():
-            self.adopt(values, self._stranger(values, unknown))
-        return self._shadow(values) * bad
+        if not isinstance(shadow := self._shadows.get(values.untyped_storage()), int):
+            unknown = bad if shadow is None else bad & (self._shadow(values) == 0)
+            if unknown.any():
+                self.adopt(values, self._stranger(values, unknown))
+        shadow = self._shadows[values.untyped_storage()]
+        return Taint(bad, shadow if isinstance(shadow, int) else self._shadow(values).clone())
+
+    def is_labelled(self, tensor: Tensor) -> bool:
+        return (values := dense(tensor)) is not None and values.untyped_storage() in self._shadows
 
     def adopt(self, values: Tensor, birth: Birth) -> None:
         """Give a birth to the values that have none, in the whole storage, since a view may overlap itself."""
-        whole = values.as_strided((values.untyped_storage().nbytes() // values.element_size(),), (1,), 0)
-        shadow = self._shadow(whole)
-        shadow.masked_fill_(~whole.isfinite() & (shadow == 0), self._number(birth))
+        storage, number = values.untyped_storage(), self._number(birth)
+        if not isinstance(self._shadows.setdefault(storage, number), int):
+            whole = values.as_strided((storage.nbytes() // values.element_size(),), (1,), 0)
+            shadow = self._shadow(whole)
+            shadow.masked_fill_(~whole.isfinite() & (shadow == 0), number)
 
     def follow(
-        self, call: Call, taints: dict[int, Tensor], outputs: list[Tensor], born: Callable[[Newborn], Birth]
+        self, call: Call, taints: dict[int, Taint], outputs: list[Tensor], born: Callable[[Newborn], Birth]
     ) -> None:
-        """Label the outputs of a call. ``taints`` has the labels of its inputs, by ``id``."""
-        spoiled = {}
+        """Label the outputs of a call. ``taints`` has those of its inputs, by ``id``."""
+        spoiled: dict[int, tuple[Tensor, Tensor, dict[int, Tensor]]] = {}
         for place, output in enumerate(outputs):
-            if (values := dense(output)) is not None and (bad := self._check(values)) is not None:
-                spoiled[place] = values, bad, torch.zeros_like(bad, dtype=torch.int32)
+            if (values := dense(output)) is not None and (bad := bad_places(values)) is not None:
+                spoiled[place] = values, bad, {}
         masked: set[int] = set()
         for number in self._numbers(taints.values()) if spoiled else ():
             if not any(bad.any() for _, bad, _ in spoiled.values()):
                 break
             alone = call.again(lambda tensor: _only(tensor, taints.get(id(tensor)), number))  # noqa: B023
-            for place, (values, bad, labels) in spoiled.items():
+            for place, (values, bad, claims) in spoiled.items():
                 probe = None if alone is None else dense(alone[place])
-                claimed = bad.clone() if probe is None or probe.shape != bad.shape else bad & ~probe.isfinite()
+                if probe is None or probe.shape != bad.shape:
+                    claimed = bad.clone()
+                elif (also_bad := bad_places(probe)) is not None:
+                    claimed = also_bad.logical_and_(bad)
+                else:
+                    continue
                 if (mask := self._births[number - 1].mask) is not None and claimed.any():
                     masked.add(place)
                     claimed &= _still_a_mask(call, values, mask)
-                labels.masked_fill_(claimed, number)
-                bad ^= claimed
-        for place, (values, bad, labels) in spoiled.items():
+                if claimed.any():
+                    claims[number] = claimed
+                    bad ^= claimed
+        for place, (values, bad, claims) in spoiled.items():
             if bad.any():
-                labels.masked_fill_(bad, self._number(born(Newborn(place, values, bad, place in masked))))
-            if 0 not in values.stride() or values.numel() == 1:
-                self._shadow(values).copy_(labels)
-            else:
-                self.adopt(values, self._births[int(labels.max()) - 1])
+                claims[self._number(born(Newborn(place, values, bad, place in masked)))] = bad
+            self._label(values, claims)
 
-    def blame(self, tensors: Iterable[Tensor]) -> Birth | None:
-        """The earliest birth among the non-finite values of these tensors."""
-        numbers = self._numbers(labels for tensor in tensors if (labels := self.labels(tensor)) is not None)
+    def blame(self, taints: Iterable[Taint | None]) -> Birth | None:
+        """The birth with the first claim to these non-finite values."""
+        numbers = self._numbers(taint for taint in taints if taint is not None)
         return self._births[numbers[0] - 1] if numbers else None
 
-    def _check(self, values: Tensor) -> Tensor | None:
-        bad, storage = bad_places(values), values.untyped_storage()
-        if bad is not None:
-            self._clean.pop(storage, None)
-        elif 0 not in values.stride() and values.numel() * values.element_size() == storage.nbytes():
-            self._clean[storage] = True
-        return bad
+    def _label(self, values: Tensor, claims: dict[int, Tensor]) -> None:
+        storage, first = values.untyped_storage(), next(iter(claims))
+        overlaps = 0 in values.stride() and values.numel() > 1
+        fills_storage = values.numel() * values.element_size() == storage.nbytes()
+        if overlaps or (len(claims) == 1 and (fills_storage or self._shadows.get(storage) is None)):
+            self._shadows[storage] = first
+        elif not isinstance(known := self._shadows.get(storage), int) or list(claims) != [known]:
+            shadow = self._shadow(values)
+            for number, places in claims.items():
+                shadow.masked_fill_(places, number)
 
     def _shadow(self, values: Tensor) -> Tensor:
-        storage, width = values.untyped_storage(), values.element_size()
-        self._clean.pop(storage, None)
-        size, shadow = storage.nbytes() // width, self._shadows.get(storage)
-        if shadow is None:
-            shadow = torch.zeros(size, dtype=torch.int32, device=values.device)
+        """A label for each value."""
+        storage = values.untyped_storage()
+        size, shadow = storage.nbytes() // values.element_size(), self._shadows.get(storage, 0)
+        if isinstance(shadow, int):
+            shadow = torch.full((size,), shadow, dtype=torch.int32, device=values.device)
         elif len(shadow) != size:  # seen as another dtype, as complex values are by `view_as_real`
             shadow = shadow.repeat_interleave(2) if size == 2 * len(shadow) else shadow.max().repeat(size)
         self._shadows[storage] = shadow
@@ -142,18 +162,18 @@ class Provenance:
         self._births.append(birth)
         return len(self._births)
 
-    def _numbers(self, labelled: Iterable[Tensor]) -> list[int]:
-        """The births that occur, in the order of their claim: the earliest first, and masks last."""
-        found: set[int] = set()
-        for labels in labelled:
-            found.update(labels.flatten().bincount().nonzero().flatten().tolist())
-        return sorted(found - {0}, key=lambda number: (self._births[number - 1].mask is not None, number))
+    def _numbers(self, taints: Iterable[Taint]) -> list[int]:
+        """The births that occur, in the order of their claim."""
+        found = {number for taint in taints for number in taint.numbers()}
+        return sorted(found, key=lambda number: (self._births[number - 1].claim, number))
 
 
-def _only(tensor: Tensor, labels: Tensor | None, number: int) -> Tensor:
+def _only(tensor: Tensor, taint: Taint | None, number: int) -> Tensor:
     if tensor.layout is not torch.strided:
         return tensor.clone()
-    return torch.full_like(tensor, HARMLESS) if labels is None else tensor.masked_fill(labels != number, HARMLESS)
+    if taint is None:
+        return torch.full_like(tensor, HARMLESS)
+    return tensor.masked_fill(taint.places(number).logical_not_(), HARMLESS)
 
 
 def _still_a_mask(call: Call, output: Tensor, mask: float) -> Tensor:

@@ -1,16 +1,42 @@
 """Says why an operator gave a non-finite value, from what its inputs really were."""
 
 import math
-from typing import Any
+from enum import Enum, auto
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from lightning_gradwatch.kernels.table import wide_dtype
+from lightning_gradwatch.model.nested import map_tensors
 from lightning_gradwatch.origin.calls import Call
 from lightning_gradwatch.records.wording import counted
 
 # The first operand has many names in ATen, none of which the user wrote.
 _PLAIN_INPUTS = ("self", "input", "mat1", "x", "x1")
+
+
+class Cause(Enum):
+    """Why a value is not finite. Hints and sentences are chosen by it."""
+
+    UNDEFINED = auto()
+    """The operator, or its derivative, has no finite value there."""
+    OVERFLOW = auto()
+    MASK = auto()
+    CONSTANT = auto()
+    KERNEL = auto()
+    """Code that torch cannot see wrote it."""
+    INPUT = auto()
+    WEIGHT = auto()
+    """A parameter held it when the step began."""
+    CARRIED = auto()
+    """A buffer, an attribute or a tensor outside the model held it when the step began."""
+    OTHER_RANK = auto()
+
+
+class Reason(NamedTuple):
+    cause: Cause
+    text: str
 
 
 def number(value: Any) -> str:
@@ -19,8 +45,7 @@ def number(value: Any) -> str:
 
 def kind_of(values: Tensor, bad: Tensor) -> str:
     """``NaN``, ``inf`` or ``-inf``."""
-    found = values[bad]
-    return "NaN" if found.isnan().any() else number(found[0].item())
+    return "NaN" if (values.isnan() & bad).any() else number(values[_first(bad)].item())
 
 
 def place_of(bad: Tensor) -> str:
@@ -29,31 +54,33 @@ def place_of(bad: Tensor) -> str:
         return ""
     first = _first(bad)
     index = f", index {list(first)}" if sum(size > 1 for size in bad.shape[1:]) else ""
-    return f" ({int(bad.sum()):,} of {counted(bad.numel(), 'value')}, first at row {first[0]}{index})"
+    return f" ({int(bad.count_nonzero()):,} of {counted(bad.numel(), 'value')}, first at row {first[0]}{index})"
 
 
-def why_forward(call: Call, place: int, output: Tensor, bad: Tensor, from_mask: bool) -> str:
+def why_forward(call: Call, place: int, output: Tensor, bad: Tensor, from_mask: bool) -> Reason:
     """``place`` is that of ``output`` among the call's outputs."""
     if call.fills_with_constant() or (call.constants() and not call.is_pointwise):
-        return f"it was given the constant {kind_of(output, bad)}{place_of(bad)}"
+        return Reason(Cause.CONSTANT, f"it was given the constant {kind_of(output, bad)}{place_of(bad)}")
     overflow = "" if call.constants() or not _fits_when_wider(call, place, output, bad) else _overflow(output)
+    cause = Cause.OVERFLOW if overflow else Cause.MASK if from_mask else Cause.UNDEFINED
     if call.is_pointwise and (values := _operand_values(call, bad)):
         mask = ", and the infinity is a mask's" if from_mask else ""
-        return f"{values}{mask}{overflow and ', and ' + overflow}{place_of(bad)}"
+        return Reason(cause, f"{values}{mask}{overflow and ', and ' + overflow}{place_of(bad)}")
     if from_mask:
-        return f"the infinities of a mask in its input left it no finite answer{place_of(bad)}"
-    return f"{overflow or 'it has no finite answer for its inputs'}{place_of(bad)}: {_facts(call)}"
+        return Reason(Cause.MASK, f"the infinities of a mask in its input left it no finite answer{place_of(bad)}")
+    return Reason(cause, f"{overflow or 'it has no finite answer for its inputs'}{place_of(bad)}: {_facts(call)}")
 
 
-def why_backward(forward: Call | None, call: Call, place: int, output: Tensor, bad: Tensor, from_mask: bool) -> str:
+def why_backward(forward: Call | None, call: Call, place: int, output: Tensor, bad: Tensor, from_mask: bool) -> Reason:
     """``forward`` is the call whose derivative this is, if it was kept."""
     if from_mask:
-        return f"the infinities of a mask in its input left it no finite gradient{place_of(bad)}"
+        return Reason(Cause.MASK, f"the infinities of a mask in its input left it no finite gradient{place_of(bad)}")
     overflow = _overflow(output) if _fits_when_wider(call, place, output, bad) else ""
+    cause = Cause.OVERFLOW if overflow else Cause.UNDEFINED
     if forward is not None and forward.is_pointwise and (values := _operand_values(forward, bad)):
-        return f"{values}{overflow and ', and ' + overflow}{place_of(bad)}"
+        return Reason(cause, f"{values}{overflow and ', and ' + overflow}{place_of(bad)}")
     facts = "" if forward is None else f": {_facts(forward)}"
-    return f"{overflow or 'it has no finite derivative at its input'}{place_of(bad)}{facts}"
+    return Reason(cause, f"{overflow or 'it has no finite derivative at its input'}{place_of(bad)}{facts}")
 
 
 def _first(bad: Tensor) -> tuple[int, ...]:
@@ -68,17 +95,30 @@ def _overflow(output: Tensor) -> str:
 def _fits_when_wider(call: Call, place: int, output: Tensor, bad: Tensor) -> bool:
     if call.arguments.get("dtype") is output.dtype and all(t.isfinite().all() for t in call.tensors()):
         return True  # a cast
-    wider = call.again(lambda tensor: tensor.to(torch.promote_types(tensor.dtype, torch.float64), copy=True))
-    return wider is not None and wider[place].shape == bad.shape and bool(wider[place][bad].isfinite().all())
+    if call.is_pointwise and bad.ndim and (single := _at(call, bad)) is not None:
+        call, bad = single, bad.new_ones(())  # which spares a wide copy of whole tensors
+    wide = torch.float32 if output.dtype is torch.float16 else torch.float64
+    device = None if wide in (torch.float32, wide_dtype(output.device)) else torch.device("cpu")
+    wider = call.again(lambda tensor: tensor.to(torch.promote_types(tensor.dtype, wide), copy=True), device)
+    if wider is None or wider[place].shape != bad.shape:
+        return False
+    return bool((wider[place].isfinite().to(bad.device) | ~bad).all())
+
+
+def _at(call: Call, bad: Tensor) -> Call | None:
+    """An elementwise call, for the first bad place alone."""
+    first = _first(bad)
+    try:
+        return call._replace(arguments=map_tensors(lambda tensor: tensor.expand(bad.shape)[first], call.arguments))
+    except RuntimeError:  # the derivative has another shape, as when it is summed over a broadcast
+        return None
 
 
 def _operand_values(call: Call, bad: Tensor) -> str:
     """What went into the first bad place of an elementwise operator."""
-    first = _first(bad)
-    try:
-        values = [v.expand(bad.shape)[first].item() if isinstance(v, Tensor) else v for v in call.operands().values()]
-    except RuntimeError:  # the derivative has another shape, as when it is summed over a broadcast
+    if (single := _at(call, bad)) is None:
         return ""
+    values = [value.item() if isinstance(value, Tensor) else value for value in single.operands().values()]
     shown = " and ".join(number(value) for value in values if not isinstance(value, bool))
     return shown and (f"its inputs were {shown}" if " and " in shown else f"its input was {shown}")
 

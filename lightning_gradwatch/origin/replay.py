@@ -1,15 +1,23 @@
 """Runs a step again under the tracer."""
 
+import re
 import sys
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from lightning_gradwatch.model.hooks import hooks_muted
-from lightning_gradwatch.model.host import Replay
+from lightning_gradwatch.model.host import Replay, Rerun
 from lightning_gradwatch.model.names import device_of, require_module
+from lightning_gradwatch.model.nested import find_tensors
+from lightning_gradwatch.origin.lockstep import Lockstep, NeedsOtherRanks
+from lightning_gradwatch.origin.reasons import Cause
+from lightning_gradwatch.origin.shield import Healer, Shield
+from lightning_gradwatch.origin.sites import Line, failing_line
 from lightning_gradwatch.origin.tracer import Found, Trace, Tracer
 from lightning_gradwatch.origin.window import Moment
 from lightning_gradwatch.records.events import Origin
@@ -38,7 +46,7 @@ def find_origin(compute_loss: Callable[[], Any], module: nn.Module) -> Origin | 
             f"`compute_loss` must be a function that returns the loss, but got a {type(compute_loss).__name__}."
         )
 
-    def run(tracer: Tracer) -> None:
+    def run(tracer: Shield) -> None:
         result = compute_loss()
         loss = result.get("loss") if isinstance(result, Mapping) else result
         if not isinstance(loss, Tensor) or loss.numel() != 1:
@@ -46,41 +54,147 @@ def find_origin(compute_loss: Callable[[], Any], module: nn.Module) -> Origin | 
             raise TypeError(f"`compute_loss` must return the loss as a tensor with one value, but returned {got}.")
         tracer.backward(loss)
 
-    with untouched(require_module(module), device_of(module)):
-        found = _trace(module, run, strangers_are_inputs=True)
+    def trace(wanted: int | None) -> Trace | None:
+        with untouched(module, device_of(module)):
+            _run_under(tracer := Tracer(module, strangers_are_inputs=True, wanted=wanted), run)
+        return tracer.trace
+
+    require_module(module)
+    found = _in_full(trace)
     return found.origin if found else None
 
 
-def replay(
-    module: nn.Module, moments: Sequence[Moment], replaying: Replay, generators: RandomNumbers
-) -> tuple[Trace, int] | None:
-    """The trace of the first batch that fails, with its index. The caller must keep the module ``untouched``."""
-    for moment in moments:
+@dataclass(frozen=True)
+class Replayer:
+    """Runs kept calls of a step again, each time from the state that they began in, and leaves no trace.
+
+    Attributes:
+        replaying: Runs the step.
+        rewound: Gives the model's tensors the values that the step began with, for the length of a block.
+        from_start: The parameters and buffers that were not finite when training began.
+        transfer: Makes the step's batch from the one that the loader gave.
+    """
+
+    module: nn.Module
+    device: torch.device
+    replaying: Replay
+    rewound: Callable[[], AbstractContextManager[Any]] = nullcontext
+    from_start: Collection[str] = ()
+    transfer: Callable[[Any], Any] | None = None
+
+    def trace(self, moments: Sequence[Moment]) -> Trace | None:
+        """The trace of the first batch that fails. A collective raises ``NeedsOtherRanks``."""
+        return self._followed(_in_full(lambda wanted: self._first_trace(moments, wanted)), moments)
+
+    def trace_together(self, moments: Sequence[Moment], lockstep: Lockstep) -> Trace | None:
+        """The same while all ranks replay, each to the end of its last batch."""
+        traces, failed = [], True
+        try:
+            with self._from_the_start() as generators:
+                for at, moment in enumerate(moments):
+                    self._run(tracer := Tracer(self.module, lockstep, self.from_start), moment, generators)
+                    traces += [tracer.trace._replace(moment=at)] if tracer.trace else []
+            failed = False
+        finally:
+            lockstep.finish(failed)
+        return self._followed(next(iter(traces), None), moments)
+
+    def trace_failure(self, moments: Sequence[Moment], error: Exception) -> Trace | None:
+        """The trace of the non-finite value that made the last batch raise. ``None`` if it would raise without one."""
+        original, tracer = _Failure.of(error), Tracer(self.module, from_start=self.from_start)
+        again = self._failure_under(tracer, moments[-1])
+        trace = tracer.trace or (tracer.suspect() if again and again.line == original.line else None)
+        if trace is None or self._failure_under(Healer(self.module), moments[-1]) == original:
+            return None
+        return self._followed(trace._replace(moment=len(moments) - 1), moments)
+
+    def passes(self, moment: Moment) -> bool:
+        """Whether a batch neither raises nor gives a non-finite loss or gradient."""
+        tracer = Tracer(self.module, from_start=self.from_start)
+        return self._failure_under(tracer, moment) is None and tracer.trace is None
+
+    def _first_trace(self, moments: Sequence[Moment], wanted: int | None) -> Trace | None:
+        with self._from_the_start() as generators:
+            for at, moment in enumerate(moments):
+                self._run(tracer := Tracer(self.module, from_start=self.from_start, wanted=wanted), moment, generators)
+                if tracer.trace is not None:
+                    return tracer.trace._replace(moment=at)
+        return None
+
+    def _followed(self, trace: Trace | None, moments: Sequence[Moment]) -> Trace | None:
+        """A value that was in the step's batch is followed into the hooks that made the batch."""
+        arrival = trace and moments[trace.moment].arrival
+        if trace is None or arrival is None or trace.birth.path is None or (transfer := self.transfer) is None:
+            return trace
+
+        @contextmanager
+        def transferring() -> Iterator[Rerun]:
+            def rerun(arguments: tuple[Any, ...], backward: Callable[..., None]) -> None:
+                tensors = dict(find_tensors(transfer(arguments[0]), objects=True))
+                backward(tensors[trace.birth.path or ()].detach())
+
+            with self.replaying():
+                yield rerun
+
+        with suppress(Exception, NeedsOtherRanks):  # it is still true that the step's batch held the value
+            if earlier := replace(self, replaying=transferring)._first_trace([arrival], None):
+                is_made = earlier.birth.reason.cause is not Cause.INPUT and earlier.origin.phase != "setup"
+                origin = replace(earlier.origin, phase="transfer") if is_made else earlier.origin
+                birth = replace(earlier.birth, path=trace.birth.path, spread=trace.birth.spread)
+                return earlier._replace(origin=origin, birth=birth, moment=trace.moment)
+        return trace
+
+    def _failure_under(self, shield: Shield, moment: Moment) -> "_Failure | None":
+        with self._from_the_start() as generators:
+            try:
+                self._run(shield, moment, generators)
+            except Exception as error:
+                return _Failure.of(error)
+        return None
+
+    @contextmanager
+    def _from_the_start(self) -> Iterator[RandomNumbers]:
+        with self.rewound(), untouched(self.module, self.device) as generators:
+            yield generators
+
+    def _run(self, shield: Shield, moment: Moment, generators: RandomNumbers) -> None:
         moment.rewind(generators)
         arguments = moment.fresh_arguments()
 
-        def run(tracer: Tracer, arguments: tuple[Any, ...] = arguments) -> None:
-            tracer.note_batch(arguments[0])
-            with replaying() as rerun:
-                rerun(arguments, tracer.backward)
-            tracer.check_gradients()
+        def run(shield: Shield) -> None:
+            shield.note_batch(arguments[0])
+            with self.replaying() as rerun:
+                rerun(arguments, shield.backward)
+            shield.check_gradients()
 
-        if found := _trace(module, run, strangers_are_inputs=False):
-            return found, moment.batch_idx
-    return None
+        _run_under(shield, run)
 
 
-def _trace(module: nn.Module, run: Callable[[Tracer], None], strangers_are_inputs: bool) -> Trace | None:
-    tracer = Tracer(module, strangers_are_inputs)
-    try:
-        with (
-            torch.compiler.set_stance("force_eager"),
-            torch.autograd.set_detect_anomaly(False),  # it would raise before we have seen where the value goes
-            torch.enable_grad(),
-            hooks_muted(),
-            tracer.tracing(sys._getframe()),
-        ):
-            run(tracer)
-    except Found as found:
-        return found.trace
-    return None
+class _Failure(NamedTuple):
+    """What tells one exception of a step from another."""
+
+    kind: type
+    line: Line | None
+    names_a_bad_value: bool
+
+    @classmethod
+    def of(cls, error: Exception) -> "_Failure":
+        return cls(type(error), failing_line(error), re.search(r"\b(nan|inf)\b", str(error), re.IGNORECASE) is not None)
+
+
+def _in_full(trace: Callable[[int | None], Trace | None]) -> Trace | None:
+    """A derivative's reason quotes its forward call. If that was too large to keep, a second pass keeps it alone."""
+    first = trace(None)
+    return first if first is None or first.birth.unkept is None else trace(first.birth.unkept) or first
+
+
+def _run_under(shield: Shield, run: Callable[[Shield], None]) -> None:
+    with (
+        suppress(Found),
+        torch.compiler.set_stance("force_eager"),
+        torch.autograd.set_detect_anomaly(False),  # it would raise before we have seen where the value goes
+        torch.enable_grad(),
+        hooks_muted(),
+        shield.shielding(sys._getframe()),
+    ):
+        run(shield)

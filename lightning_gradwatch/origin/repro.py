@@ -1,11 +1,12 @@
-"""Format 1 of a saved reproduction: writing the folder, and reading it without running code from it."""
+"""A saved reproduction: writing the folder, and reading it without running code from it."""
 
 import itertools
 import json
 import pickle
 import shutil
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -18,14 +19,23 @@ from lightning_gradwatch.model.nested import map_tensors
 from lightning_gradwatch.origin.window import Moment
 from lightning_gradwatch.records.problems import describe_error, warn
 from lightning_gradwatch.records.wording import listing
+from lightning_gradwatch.state.attributes import is_helper
 from lightning_gradwatch.state.randomness import get_generator_state, is_generator
 from lightning_gradwatch.state.values import bytes_to_copy, is_plain
 
-FORMAT = 1
+FORMAT = 2
 MOST_WEIGHT_BYTES = 10**9
 # An attribute that is larger than this is a table or a data set, which the module brings along by itself.
 MOST_ATTRIBUTE_BYTES = 2**24
 _INDEX, _BATCHES, _WEIGHTS = "repro.json", "batches.pt", "weights.pt"
+_REQUIRED = ("weights", "precision", "global_step", "epoch", "accumulate_grad_batches")
+_KINDS: dict[str, Any] = {
+    "weights": bool,
+    "precision": str,
+    **dict.fromkeys(("global_step", "epoch", "accumulate_grad_batches", "max_steps"), int),
+    **dict.fromkeys(("max_epochs", "batches_per_epoch"), int | None),
+    **dict.fromkeys(("rates", "schedule_steps", "bad_from_start"), list),
+}
 _PLAIN = (bool, int, float, str, type(None), Tensor)
 
 
@@ -74,6 +84,8 @@ def read_setting(folder: Path) -> dict[str, Any]:
     try:
         setting = json.loads((folder / _INDEX).read_bytes())
         newer = setting["format"] > FORMAT
+        if not newer:
+            _check(setting)
     except (ValueError, KeyError, TypeError) as error:
         raise ValueError(f"{folder / _INDEX} is damaged: {describe_error(error)}.") from error
     if newer:
@@ -84,13 +96,34 @@ def read_setting(folder: Path) -> dict[str, Any]:
     return dict(setting)
 
 
+def _check(setting: dict[str, Any]) -> None:
+    required = _REQUIRED if "call" not in setting else ("weights",)
+    for key, kind in _KINDS.items():
+        if (key in required or key in setting) and not isinstance(setting[key], kind):
+            raise TypeError(f"{key!r} is {setting[key]!r}")
+
+
 def load_into(folder: Path, module: nn.Module, has_weights: bool) -> list[Moment]:
     """Give the module the saved state, and return the saved batches. The caller must keep the module ``untouched``."""
     if has_weights:
-        _load_weights(_read(folder / _WEIGHTS), module)
+        with reading(folder / _WEIGHTS):
+            _load_weights(_read(folder / _WEIGHTS), module)
     else:
         warn(f"{folder} holds no weights, so the module's own are used. Load the run's checkpoint into it first.")
-    return [_restored(stored, module) for stored in _read(folder / _BATCHES)]
+    with reading(folder / _BATCHES):
+        moments = [_restored(stored, module, device_of(module)) for stored in _read(folder / _BATCHES)]
+        if not moments or not all(moment.arguments and isinstance(moment.random, dict) for moment in moments):
+            raise LookupError("it has no batch, or no random state")
+    return moments
+
+
+@contextmanager
+def reading(file: Path) -> Iterator[None]:
+    """Whatever is missing from a file, or of the wrong kind, is reported as damage."""
+    try:
+        yield
+    except (LookupError, TypeError, AttributeError) as error:
+        raise ValueError(f"{file} is damaged: {describe_error(error)}.") from error
 
 
 def _read(file: Path) -> Any:
@@ -136,34 +169,45 @@ def _stored(moment: Moment, module: nn.Module, large: dict[str, None]) -> dict[s
             name: {key: _plain(value) for key, value in kept.items() if is_saved(name, key, value)}
             for name, kept in modules.items()
         },
+        "helpers": {
+            (name, key): {
+                k: _plain(v) for k, v in attributes[id(value)].items() if is_saved(tensor_name(name, key), k, v)
+            }
+            for name, kept in modules.items()
+            for key, value in kept.items()
+            if is_helper(value) and id(value) in attributes
+        },
         "generators": {
             (name, key): _without_arrays(generators.get(id(value), get_generator_state(value)))
             for name, kept in modules.items()
             for key, value in kept.items()
             if is_generator(value)
         },
+        "arrival": moment.arrival and _stored(moment.arrival, module, large),
         "trainable": {
             n: trainable.get(id(t), t.requires_grad) for n, t in named_state(module) if isinstance(t, nn.Parameter)
         },
     }
 
 
-def _restored(stored: dict[str, Any], module: nn.Module) -> Moment:
-    def here(value: Any) -> Any:
-        return map_tensors(lambda tensor: tensor.to(device_of(module)), value)
+def _restored(stored: dict[str, Any], module: nn.Module, batch_device: torch.device) -> Moment:
+    def on(device: torch.device, value: Any) -> Any:
+        return map_tensors(lambda tensor: tensor.to(device), value)
 
     modules = {name: chain[-1] for name, chain in called_modules(module).items()}
     state = dict(named_state(module))
     generators = [(getattr(modules.get(name), key, None), s) for (name, key), s in stored["generators"].items()]
+    helpers = [(getattr(modules.get(name), key, None), kept) for (name, key), kept in stored.get("helpers", {}).items()]
+    owners: list[Any] = [(modules[name], kept) for name, kept in stored["attributes"].items() if name in modules]
+    owners += [(helper, kept) for helper, kept in helpers if is_helper(helper)]
     return Moment(
-        arguments=here(stored["arguments"]),
+        arguments=on(batch_device, stored["arguments"]),
         batch_idx=stored["batch_idx"],
         random=stored["random"],
-        attributes=[
-            (modules[n], vars(modules[n]) | here(kept)) for n, kept in stored["attributes"].items() if n in modules
-        ],
+        attributes=[(owner, vars(owner) | on(device_of(module), kept)) for owner, kept in owners],
         generators=[(generator, saved) for generator, saved in generators if is_generator(generator)],
         trainable=[(state[name], flag) for name, flag in stored["trainable"].items() if name in state],
+        arrival=_restored(stored["arrival"], module, torch.device("cpu")) if stored.get("arrival") else None,
     )
 
 

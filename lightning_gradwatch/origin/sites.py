@@ -3,20 +3,28 @@
 import os
 import sys
 import sysconfig
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from functools import cache
+from traceback import walk_tb
 from types import FrameType
 from typing import Any, NamedTuple
 
-from torch import nn
+import torch
+from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+from lightning_gradwatch.model import private
 from lightning_gradwatch.model.names import called_modules
+from lightning_gradwatch.model.patching import replaced
 
 _NOT_THE_USERS = frozenset(
-    {"torch", "lightning", "pytorch_lightning", "lightning_fabric", "lightning_utilities", "lightning_gradwatch"}
+    {"torch", "triton", "lightning", "pytorch_lightning", "lightning_fabric", "lightning_utilities"}
+    | {"lightning_gradwatch"}
 )
+_SHARDING = ("torch.distributed.fsdp", "torch.distributed._composable.fsdp")
+# These methods hand a tensor's memory to code that torch cannot see.
+_EXPOSING = ("numpy", "data_ptr", "__array__", "__dlpack__")
 # Spellings of operators, to the one that people use for them.
 _SPELLINGS = {
     "truediv": "div",
@@ -44,65 +52,76 @@ class Site(NamedTuple):
     line: Line | None
     outer_line: Line | None
     """Inside a custom ``autograd.Function``, the line that applied it; otherwise ``line``."""
+    own_line: Line | None
+    """The innermost line that is in no installed package."""
     in_derivative: bool
     """Whether autograd is running it. A forward that checkpointing repeats is not a derivative."""
+    is_sharding: bool
+    """Whether FSDP calls it, to gather weights or to reduce gradients."""
 
 
 class Sites(TorchFunctionMode):
-    """Follows the running modules and torch function. ATen only knows ``addmm`` where users say ``linear``."""
+    """Reads sites from the Python stack, since hooks would change which kernels torch chooses.
 
-    def __init__(self, root: nn.Module) -> None:
+    It follows the running torch function too, because ATen only knows ``addmm`` where users say ``linear``.
+
+    Args:
+        on_exposure: Is given each tensor whose memory is handed to foreign code, and where that happened.
+    """
+
+    def __init__(self, root: nn.Module, on_exposure: Callable[[Tensor, Site], None]) -> None:
         super().__init__()
         self.modules = called_modules(root)
-        self._layers = [""]
-        self._function = ""
+        self._names = {id(chain[-1]): name for name, chain in self.modules.items()}
+        self._on_exposure, self._function = on_exposure, ""
         self._boundary: FrameType | None = None
 
     @contextmanager
     def following(self, boundary: FrameType) -> Iterator[None]:
         """Frames from ``boundary`` outwards, such as the line that called ``fit``, are never a site."""
         self._boundary = boundary
-        with ExitStack() as undo:
-            undo.callback(setattr, self, "_boundary", None)
-            for name, chain in self.modules.items():
-                if not hasattr(chain[-1], "_c"):  # a ScriptModule refuses hooks
-                    undo.enter_context(chain[-1].register_forward_pre_hook(self._entering(name), prepend=True))
-                    undo.enter_context(chain[-1].register_forward_hook(self._leave, always_call=True))
-            undo.enter_context(self)
-            yield
+        try:
+            with replaced(torch.overrides, "has_torch_function", _has_subclass), self:
+                yield
+        finally:
+            self._boundary = None
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         outer, self._function = self._function, getattr(func, "__name__", "")
         try:
+            if self._function in _EXPOSING:
+                self._on_exposure(args[0], self._site(""))
             return func(*args, **(kwargs or {}))
         finally:
             self._function = outer
 
-    def here(self, operator: Any, in_backward: bool) -> Site:
+    def here(self, operator: Any) -> Site:
         # A function such as `multi_head_attention_forward` is a whole layer, and the operator inside it says more.
         is_whole_pass = self._function in ("", "backward", "grad") or self._function.endswith("_forward")
         name = operator.overloadpacket.__name__ if is_whole_pass else self._function.partition(".")[0]
-        line = outer_line = None
-        repeated = past_engine = False
+        is_private = not is_whole_pass and name[0] == "_" and hasattr(torch, name) and not _has_public_twin(name)
+        return self._site(name if is_private else spelling(name))
+
+    def _site(self, op: str) -> Site:
+        layer = line = outer_line = own_line = None
+        repeated = past_engine = is_sharding = past_a_call = False
         frame: FrameType | None = sys._getframe()
         while frame is not None and frame is not self._boundary:
-            module, function = frame.f_globals.get("__name__") or "", frame.f_code.co_name
-            past_engine |= function == "_engine_run_backward"
+            module, code = frame.f_globals.get("__name__") or "", frame.f_code
+            past_engine |= private.is_backward_call(frame)
             repeated |= module == "torch.utils.checkpoint" and not past_engine
-            if outer_line is None and not past_engine and _is_users(module, frame.f_code.co_filename):
-                outer_line = Line(frame.f_code.co_filename, frame.f_lineno)
-                line = line or outer_line
-            if function == "forward" and frame.f_code.co_varnames[:1] != ("self",):  # static, so a Function's
+            is_sharding |= module.startswith(_SHARDING) and not (past_a_call or past_engine or line)
+            if private.is_module_call(frame):
+                past_a_call = True
+                layer = self._names.get(id(frame.f_locals["self"])) if layer is None else layer
+            elif not past_engine and _is_users(frame):
+                here = Line(code.co_filename, frame.f_lineno)
+                line, outer_line = line or here, outer_line or here
+                own_line = own_line or (None if _is_installed(here.file) else here)
+            if code.co_name == "forward" and code.co_varnames[:1] != ("self",):  # static, so a Function's
                 outer_line = None
             frame = frame.f_back
-        return Site(spelling(name), self._layers[-1], line, outer_line, in_backward and not repeated)
-
-    def _entering(self, name: str) -> Callable[..., None]:
-        return lambda *_: self._layers.append(name)
-
-    def _leave(self, *_: Any) -> None:
-        if len(self._layers) > 1:
-            self._layers.pop()
+        return Site(op, layer or "", line, outer_line, own_line, private.in_backward() and not repeated, is_sharding)
 
 
 def spelling(name: str) -> str:
@@ -111,8 +130,31 @@ def spelling(name: str) -> str:
     return _SPELLINGS.get(name, name)
 
 
+def _has_public_twin(name: str) -> bool:
+    return name.startswith("__") or any(hasattr(owner, spelling(name)) for owner in (torch, torch.nn.functional))
+
+
+def failing_line(error: BaseException) -> Line | None:
+    """The innermost of the user's lines that an exception passed through."""
+    frames = walk_tb(error.__traceback__)
+    return next((Line(f.f_code.co_filename, number) for f, number in reversed(list(frames)) if _is_users(f)), None)
+
+
+def _has_subclass(values: Iterable[Any]) -> bool:
+    """What torch's attention layers ask before they take their fused kernel, answered as if we were not there."""
+    return any(type(value) not in (Tensor, nn.Parameter) and hasattr(value, "__torch_function__") for value in values)
+
+
+def _is_users(frame: FrameType) -> bool:
+    return _is_users_file(frame.f_globals.get("__name__") or "", frame.f_code.co_filename)
+
+
 @cache
-def _is_users(module: str, file: str) -> bool:
+def _is_users_file(module: str, file: str) -> bool:
     package = module.partition(".")[0]
     in_stdlib = file.startswith((sysconfig.get_path("stdlib") + os.sep, "<frozen"))
     return package not in _NOT_THE_USERS and not (package in sys.stdlib_module_names and in_stdlib)
+
+
+def _is_installed(file: str) -> bool:
+    return "site-packages" in file or "dist-packages" in file

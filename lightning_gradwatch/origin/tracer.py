@@ -2,9 +2,9 @@
 
 import linecache
 import math
-from collections.abc import Iterator
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
-from types import FrameType
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
@@ -12,201 +12,217 @@ from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
 from lightning_gradwatch.model import private
-from lightning_gradwatch.model.names import named_state
-from lightning_gradwatch.model.nested import find_tensors, map_tensors, spell_path
-from lightning_gradwatch.origin import reasons
+from lightning_gradwatch.model.layout import local_part
+from lightning_gradwatch.model.nested import find_tensors, spell_path
+from lightning_gradwatch.origin import reasons, strangers
+from lightning_gradwatch.origin.births import Birth
 from lightning_gradwatch.origin.calls import Call
-from lightning_gradwatch.origin.provenance import Birth, Newborn, Provenance, bad_places, dense
-from lightning_gradwatch.origin.sites import Site, Sites, spelling
+from lightning_gradwatch.origin.derivatives import Derivatives, Forward
+from lightning_gradwatch.origin.lockstep import Lockstep
+from lightning_gradwatch.origin.provenance import Newborn, Provenance, bad_places, dense
+from lightning_gradwatch.origin.reasons import Cause, Reason
+from lightning_gradwatch.origin.shield import Shield
+from lightning_gradwatch.origin.sites import Line, Site, spelling
 from lightning_gradwatch.records.events import Origin, Phase
-
-_aten = torch.ops.aten
-_UNINITIALISED = (_aten.empty, _aten.empty_like, _aten.empty_strided, _aten.new_empty, _aten.new_empty_strided)
-_COLLECTIVES = ("c10d", "_c10d_functional", "c10d_functional")
-# Forward inputs are kept so that a failing derivative can quote them. Beyond this, it goes without.
-_MOST_KEPT_BYTES = 2**30
 
 
 class Trace(NamedTuple):
     """An origin, with what else its message shows."""
 
     origin: Origin
-    gave: str
+    birth: Birth
     source: str
+    caller: tuple[Line, str] | None
+    """If the origin's line is in a library, the user's own line that led there, and its source."""
     layer_type: str
     only_in_gradient: bool
     """Born in the forward, kept out of the loss, and brought back by the backward."""
+    moment: int = 0
+    """Which of the step's batches it is in."""
 
 
 class Found(BaseException):
-    """Ends the replay. It is no ``Exception``, so that the user's own handlers let it pass."""
-
-    def __init__(self, trace: Trace) -> None:
-        self.trace = trace
+    """Ends a replay early. It is no ``Exception``, so that the user's own handlers let it pass."""
 
 
-class NeedsOtherRanks(BaseException):
-    """The step called a collective, which would hang, since only this rank is replaying."""
-
-
-class Tracer(private.TorchDispatchMode):
-    """A dispatch mode that feeds each operator to the provenance.
+class Tracer(Shield):
+    """Feeds each operator to the provenance.
 
     Args:
-        root: The model.
+        from_start: The parameters and buffers that were not finite when training began.
         strangers_are_inputs: Whether a tensor that is neither the model's nor made in the replay counts as input.
+        wanted: The order of a forward call whose inputs a failing derivative is to quote.
+
+    Attributes:
+        trace: What reached the loss or a gradient, once something has.
     """
 
-    def __init__(self, root: nn.Module, strangers_are_inputs: bool) -> None:
-        super().__init__()
-        self._root, self._strangers_are_inputs = root, strangers_are_inputs
-        self._sites = Sites(root)
-        self._provenance = Provenance(self._stranger)
-        self._undo = ExitStack()
-        self._made: Any = WeakIdKeyDictionary()
-        self._leaves: dict[int, Tensor] = {id(parameter): parameter for parameter in root.parameters()}
+    def __init__(
+        self,
+        root: nn.Module,
+        lockstep: Lockstep | None = None,
+        from_start: Collection[str] = (),
+        strangers_are_inputs: bool = False,
+        wanted: int | None = None,
+    ) -> None:
+        super().__init__(root, lockstep)
+        self.trace: Trace | None = None
+        self._root, self._from_start, self._strangers_are_inputs = root, from_start, strangers_are_inputs
+        self._provenance, self._derivatives = Provenance(self._stranger), Derivatives(wanted)
+        self._received: Any = WeakIdKeyDictionary()
         self._site: Site | None = None
-        self._unmarked: tuple[list[Tensor], Site, Call] | None = None
-        self._kept_bytes = 0
-
-    @contextmanager
-    def tracing(self, boundary: FrameType) -> Iterator[None]:
-        """Whatever the replay writes into tensors that were there before is undone at the end."""
-        with self._undo, self._sites.following(boundary), self:
-            yield
+        self._order = 0
+        self._latest: Birth | None = None
+        self._in_gradients: list[Birth] = []
 
     def note_batch(self, batch: Any) -> None:
-        with private.outside_modes():
+        with private.outside_modes(), private.outside_function_modes():
             for path, tensor in find_tensors(batch, objects=True):
                 if (values := dense(tensor)) is not None and (bad := bad_places(values)) is not None:
-                    gave = reasons.kind_of(values, bad)
-                    reason = f"{spell_path('batch', path)} held {gave}{reasons.place_of(bad)}"
-                    self._provenance.adopt(values, Birth("input", None, gave, reason))
+                    text = f"{spell_path('batch', path)} held {reasons.kind_of(values, bad)}{reasons.place_of(bad)}"
+                    birth = Birth.of(values, bad, "input", None, Reason(Cause.INPUT, text))
+                    self._latest = replace(birth, path=path).spread_over(bad)
+                    self._provenance.adopt(values, self._latest)
 
-    def backward(self, loss: Tensor, gradient: Any = None, *args: Any, **kwargs: Any) -> None:
-        """Stands in for ``loss.backward``. Raises ``Found`` as soon as the loss or a gradient is spoiled."""
-        self._blame([loss], in_loss=True)
-        if loss.requires_grad:
-            self._hide_other_leaves(loss)
-            # A part of the graph may be the caller's, and must outlive this.
-            loss.backward(gradient, True, kwargs.get("create_graph", False), kwargs.get("inputs"))
-            self.check_gradients()
+    def judge(self, value: Tensor | float) -> None:
+        """Blame a result of the step. A Python number stems from the non-finite value that was last computed with."""
+        if isinstance(value, Tensor):
+            self._conclude(self._blame([value]), in_loss=True)
+        elif not math.isfinite(value):
+            self._conclude(self._latest, in_loss=True)
+
+    def backward(self, loss: Any, *args: Any, **kwargs: Any) -> None:
+        self.judge(loss)
+        super().backward(loss, *args, **kwargs)
+        self._conclude(min(self._in_gradients, key=lambda birth: birth.claim, default=None), in_loss=False)
+
+    def is_the_callers(self, node: Any) -> bool:
+        return super().is_the_callers(node) and not self._derivatives.is_marked(node)
+
+    @contextmanager
+    def taking_gradients(self) -> Iterator[None]:
+        with ExitStack() as hooks:
+            for leaf in self._leaves.values():
+                if leaf.requires_grad and leaf.is_leaf:
+                    hooks.callback(leaf.register_post_accumulate_grad_hook(self._take).remove)
+            yield
 
     def check_gradients(self) -> None:
-        self._blame([leaf.grad for leaf in self._leaves.values() if leaf.grad is not None], in_loss=False)
+        if self._lockstep is None:
+            self._conclude(self._blame(p.grad for p in self._leaves.values() if p.grad is not None), in_loss=False)
 
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
-        if any(kind not in (Tensor, nn.Parameter) for kind in types):
-            return NotImplemented  # a subclass takes itself apart into plain operators, which come back here
-        if func.namespace in _COLLECTIVES:
-            raise NeedsOtherRanks
-        is_literal = func is _aten.lift_fresh.default
-        if (func.is_view and not is_literal) or torch.Tag.inplace_view in func.tags or func.namespace == "profiler":
-            return func(*args, **kwargs)
-        self._mark_nodes()
-        self._site = site = self._sites.here(func, private.in_backward())
-        call = Call.of(func, args, kwargs)
-        before = call.as_it_was()
-        self._undo_later(call.targets(), before.targets())
-        pairs = () if is_literal else zip(call.tensors(), before.tensors(), strict=True)
-        taints = {id(old): labels for live, old in pairs if (labels := self._provenance.labels(live)) is not None}
-        result = func(*args, **kwargs)
+    def suspect(self) -> Trace | None:
+        """After an exception: the trace of the non-finite value that was last computed with."""
+        return None if self._latest is None else self._trace_of(self._latest, in_loss=True)
+
+    def around(self, site: Site, call: Call, before: Call) -> Any:
+        self._derivatives.mark()
+        self._site, self._order = site, self._order + 1
+        pairs = () if call.is_literal else zip(call.tensors(), before.tensors(), strict=True)
+        taints = {id(old): taint for live, old in pairs if (taint := self._provenance.taint(live)) is not None}
+        self._note_latest(self._provenance.blame(taints.values()))
+        result = super().around(site, call, before)
         outputs = call.outputs(result)
-        for output in outputs:
-            if func.overloadpacket in _UNINITIALISED and dense(output) is not None:
-                output.zero_()  # what happened to be in that memory is never to blame
-            if not call.written and output.layout is torch.strided and not output.is_nested and not is_literal:
-                self._made[output.untyped_storage()] = True
-        self._provenance.follow(before, taints, outputs, lambda newborn: self._birth(site, before, newborn))
-        self._unmarked = outputs, site, before
+        self._provenance.follow(before, taints, outputs, lambda newborn: self._born(site, before, newborn))
+        self._derivatives.note(site, self._order, before, outputs)
         return result
 
-    def _undo_later(self, targets: list[Tensor], old_values: list[Tensor]) -> None:
-        for target, old in zip(targets, old_values, strict=True):
-            if target.layout is torch.strided and target.untyped_storage() not in self._made:
-                self._undo.callback(_write_back, target, old)
+    def note_exchange(self, tensors: list[Tensor]) -> None:
+        """What arrives later in these is put down to the non-finite value that this rank sent, if it sent one."""
+        labelled = filter(self._provenance.is_labelled, tensors)
+        sent = self._provenance.blame(map(self._provenance.taint, labelled))
+        for tensor in tensors:
+            if type(tensor) in (Tensor, nn.Parameter) and tensor.layout is torch.strided:
+                storage = tensor.untyped_storage()
+                self._received[storage] = sent or self._received.get(storage)
 
-    def _mark_nodes(self) -> None:
-        """Tell the previous operator's autograd node where it was called. It had none yet when we saw it."""
-        if self._unmarked is None:
-            return
-        (outputs, site, call), self._unmarked = self._unmarked, None
-        for output in outputs:
-            base = private.view_base(output)
-            node: Any = (output if base is None else base).grad_fn
-            if node is not None and "gradwatch" not in node.metadata:
-                self._kept_bytes += sum(t.numel() * t.element_size() for t in call.tensors() if not t.is_leaf)
-                kept = call._replace(arguments=map_tensors(Tensor.detach, call.arguments))
-                node.metadata["gradwatch"] = site, kept if self._kept_bytes <= _MOST_KEPT_BYTES else None
+    def _take(self, leaf: Tensor) -> None:
+        """Judge a gradient before FSDP spreads it over the ranks, and free it unless the step may use it."""
+        if leaf.grad is not None and (birth := self._blame([leaf.grad])) is not None:
+            self._in_gradients.append(birth)
+        if self._lockstep is None and getattr(self._root, "automatic_optimization", True):
+            leaf.grad = None
+
+    def _note_latest(self, birth: Birth | None) -> None:
+        if birth is not None and birth.mask is None:
+            self._latest = birth
+
+    def _born(self, site: Site, call: Call, newborn: Newborn) -> Birth:
+        birth = self._birth(site, call, newborn)
+        birth = replace(birth, order=self._order).spread_over(newborn.bad)
+        self._note_latest(birth)
+        return birth
 
     def _birth(self, site: Site, call: Call, newborn: Newborn) -> Birth:
-        details = (call, newborn.place, newborn.output, newborn.bad, newborn.from_mask)
-        gave = reasons.kind_of(newborn.output, newborn.bad)
+        values, bad = newborn.output, newborn.bad
+        details = (call, newborn.place, values, bad, newborn.from_mask)
         node: Any = private.current_node()
         if node is None or not site.in_derivative:
-            values = newborn.output[newborn.bad]
-            constant = call.fills_with_constant() or (bool(call.constants()) and gave == "-inf")
-            mask = (
-                float(gave)
-                if constant and gave != "NaN" and not values.is_complex() and values.eq(values[0]).all()
-                else None
+            birth = Birth.of(values, bad, "forward", site, reasons.why_forward(*details))
+            is_constant = call.fills_with_constant() or (bool(call.constants()) and birth.gave == "-inf")
+            is_mask = is_constant and birth.gave != "NaN" and not values.is_complex()
+            return (
+                replace(birth, mask=float(birth.gave))
+                if is_mask and (values.eq(float(birth.gave)) | ~bad).all()
+                else birth
             )
-            return Birth("forward", site, gave, reasons.why_forward(*details), mask)
         op = spelling(node.name().rpartition("::")[2].partition("Backward")[0])
-        forward_site, forward = node.metadata.get("gradwatch", (site._replace(op=op), None))
+        forward = self._derivatives.running() or Forward(site._replace(op=op), -1, None)
         if site.line is None:
-            return Birth("backward", forward_site, gave, reasons.why_backward(forward, *details))
+            birth = Birth.of(values, bad, "backward", forward.site, reasons.why_backward(forward.call(), *details))
+            unkept = forward.order if forward.kept is None and forward.order > 0 else None
+            return replace(birth, derivative=forward.derivative, unkept=unkept)
         # The user's own code is running: the backward of a custom Function, or a hook.
-        inside = f"{site.op} at {site.line.file}:{site.line.number}"
-        reason = f"in its {inside}, {reasons.why_forward(*details)}"
+        reason = reasons.why_forward(*details)
         if hasattr(node, "saved_tensors"):
-            return Birth("backward", forward_site._replace(op=op, line=forward_site.outer_line), gave, reason)
-        return Birth("backward", site._replace(layer=forward_site.layer), gave, reasons.why_forward(*details))
+            reason = reason._replace(text=f"in its {site.op} at {site.line.file}:{site.line.number}, {reason.text}")
+            return Birth.of(values, bad, "backward", forward.site._replace(op=op, line=forward.site.outer_line), reason)
+        return Birth.of(values, bad, "backward", site._replace(layer=forward.site.layer), reason)
 
     def _stranger(self, values: Tensor, bad: Tensor) -> Birth:
-        storage = values.untyped_storage()
-        own = ((n, t) for n, t in named_state(self._root) if dense(t) is t and t.untyped_storage() is storage)
-        name, tensor = next(own, (None, None))
-        gave = reasons.kind_of(values, bad)
-        holder = "a tensor from outside the model" if name is None else repr(name)
-        reason = f"{holder} held {gave}{reasons.place_of(bad)} before the step began"
-        if name is None and self._strangers_are_inputs and gave != "-inf":
-            return Birth(
-                "input", None, gave, f"a tensor of shape {list(values.shape)} held {gave}{reasons.place_of(bad)}"
-            )
-        is_mask = gave in ("inf", "-inf") and not isinstance(tensor, nn.Parameter)
-        return Birth("forward", self._site, gave, reason, math.copysign(math.inf, float(gave)) if is_mask else None)
+        storage, gave, place = values.untyped_storage(), reasons.kind_of(values, bad), reasons.place_of(bad)
+        if storage in self.made and storage not in self._received:
+            site = self.made[storage]._replace(op="kernel")
+            if site.in_derivative and (forward := self._derivatives.running()) is not None and site.layer == "":
+                site = site._replace(layer=forward.site.layer)
+            reason = Reason(Cause.KERNEL, f"code that torch cannot see wrote it into a tensor of this line{place}")
+            birth = Birth.of(values, bad, "backward" if site.in_derivative else "forward", site, reason)
+        elif held := strangers.in_the_model(self._root, values, bad, self._site, self._from_start):
+            return held
+        elif storage in self._received:
+            arrived = Birth.of(values, bad, "forward", self._site, Reason(Cause.OTHER_RANK, "another rank sent it"))
+            return self._received[storage] or replace(arrived, order=self._order)
+        elif self._strangers_are_inputs and gave != "-inf":
+            reason = Reason(Cause.INPUT, f"a tensor of shape {list(values.shape)} held {gave}{place}")
+            return Birth.of(values, bad, "input", None, reason)
+        else:
+            return strangers.before_the_step("a tensor from outside the model", Cause.CARRIED, values, bad, self._site)
+        return replace(birth, order=self._order).spread_over(bad)
 
-    def _hide_other_leaves(self, loss: Tensor) -> None:
-        """Tensors outside the model get gradients too, and must get their own back."""
-        stack, seen = [loss.grad_fn], set()
-        while stack:
-            if (node := stack.pop()) is not None and node not in seen:
-                seen.add(node)
-                stack += [parent for parent, _ in node.next_functions]
-                leaf = getattr(node, "variable", None)
-                if leaf is not None and id(leaf) not in self._leaves:
-                    self._undo.callback(setattr, leaf, "grad", leaf.grad)
-                    leaf.grad = None
-                    if isinstance(leaf, nn.Parameter):
-                        self._leaves[id(leaf)] = leaf
+    def _blame(self, tensors: Iterable[Tensor]) -> Birth | None:
+        with private.outside_modes(), private.outside_function_modes(), private.plain_arithmetic():
+            self._derivatives.mark()
+            births = (self._provenance.blame([self._provenance.taint(local_part(tensor))]) for tensor in tensors)
+            return min(filter(None, births), key=lambda birth: birth.claim, default=None)
 
-    def _blame(self, tensors: list[Tensor], in_loss: bool) -> None:
-        with private.outside_modes(), private.plain_arithmetic():
-            self._mark_nodes()
-            birth = self._provenance.blame(tensors)
-        if birth is None:
-            return
+    def _conclude(self, birth: Birth | None, in_loss: bool) -> None:
+        """Ranks that replay together must all reach the end of the step, or FSDP is left in the middle of it."""
+        if birth is not None and (self.trace is None or birth.claim[1] < self.trace.birth.claim[1]):
+            self.trace = self._trace_of(birth, in_loss)
+            if self._lockstep is None:
+                raise Found
+
+    def _trace_of(self, birth: Birth, in_loss: bool) -> Trace:
         only_in_gradient = birth.phase == "forward" and not in_loss
         phase: Phase = "backward" if only_in_gradient else birth.phase
         op, layer, line = birth.site[:3] if birth.site else ("", "", None)
         file, number = line or (None, None)
-        origin = Origin(phase=phase, op=op, layer=layer, file=file, line=number, reason=birth.reason)
-        source = linecache.getline(*line).strip() if line else ""
-        raise Found(Trace(origin, birth.gave, source, type(self._sites.modules[layer][-1]).__name__, only_in_gradient))
+        origin = Origin(phase=phase, op=op, layer=layer, file=file, line=number, reason=birth.reason.text)
+        own = birth.site and birth.site.own_line
+        caller = (own, _source(own)) if own and line and own.file != line.file else None
+        layer_type = type(self.sites.modules.get(layer, [self._root])[-1]).__name__
+        return Trace(origin, birth, _source(line), caller, layer_type, only_in_gradient)
 
 
-def _write_back(target: Tensor, old: Tensor) -> None:
-    if target.shape == old.shape:
-        target.data.copy_(old)
+def _source(line: Line | None) -> str:
+    return linecache.getline(*line).strip() if line else ""

@@ -66,10 +66,16 @@ def _keep(value: Any, undo: list[Callable[[], object]], seen: set[int], depth: i
     elif isinstance(value, np.ndarray):
         if value.flags.writeable and value.flags.owndata and value.nbytes <= _MOST_BYTES:
             undo.append(partial(np.copyto, value, value.copy()))
-    elif type(value).__module__.partition(".")[0] not in _FOREIGN and hasattr(value, "__dict__"):
+    elif is_helper(value):
         _keep(vars(value), undo, seen, depth)
     for item in list(items) if len(items) <= _MOST_ITEMS else ():
         _keep(item, undo, seen, depth + 1)
+
+
+def is_helper(value: Any) -> bool:
+    """Whether it is an object of the user's that may keep state, such as a meter."""
+    is_foreign = isinstance(value, nn.Module | Tensor | type) or type(value).__module__.partition(".")[0] in _FOREIGN
+    return not is_foreign and isinstance(getattr(value, "__dict__", None), dict)
 
 
 def refill_dict(mapping: dict[Any, Any], items: dict[Any, Any]) -> None:

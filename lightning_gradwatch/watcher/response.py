@@ -1,20 +1,39 @@
-"""What happens between a bad verdict and its incident: the evidence is gathered, and the step is undone."""
+"""What happens between a bad verdict and its incident: the symptoms are gathered, and the step is undone."""
+
+import math
+import re
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
 
 from lightning_gradwatch.guard.gradients import Reading
+from lightning_gradwatch.guard.overflows import Overflows
 from lightning_gradwatch.guard.policy import Policy, Spike
 from lightning_gradwatch.guard.state import Poison, StateCheck
 from lightning_gradwatch.model.host import Host
 from lightning_gradwatch.model.layers import Layers
+from lightning_gradwatch.model.layout import learning_rate
+from lightning_gradwatch.model.names import is_a
 from lightning_gradwatch.origin.investigator import Investigator
-from lightning_gradwatch.origin.message import Evidence
-from lightning_gradwatch.records.events import Incident
+from lightning_gradwatch.origin.symptoms import Symptoms
+from lightning_gradwatch.records.events import Action, Incident, NonFiniteError
+from lightning_gradwatch.records.problems import GradWatchWarning, describe_error
+from lightning_gradwatch.records.row import Note
 from lightning_gradwatch.watcher.rollback import Rollbacks
 from lightning_gradwatch.watcher.step import Step
 from lightning_gradwatch.watcher.undo import Undo
 
+# Most back ends raise a plain RuntimeError, so only its text tells.
+_DEVICE_ERROR = re.compile(r"out of memory|allocate memory|(CUDA|HIP|cuDNN|NCCL|device) error|device-side assert")
+
 
 class Response:
-    """Every rank must make the same calls, except for ``protect_buffers`` and ``is_clean``.
+    """Every rank must make the same calls, except for ``to_error``, ``protect_buffers`` and ``is_clean``.
+
+    Args:
+        warning_signs: Gives a sentence on the findings that foretold a failure, if there are any.
 
     Attributes:
         put_back: The buffers that this rank had to put back before the step was judged.
@@ -29,10 +48,12 @@ class Response:
         undo: Undo,
         rollbacks: Rollbacks,
         investigator: Investigator,
+        warning_signs: Callable[[], str | None],
     ) -> None:
         self.put_back: list[Poison] = []
         self._host, self._layers, self._policy, self._state = host, layers, policy, state
         self._undo, self._rollbacks, self._investigator = undo, rollbacks, investigator
+        self._warning_signs, self._overflows = warning_signs, Overflows()
         self._let_through: int | None = None
         self._poison: list[Poison] = []
 
@@ -44,33 +65,37 @@ class Response:
         self, step: Step, reading: Reading, culprits: tuple[list[str], list[str]], optimizer: int
     ) -> Incident:
         spoiled = self._state.everywhere([], buffers_only=True) if reading.bad_buffer_ranks else []
-        moved = self._undo.moved()
-        self._undo.drop()
-        with self._undo.undone():
-            self._poison = self._state.everywhere(self._host.optimizers())
-        layers, parameters = culprits
-        is_under_way = step.updates[optimizer].under_way is not None
-        evidence = Evidence(
-            position=step.position,
-            action=self._policy.action(can_skip=not self._poison and not is_under_way),
-            loss=reading.loss,
-            bad_loss_ranks=reading.bad_loss_ranks,
-            bad_layers=layers,
-            bad_parameters=parameters,
-            spoiled_after_backward=bool(layers) and not (reading.bad_slots.size or reading.bad_loss_ranks),
-            spoiled_buffers=self.put_back + spoiled,
-            poison=self._poison,
-            warned_at=self._let_through,
-            trend=self._policy.trend(optimizer),
-            skips_in_a_row=self._policy.counters.bad_in_a_row if self._policy.out_of_skips else None,
-            earlier_steps_stand=any(update.is_done for update in step.updates.values()),
-            update_under_way=is_under_way,
-            weights_put_back=moved.put_back,
-            weights_moved=moved.for_good,
-        )
-        if evidence.action == "warned" and self._let_through is None and (layers or spoiled):
+        symptoms = self._drop(step, optimizer, self._state.everywhere)
+        layers, symptoms.bad_parameters = culprits
+        symptoms.loss, symptoms.bad_loss_ranks, symptoms.bad_layers = reading.loss, reading.bad_loss_ranks, layers
+        symptoms.spoiled_after_backward = bool(layers) and not (reading.bad_slots.size or reading.bad_loss_ranks)
+        symptoms.spoiled_buffers += spoiled
+        if symptoms.action == "warned" and self._let_through is None and (layers or spoiled):
             self._let_through = step.position.step
-        return self._incident(evidence)
+        return self._investigator.nonfinite(self._with_way_back(symptoms))
+
+    def to_error(self, step: Step, error: Exception) -> Incident | None:
+        """The training step has raised. ``None`` if no non-finite value is behind that."""
+        if not _may_be_replayed(error) or (account := self._investigator.look_into_error(error)) is None:
+            return None
+        if step.is_dropped and step.incident is not None:
+            return step.incident
+        symptoms = self._drop(step, 0, self._state.local)
+        symptoms.error = describe_error(error)
+        if self._host.layout.ranks.size > 1 or symptoms.action in ("stopped", "warned"):
+            symptoms.action = "raised"
+        else:
+            self._with_way_back(symptoms)
+        return self._investigator.error(symptoms, account)
+
+    def to_overflow(self, step: Step) -> Note | None:
+        """Count a step of a run with a scaler. A note if its overflow has turned out to hide a NaN."""
+        if not self._overflows.is_worth_a_check(step.overflowed, step.scale):
+            return None
+        count = self._policy.counters.scaler_overflows + 1
+        if note := self._investigator.hidden_overflow(step.position, count, step.scale or 1):
+            self._overflows.settle()
+        return note
 
     def to_state(self, step: Step, suspect: bool, is_open: bool) -> Incident | None:
         """Check the weights, buffers and optimizer state."""
@@ -83,7 +108,7 @@ class Response:
             return None
         if is_open:
             self._undo.drop()
-        return self._incident(Evidence(step.position, action, poison=self._poison))
+        return self._investigator.nonfinite(self._with_way_back(self._symptoms(step, action, 0)))
 
     def protect_buffers(self) -> None:
         if self._policy.protects and (spoiled := self._state.local([], buffers_only=True)):
@@ -99,9 +124,46 @@ class Response:
         self._undo.rebase()
         self._poison = []
 
-    def _incident(self, evidence: Evidence) -> Incident:
+    def _drop(self, step: Step, optimizer: int, find_poison: Callable[[Sequence[Any]], list[Poison]]) -> Symptoms:
+        """Undo the step, and see what is still spoiled then."""
+        moved = self._undo.moved()
+        self._undo.drop()
+        with self._undo.undone():
+            self._poison = find_poison(self._host.optimizers())
+        is_under_way = step.updates[optimizer].under_way is not None
+        return replace(
+            self._symptoms(step, self._policy.action(can_skip=not self._poison and not is_under_way), optimizer),
+            spoiled_buffers=list(self.put_back),
+            warned_at=self._let_through,
+            skips_in_a_row=self._policy.counters.bad_in_a_row if self._policy.out_of_skips else None,
+            earlier_steps_stand=any(update.is_done for update in step.updates.values()),
+            update_under_way=is_under_way,
+            weights_put_back=moved.put_back,
+            weights_moved=moved.for_good,
+        )
+
+    def _symptoms(self, step: Step, action: Action, optimizer: int) -> Symptoms:
+        rates = [learning_rate(group) for each in self._host.optimizers() for group in each.param_groups]
+        return Symptoms(
+            step.position,
+            action,
+            self._policy.past(optimizer),
+            rate=min(rates, default=math.nan),
+            poison=self._poison,
+            bad_from_start=self._state.weights_from_start,
+            warning_signs=self._warning_signs(),
+        )
+
+    def _with_way_back(self, symptoms: Symptoms) -> Symptoms:
         """A step that would end the run makes it go back instead, if it can."""
-        if evidence.action == "raised":
-            evidence.goes_back, evidence.why_no_rollback = self._rollbacks.plan(), self._rollbacks.why_not()
-            evidence.action = "raised" if evidence.goes_back is None else "rolled_back"
-        return self._investigator.nonfinite(evidence)
+        if symptoms.action == "raised":
+            symptoms.goes_back, symptoms.why_no_rollback = self._rollbacks.plan(), self._rollbacks.why_not()
+            symptoms.action = "raised" if symptoms.goes_back is None else "rolled_back"
+        return symptoms
+
+
+def _may_be_replayed(error: Exception) -> bool:
+    """Not after an error of ours, nor after one of the memory, the device or the other ranks."""
+    if isinstance(error, NonFiniteError | GradWatchWarning | MemoryError | torch.OutOfMemoryError):
+        return False
+    return not (is_a(error, "AcceleratorError") or is_a(error, "DistError") or _DEVICE_ERROR.search(str(error)))

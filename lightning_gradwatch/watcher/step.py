@@ -10,7 +10,7 @@ from lightning_gradwatch.guard.gradients import Gradients, Reading
 from lightning_gradwatch.guard.policy import Verdict
 from lightning_gradwatch.records.events import Incident
 from lightning_gradwatch.records.outcome import Fate
-from lightning_gradwatch.records.row import Position
+from lightning_gradwatch.records.row import Note, Position
 
 
 @dataclass
@@ -36,6 +36,7 @@ class Step:
     unread_loss: Tensor | None = None
     judged: list[tuple[Reading, Verdict]] = field(default_factory=list)
     incident: Incident | None = None
+    notes: list[Note] = field(default_factory=list)
 
     @property
     def loss(self) -> float | None:

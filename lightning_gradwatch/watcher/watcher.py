@@ -20,7 +20,7 @@ from lightning_gradwatch.records.events import Incident, NonFiniteError
 from lightning_gradwatch.records.options import Options
 from lightning_gradwatch.records.outcome import Fate, StepOutcome
 from lightning_gradwatch.records.problems import Failures
-from lightning_gradwatch.records.row import Position
+from lightning_gradwatch.records.row import Note, Position
 from lightning_gradwatch.watcher.notices import notices
 from lightning_gradwatch.watcher.recording import Recording
 from lightning_gradwatch.watcher.response import Response
@@ -28,12 +28,17 @@ from lightning_gradwatch.watcher.rollback import Rollbacks
 from lightning_gradwatch.watcher.step import Step
 from lightning_gradwatch.watcher.undo import NoUndo, Undo
 
+_KEEPING = "keep the batch for a replay"
+
 
 class Sink(Protocol):
     def tell(self, message: str) -> None:
         """Warn the user."""
 
     def on_outcome(self, outcome: StepOutcome) -> None: ...
+
+    def on_note(self, note: Note) -> None:
+        """A note from outside a step."""
 
 
 class Watcher:
@@ -54,9 +59,11 @@ class Watcher:
         self._recording = Recording(host, layers, options, every, failures)
         self._undo = (Undo if policy.protects else NoUndo)(host, layers, failures)
         self.rollbacks = Rollbacks(host, layers, options.rollback, state.get("rollback", {}), failures)
-        self._window = Window(host.layout.ranks.device)
-        investigator = Investigator(host, options, self._window, self._undo.rewound, failures, folder)
-        self._response = Response(host, layers, policy, self._state, self._undo, self.rollbacks, investigator)
+        self._window = window = Window(host.layout.ranks.device, copies=options.explain or options.save_repro)
+        investigator = Investigator(host, options, window, self._undo.rewound, self._state.from_start, failures, folder)
+        self._response = Response(
+            host, layers, policy, self._state, self._undo, self.rollbacks, investigator, lambda: None
+        )
         self._step: Step | None = None
         self._last: Position | None = None
         self._was_dropped = self._judges_early = False
@@ -77,21 +84,44 @@ class Watcher:
         ):
             self._sink.tell(notice)
 
-    def begin_batch(self) -> None:
-        """Before the first of the user's hooks for a batch."""
+    def begin_batch(self, batch: Any) -> None:
+        """Before the first of the user's hooks for a batch, which is as the loader gave it."""
         self._resume()
         self._undo.before_batch()
+        if self._host.transfer is not None and self._options.explain:
+            with self._failures.contained(_KEEPING):
+                self._window.note_arrival(self._layers.modules, batch)
 
     def begin_forward(self, arguments: tuple[Any, ...] | None) -> None:
         """``arguments`` are those of the training step, if it can be run again."""
         step, optimizers = self._open_step(), self._host.optimizers()
         step.forwards += 1
         self._undo.before_forward()
-        if arguments is not None and (self._options.explain or self._options.save_repro):
-            with self._failures.contained("keep the batch for a replay"):
+        if arguments is not None:
+            with self._failures.contained(_KEEPING):
                 toggled = [p for at in range(len(optimizers)) for p in self._parameters(at)] if optimizers[1:] else []
-                self._window.keep(self._layers.modules, arguments, step.position.batch_idx, toggled)
+                self._window.keep(
+                    self._layers.modules, arguments, step.position.batch_idx, toggled, self._host.samples()
+                )
         self._recording.begin_forward()
+
+    def look_into(self, error: Exception) -> Incident | None:
+        """The training step has raised. Returns the incident if a non-finite value made it. No collective.
+
+        Unless the incident's action is ``"raised"``, the step is dropped, and the host is to go on.
+        """
+        if (step := self._step) is None or (incident := self._response.to_error(step, error)) is None:
+            return None
+        step.incident = incident
+        if incident.action == "raised":
+            if self._host.layout.ranks.size > 1:
+                self._recording.discard()
+            self._conclude(step)
+        else:
+            self._window.moments[-1].untoggle()
+            if step.backwards and self._host.gathers_by_hand:
+                self._doom_waiting_updates(step)
+        return incident
 
     def backward(self, loss: Tensor) -> AbstractContextManager[None]:
         step = self._open_step()
@@ -163,8 +193,7 @@ class Watcher:
             self._state.note_optimizer_done(optimizer, parameters)
             self._recording.after_update()
 
-    def close_step(self, gradients_carry_over: bool = False) -> None:
-        """``gradients_carry_over`` if gradients that no optimizer has applied are kept for a later step."""
+    def close_step(self) -> None:
         if (step := self._step) is None:
             return
         self._recording.end_forward()
@@ -172,10 +201,12 @@ class Watcher:
             held = {id(p): p for at in range(len(self._host.optimizers())) for p in self._parameters(at)}
             parameters = list(held.values()) if step.backwards else []
             self._judge_without_update(step, self._gradients.reduce(parameters, self._host.loss_scale()))
-            if step.is_dropped and gradients_carry_over:
+            if step.is_dropped and self._host.gathers_by_hand:
                 self._doom_waiting_updates(step)
-        if self._last is None and gradients_carry_over:
+        if self._last is None and self._host.gathers_by_hand:
             self._judges_early |= any(self._host.layout.ranks.share(self._undo.has_seen_moves()))
+        if step.incident is None and self._options.diagnose:
+            step.notes += filter(None, [self._response.to_overflow(step)])
         if step.incident is None:
             step.incident = self.rollbacks.note_loss(step.position, step.loss, self._sink.tell)
         keeps_state = step.fate is Fate.APPLIED and self.rollbacks.is_due(step.position.step)
@@ -228,6 +259,10 @@ class Watcher:
         with self._failures.contained("check the model after the error"):
             return self._response.is_clean()
         return True
+
+    def is_finite(self) -> bool:
+        """Whether this rank's weights and buffers are. No collective."""
+        return not (self._state.weights_from_start or self._state.local([]))
 
     def abandon(self) -> None:
         """Let go of the open step, as when training is interrupted. No collective.
@@ -350,7 +385,7 @@ class Watcher:
         if step.incident is not None and step.incident.action == "rolled_back":
             self._response.go_back()
             self._doomed.clear()
-        outcome = StepOutcome(step.position, step.fate, step.incident)
+        outcome = StepOutcome(step.position, step.fate, step.incident, notes=tuple(step.notes))
         self.policy.count(outcome)
         summary, row = self._recording.close(step, self.policy.summary(step.scale) | self.rollbacks.summary())
         outcome = replace(outcome, summary=summary, row=row)

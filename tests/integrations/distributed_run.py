@@ -12,6 +12,7 @@ import lightning as L
 import pytest
 import torch
 import torch.distributed as dist
+import torch.distributed.nn.functional as differentiable
 import torch.nn.functional as F
 import torchmetrics
 from lightning.pytorch import strategies
@@ -164,7 +165,7 @@ class Scored(Net):
         self.error(output, batch[1].contiguous())
         self.log("loss", loss, on_step=False, on_epoch=True, sync_dist=True)
         self.log("error", self.error, on_step=False, on_epoch=True)
-        self.good_losses += [loss.item()] * (batch_idx != 6)
+        self.good_losses += [loss.item()] * (batch_idx not in (6, 9))
         return loss
 
     def optimizer_step(self, epoch, batch_idx, optimizer, closure):
@@ -193,6 +194,60 @@ class BadDerivative(Net):
         self.log("synced", 1.0, sync_dist=True)
         is_bad = batch_idx == 2 and self.global_rank == 1
         return (output.square() * (not is_bad)).sqrt().mean()  # culprit
+
+
+class Failing(BadDerivative):
+    """Rank 1 raises when its bad step is run again, between two of FSDP's collectives."""
+
+    def forward(self, x):
+        hidden = self.net(x)
+        if self.global_rank == 1 and torch._C._len_torch_dispatch_stack():
+            raise MemoryError("no room")
+        return hidden
+
+
+def replaying_together(name, rank):
+    for explain, kind in ((True, BadDerivative), (False, BadDerivative), (True, Failing)):
+        with reporting(f"{name}-{'failing' if kind is Failing else explain}", rank) as found:
+            watch = GradWatch(on_nonfinite="skip", explain=explain)
+            found |= {"states": (states := LocalStates()).after}
+            run(name, rank, kind(name), data(5), watch, states)
+            found["incidents"] = watch.incidents
+
+
+class Centred(Net):
+    """Shares a statistic of the batch between the ranks, as SyncBatchNorm does on a GPU."""
+
+    def forward(self, x):
+        hidden = self.net[0](x).add(100).div(x[:, :1] != 7)  # culprit
+        return self.net[1:](hidden - differentiable.all_reduce(hidden.mean(0)) / 2)
+
+
+class Sampling(Net):
+    def training_step(self, batch, batch_idx):
+        torch.multinomial(self(batch[0]).softmax(1), 1)
+        return super().training_step(batch, batch_idx)
+
+
+def explaining(rank):
+    with reporting("centred", rank):
+        (loader := data()).dataset[3][0][2, 0] = 7
+        run("ddp", rank, Centred(), loader, GradWatch())
+    with reporting("shuffled", rank) as found:
+        x, y = torch.ones(64, 6), torch.ones(64, 3)
+        x[[7, 33, 34]] = math.nan
+        loader = torch.utils.data.DataLoader(torch.utils.data.TensorDataset(x, y), 4, shuffle=True)
+        watch = GradWatch(on_nonfinite="skip", diagnose=False)
+        trainer_for(watch, strategy="ddp", devices=2, max_epochs=2).fit(Net(), loader)
+        found["incidents"] = watch.incidents
+    with reporting("sampling", rank) as found:
+        loader, watch = data(bad=[2]), GradWatch(on_nonfinite="skip", every_n_steps=1)
+        if rank == 0:  # it fails too, with no NaN, so that neither is left waiting
+            loader.dataset[2] = torch.ones(8, 1), torch.ones(8, 3)
+        try:
+            run("ddp", rank, Sampling(), loader, watch)
+        except RuntimeError as error:
+            found |= {"notes": getattr(error, "__notes__", []), "incidents": watch.incidents}
 
 
 class Gathering(Net):
@@ -367,7 +422,10 @@ if __name__ == "__main__":
             accumulating(strategy_name, int(os.environ["RANK"]))
             if strategy_name in ("ddp", "fsdp", "fsdp2", "tensor-parallel"):
                 rolling_back(strategy_name, int(os.environ["RANK"]))
+            if strategy_name in ("fsdp", "fsdp2"):
+                replaying_together(strategy_name, int(os.environ["RANK"]))
         if "ddp" in sys.argv:
+            explaining(int(os.environ["RANK"]))
             ddp_only(int(os.environ["RANK"]))
             when_ranks_differ(int(os.environ["RANK"]))
         dist.barrier()

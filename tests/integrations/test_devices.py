@@ -1,5 +1,7 @@
 """What only an accelerator shows, on the stand-in."""
 
+import gc
+
 import lightning as L
 import pytest
 import torch
@@ -8,7 +10,7 @@ import torch.nn.functional as F
 from lightning.pytorch.callbacks import OnExceptionCheckpoint
 from torch import nn
 
-from lightning_gradwatch import GradWatch, NonFiniteError, grad_norms, watch_loop
+from lightning_gradwatch import GradWatch, GradWatchWarning, NonFiniteError, grad_norms, watch_loop
 from lightning_gradwatch.model.layout import compute_device
 from lightning_gradwatch.model.ranks import Ranks
 from tests.support import stand_in
@@ -105,3 +107,25 @@ def test_collectives_use_the_device_that_fsdp_computes_on_whichever_is_current(m
     monkeypatch.setattr(dist, "all_gather_object", lambda values, value: None)
     Ranks(compute_device(nn.Sequential(FullyShardedDataParallel(1, 1))), size=2).share("anything")
     assert entered == [stand_in.device(1)]
+
+
+@pytest.mark.parametrize("where", ["input", "first layer", "last layer", "derivative"])
+def test_a_replay_takes_little_more_memory_than_the_step(accelerator, where):
+    class Deep(nn.Sequential):
+        def forward(self, x):
+            x = x.log() if where == "first layer" else x
+            for layer in self:
+                x = layer(x).tanh()
+            return {"last layer": x.log, "derivative": (x * 0).sqrt}.get(where, x.clone)()
+
+    def peak(**options):
+        gc.collect()
+        accelerator.peak_bytes = before = accelerator.live_bytes
+        watch = GradWatch(on_nonfinite="skip", every_n_steps=0, save_repro=False, **options)
+        loader = data(1, bad=[0] * (where == "input"), shape=(4096, 64), out=(4096, 64))
+        fit(Regressor(Deep(*(nn.Linear(64, 64) for _ in range(12)))), loader, watch)
+        assert (watch.incidents[0].origin is not None) == options["explain"]
+        return accelerator.peak_bytes - before
+
+    with pytest.warns(GradWatchWarning, match="Non-finite"):
+        assert peak(explain=True) <= 1.5 * peak(explain=False)

@@ -99,8 +99,8 @@ def test_one_ranks_bad_batch_is_skipped_by_both(results, name):
         assert_identical(rank["states"][3], rank["states"][2])
         assert all(tensor.isfinite().all() for tensor in rank["states"][4])
         assert not all(map(torch.equal, rank["states"][4], rank["states"][3]))
-    assert (first["warnings"], second["warnings"]) == ([incident.message], [])
-    if name == "ddp":
+    assert (first["warnings"][:1], second["warnings"]) == ([incident.message], [])
+    if not name.startswith("zero"):
         assert (incident.origin.phase, incident.repro.name) == ("input", "step_3")
     else:
         assert incident.origin is None
@@ -149,8 +149,45 @@ def test_the_roots_activation_is_its_output_and_not_the_loss(results):
     reference.check(results("root")[0]["history"])
 
 
-def test_a_step_with_a_collective_is_not_replayed(results):
-    assert ["calls a collective" in rank["error"].message for rank in results("gathering")] == [True, True]
+def test_a_step_with_a_collective_is_replayed_by_all_ranks(results):
+    assert [rank["error"].origin.phase for rank in results("gathering")] == ["input", "input"]
+
+
+def test_a_nan_that_a_collective_spread_is_traced_to_its_rank(results):
+    first, second = (rank["error"] for rank in results("centred"))
+    assert first == second
+    assert (first.step, first.rank, first.origin.op) == (3, 1, "div")
+
+
+@pytest.mark.parametrize("name", [name for name in ("fsdp", "fsdp2") if name in TORCH])
+def test_a_sharded_model_is_replayed_by_all_ranks_without_a_trace(results, name):
+    for explained, plain in zip(results(f"{name}-True"), results(f"{name}-False"), strict=True):
+        (incident,) = explained["incidents"]
+        assert (incident.step, incident.rank, incident.origin.op) == (2, 1, "sqrt")
+        assert linecache.getline(incident.origin.file, incident.origin.line).endswith("# culprit\n")
+        assert_identical(explained["states"], plain["states"])
+
+
+@pytest.mark.parametrize("name", [name for name in ("fsdp", "fsdp2") if name in TORCH])
+def test_a_rank_that_fails_in_the_replay_hangs_nobody_and_corrupts_nothing(results, name):
+    for failing, plain in zip(results(f"{name}-failing"), results(f"{name}-False"), strict=True):
+        (incident,) = failing.get("incidents") or [failing["error"]]
+        assert "the replay itself raised MemoryError: no room" in incident.message
+        assert ("FSDP cannot go on" in incident.message) == (incident.action == "raised")
+        assert_identical(failing["states"], plain["states"][: 2 if incident.action == "raised" else None])
+
+
+def test_the_samples_of_all_ranks_are_named(results):
+    first, second = (rank["incidents"] for rank in results("shuffled"))
+    assert first == second
+    assert sorted(index for incident in first for index in incident.samples) == [7, 7, 33, 33, 34, 34]
+
+
+def test_a_rank_whose_step_raises_explains_it_alone(results):
+    first, second = results("sampling")
+    (incident,) = second["incidents"]
+    assert (incident.rank, incident.action, incident.origin.phase) == (1, "raised", "input")
+    assert (first["notes"], second["notes"]) == ([], [incident.message])
 
 
 def test_all_ranks_stop_together(results):

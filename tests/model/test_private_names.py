@@ -1,5 +1,8 @@
 """These fail first, and plainly, when a private name of torch or Lightning moves or changes its meaning."""
 
+import inspect
+import traceback
+
 import lightning as L
 import torch
 from torch import nn
@@ -92,5 +95,24 @@ def test_lightnings_loops():
     trainer = fit(TwoOptimizers(), data(2), Look())
     assert seen == [(0, True), (0, False), (1, False), (0, False), (1, False)]
     assert [wrapper.optimizer for wrapper in internals.optimizer_wrappers(trainer)] == trainer.optimizers
-    internals.set_progress(trainer, 7, 3)
-    assert (trainer.global_step, trainer.current_epoch) == (7, 3)
+    internals.set_progress(trainer, 7, 3, 50)
+    assert (trainer.global_step, trainer.current_epoch, trainer.estimated_stepping_batches) == (7, 3, 50)
+
+
+def test_what_a_replay_reads_from_autograd_and_the_stack():
+    class Look(nn.Module):
+        def forward(self, x):
+            seen.append(any(private.is_module_call(frame) for frame, _ in traceback.walk_stack(inspect.currentframe())))
+            x.register_hook(
+                lambda _: seen.append(
+                    any(private.is_backward_call(f) for f, _ in traceback.walk_stack(inspect.currentframe()))
+                )
+            )
+            return x * 2
+
+    seen, number = [], private.next_node_number()
+    output = Look()(torch.ones((), requires_grad=True))
+    output.backward()
+    assert (seen, private.node_number(output.grad_fn)) == ([True, True], number)
+    with torch.device("meta"), private.outside_function_modes():
+        assert torch.ones(1).is_cpu

@@ -10,7 +10,6 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from lightning_gradwatch import find_origin
-from lightning_gradwatch.origin.hints import hint_for
 from tests.support.runs import assert_identical, assert_no_hooks, random_state, small_net
 
 FAILURES = {}
@@ -244,7 +243,6 @@ def test_a_spoiled_weight_is_named():
     origin = find_origin(lambda: model(torch.ones(4, 6)).sum(), model)
     assert origin.layer == "4"
     assert "'4.weight' held NaN" in origin.reason
-    assert hint_for(origin) is None
 
 
 def test_a_sparse_gradient():

@@ -237,8 +237,8 @@ def test_loading_runs_no_code_and_names_what_is_wrong():
     with pytest.raises(ValueError, match="holds more than tensors"):
         reproduce(folder, Regressor())
     assert not Path("ran").exists()
-    (folder / "repro.json").write_text(json.dumps({"format": 2}))
-    with pytest.raises(ValueError, match="newer format 2"):
+    (folder / "repro.json").write_text(json.dumps({"format": 3}))
+    with pytest.raises(ValueError, match="newer format 3"):
         reproduce(folder, Regressor())
 
 

@@ -77,6 +77,6 @@ def test_a_large_attribute_is_left_out_of_a_reproduction():
         return module
 
     (incident,) = watched(make(), data(bad=[1]), on_nonfinite="skip").incidents
-    assert "Too large to save, so the module must bring them: 'table' and 'corner'." in incident.message
+    assert "Too large to save, so the module must bring them: 'table'." in incident.message
     assert (incident.repro / "batches.pt").stat().st_size < 1e5
     assert reproduce(incident.repro, make()) == incident.origin

@@ -1,0 +1,27 @@
+"""What a host does when a training step raises because of a non-finite value."""
+
+import math
+import sys
+
+from torch import Tensor, nn
+
+from lightning_gradwatch.records.problems import warn
+from lightning_gradwatch.watcher.watcher import Watcher
+
+
+def survives(error: Exception, watcher: Watcher) -> bool:
+    """Whether the step was dropped and training goes on. If not, the exception has our message, where there is one."""
+    if (incident := watcher.look_into(error)) is None:
+        return False
+    if incident.action != "raised":
+        return True
+    vars(error).setdefault("__notes__", []).append(incident.message)
+    if sys.version_info < (3, 11):  # which prints no notes
+        warn(incident.message)
+    return False
+
+
+def lost_loss(module: nn.Module) -> Tensor:
+    """A NaN with zero gradients, since the code after a step expects a loss, and gradients once it has used that."""
+    terms = [parameter.flatten()[:0].sum().real.float() for parameter in module.parameters() if parameter.requires_grad]
+    return sum((term.to(terms[0].device) for term in terms[1:]), terms[0]) + math.nan

@@ -1,0 +1,143 @@
+"""Finds the NaN that only validation has, and replays its batch once."""
+
+import math
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from lightning_gradwatch.integrations import internals
+from lightning_gradwatch.integrations.trainer_host import TrainerHost
+from lightning_gradwatch.model.host import Rerun
+from lightning_gradwatch.model.layout import is_sharded, local_part
+from lightning_gradwatch.model.patching import replaced, wrapped
+from lightning_gradwatch.origin import message
+from lightning_gradwatch.origin.inquiry import attempt, first_traced
+from lightning_gradwatch.origin.replay import Replayer
+from lightning_gradwatch.origin.samples import RowFinder
+from lightning_gradwatch.origin.symptoms import Account
+from lightning_gradwatch.origin.window import Window
+from lightning_gradwatch.records.problems import Failures
+from lightning_gradwatch.records.row import Note
+
+_LOSS = "the validation loss"
+
+
+class ValidationCheck:
+    """Looks at the returned loss, the plain numbers that the step logs, and what callbacks and schedulers monitor.
+
+    Returned targets, and metrics of a class that is absent, hold NaN in healthy runs, so they are left alone.
+
+    Args:
+        explains: Whether to replay.
+        is_clean: Whether this rank's weights and buffers are finite.
+    """
+
+    def __init__(
+        self, host: TrainerHost, explains: bool, is_clean: Callable[[], bool], on_note: Callable[[Note], None]
+    ) -> None:
+        self._host, self._trainer, self._explains = host, host.trainer, explains
+        self._is_clean, self._on_note, self._failures = is_clean, on_note, Failures()
+        self._window = Window(host.layout.ranks.device, copies=False)
+        self._modules: list[torch.nn.Module] = []
+        self._found: tuple[str, Account] | None = None
+        self._is_done = False
+
+    def run(self, validate: Callable[[], Any]) -> Any:
+        """Around one run of the validation loop, on every rank."""
+        if self._is_done:
+            return validate()
+        self._modules, self._found = list(self._host.module.modules()), None
+        with wrapped(self._trainer.strategy, "validation_step", self._step):
+            result = validate()
+        with self._contained():
+            self._found = self._found or self._monitored()
+        reports: list[Any] = self._host.layout.ranks.share(self._found and (*self._found, self._is_clean()))
+        if (found := [report for report in reports if report]) and all(is_clean for *_, is_clean in found):
+            rank = first_traced([report[1] if report else Account() for report in reports])
+            what, account, _ = found[0] if rank is None else reports[rank]
+            position = self._host.position()
+            heading = f"Non-finite in validation: {what}, after step {position.step}. The weights are finite."
+            account = replace(account, rank=rank if len(reports) > 1 else None)
+            self._is_done = True
+            self._on_note(message.note("nonfinite_in_validation", position, heading, account))
+        return result
+
+    def _step(self, step: Callable[..., Any], *arguments: Any) -> Any:
+        if self._found is not None:
+            return step(*arguments)
+        with self._contained():
+            self._window.close()
+            self._window.keep(self._modules, arguments, batch_idx=-1)
+        output = step(*arguments)
+        with self._contained():
+            values = _loss_in(output) | {f"the logged {n!r}": v for n, v in internals.validation_numbers(self._trainer)}
+            if bad := _first_bad(values):
+                self._found = f"{bad} in batch {internals.validation_batch(self._trainer)}", self._account()
+            self._window.close()
+        return output
+
+    def _account(self) -> Account:
+        host, moments = self._host, self._window.moments
+        obstacles = {
+            "explain=False": not self._explains,
+            "a sharded model's validation is not replayed": is_sharded(host.module) or host.layout.hides_weights,
+            "a validation_step that takes `dataloader_iter` has no batch": internals.takes_iterator(
+                host.module.validation_step
+            ),
+            self._window.incomplete: True,
+        }
+        if obstacle := next((reason for reason, holds in obstacles.items() if reason and holds), None):
+            return Account(why_unknown=obstacle)
+        account = attempt(lambda: Replayer(host.module, self._window.device, self._replaying).trace(moments))
+        if account.trace is not None:
+            account.suspects = RowFinder().from_trace(moments, account.trace, passes=lambda _: False)
+        return account
+
+    @contextmanager
+    def _replaying(self) -> Iterator[Rerun]:
+        module, logged = self._host.module, list[Any]()
+
+        def log(name: str, value: Any, *_: Any, **__: Any) -> None:
+            logged.append(value)
+
+        def rerun(arguments: tuple[Any, ...], backward: Callable[..., None]) -> None:
+            with torch.no_grad(), self._trainer.precision_plugin.val_step_context():
+                output = module.validation_step(*arguments)
+            for value in (*_loss_in(output).values(), *logged):
+                if isinstance(value, Tensor | float):
+                    backward(value.detach() if isinstance(value, Tensor) else value)
+
+        with (
+            self._host.replaying(),
+            replaced(module, "log", log),
+            replaced(module, "log_dict", lambda dictionary, *_, **__: logged.extend(dictionary.values())),
+        ):
+            yield rerun
+
+    def _monitored(self) -> tuple[str, Account] | None:
+        watchers = (*self._trainer.callbacks, *self._trainer.lr_scheduler_configs)
+        names = [name for watcher in watchers if isinstance(name := getattr(watcher, "monitor", None), str)]
+        values = internals.validation_results(self._trainer)
+        bad = _first_bad({f"the monitored {name!r}": values[name] for name in names if name in values})
+        return (bad, Account(why_unknown="it was computed after the last batch, from all of them")) if bad else None
+
+    def _contained(self) -> Any:
+        return self._failures.contained("check validation for non-finite values")
+
+
+def _loss_in(output: Any) -> dict[str, Tensor]:
+    loss = output.get("loss") if isinstance(output, Mapping) else output
+    return {_LOSS: loss} if isinstance(loss, Tensor) and loss.ndim == 0 and loss.is_floating_point() else {}
+
+
+def _first_bad(values: Mapping[str, Tensor]) -> str | None:
+    """``<name> was NaN``. It takes one read from the device."""
+    tensors = [local_part(value).reshape(()) for value in values.values()]
+    if not tensors or torch.stack([tensor.isfinite().to(tensors[0].device) for tensor in tensors]).all():
+        return None
+    name, number = next((n, t.item()) for n, t in zip(values, tensors, strict=True) if not t.isfinite())
+    return f"{name} was {'NaN' if math.isnan(number) else number}"

@@ -1,0 +1,162 @@
+"""Singles out the guilty rows of a batch, and names their samples."""
+
+import re
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from os import PathLike
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from lightning_gradwatch.model.nested import Attribute, Path, find_tensors, map_tensors, spell_path
+from lightning_gradwatch.origin.births import Birth
+from lightning_gradwatch.origin.provenance import bad_places, dense
+from lightning_gradwatch.origin.tracer import Trace
+from lightning_gradwatch.origin.window import Moment
+
+_ID_KEY = re.compile(r"(^|_)(ids?|idx|index|indices|uid)$", re.IGNORECASE)
+_MOST_QUOTED_ROWS, _MOST_QUOTED_FIELDS, _LONGEST_QUOTE = 3, 3, 100
+
+
+@dataclass
+class Suspects:
+    """What can be said of the samples of a step.
+
+    Attributes:
+        guilty: The data-set indices of the rows that were singled out.
+        quotes: The ids and paths that the batch has for those rows.
+        present: The data-set indices of all rows that came into question.
+    """
+
+    guilty: list[int] = field(default_factory=list)
+    quotes: list[str] = field(default_factory=list)
+    present: list[int] = field(default_factory=list)
+    is_order_known: bool = True
+
+    def __add__(self, other: "Suspects") -> "Suspects":
+        lists = self.guilty + other.guilty, self.quotes + other.quotes, self.present + other.present
+        guilty, quotes, present = (list[Any](dict.fromkeys(each)) for each in lists)
+        return Suspects(guilty, quotes, present, self.is_order_known and other.is_order_known)
+
+
+class RowFinder:
+    """Lives for a run, since a replay teaches it which parts of a batch may hold NaN without harm."""
+
+    def __init__(self) -> None:
+        self._is_harmful: dict[Path, bool] = {}
+
+    def from_trace(self, moments: Sequence[Moment], trace: Trace, passes: Callable[[Moment], bool]) -> Suspects:
+        """A row that was computed counts only if the step ``passes`` once another row stands in for it."""
+        moment, birth = moments[trace.moment], trace.birth
+        batch, size = moment.arguments[0], _size(moment)
+        rows = _rows_of(birth, size)
+        if birth.path is not None:
+            for path, others in self._bad_rows(batch, size).items():
+                if path == birth.path or not others <= rows:
+                    self._is_harmful[path] = path == birth.path or self._is_harmful.get(path, False)
+            found = _suspects(moment, rows, is_in_the_batch=trace.origin.phase == "input")
+            return found + self.from_batches([each for each in moments if each is not moment], only_guilty=True)
+        for path in self._bad_rows(batch, size):
+            self._is_harmful.setdefault(path, False)
+        found = _suspects(moment, rows, is_in_the_batch=False)
+        if found.guilty or found.quotes:
+            innocent = min(set(range(size)) - rows)
+            mended = map_tensors(lambda tensor: _without(tensor, rows, innocent, size), batch, objects=True)
+            if not passes(moment._replace(arguments=(mended, *moment.arguments[1:]))):
+                return Suspects(present=found.present)
+        return found
+
+    def from_batches(self, moments: Sequence[Moment], only_guilty: bool = False) -> Suspects:
+        """Without a replay, the guilty rows are those that hold a non-finite value."""
+        total = Suspects()
+        for moment in moments:
+            by_path = self._bad_rows(moment.arguments[0], _size(moment))
+            rows = {row for path, rows in by_path.items() if self._is_harmful.get(path, True) for row in rows}
+            if rows or not only_guilty:
+                total += _suspects(moment, rows, is_in_the_batch=True)
+        return total
+
+    def _bad_rows(self, batch: Any, size: int) -> dict[Path, set[int]]:
+        found = {}
+        for path, tensor in find_tensors(batch, objects=True):
+            if dense(tensor) is tensor and (bad := bad_places(tensor)) is not None:
+                if not (self._is_harmful.get(path) or tensor.is_complex()):
+                    bad &= ~tensor.isneginf()  # a mask's
+                if (axis := _batch_axis(tensor.shape, size)) is not None:
+                    found[path] = set(bad.movedim(axis, 0).reshape(size, -1).any(1).nonzero().flatten().tolist())
+                elif size == 1 and bad.any():
+                    found[path] = {0}
+        return found
+
+
+def _size(moment: Moment) -> int:
+    """How many samples the batch has."""
+    if moment.samples is not None:
+        return len(moment.samples.indices)
+    return next((len(tensor) for _, tensor in find_tensors(moment.arguments[0], objects=True) if tensor.ndim), 0)
+
+
+def _batch_axis(shape: Sequence[int], size: int) -> int | None:
+    """Samples lie along the first axis, or along the second after time."""
+    return next((axis for axis, length in enumerate(shape[:2]) if length == size), None)
+
+
+def _rows_of(birth: Birth, size: int) -> set[int]:
+    if size == 1:
+        return {0}
+    if (axis := _batch_axis([length for length, _ in birth.spread], size)) is not None:
+        return set(birth.spread[axis][1])
+    if birth.path is None and size and birth.spread and birth.spread[0][0] % size == 0:
+        length, places = birth.spread[0]  # positions or heads that were folded into the first axis
+        return {place // (length // size) for place in places}
+    return set()
+
+
+def _suspects(moment: Moment, rows: set[int], is_in_the_batch: bool) -> Suspects:
+    """Rows that make up the whole batch are singled out only if the bad values were already in it."""
+    size, (indices, is_order_known) = _size(moment), moment.samples or ((), True)
+    guilty = sorted(rows) if is_in_the_batch or len(rows) < size else []
+    fields = list(_labels(moment.arguments[0], size, ()))[:_MOST_QUOTED_FIELDS] if guilty else []
+    quotes = [
+        f"{spell_path('batch', (*path, row))} is {_shortened(values[row])}"
+        for row in guilty[:_MOST_QUOTED_ROWS]
+        for path, values in fields
+    ]
+    named = [indices[row] for row in guilty if indices]
+    return Suspects(named, quotes, list(indices), is_order_known or size == 1 or not named)
+
+
+def _labels(value: Any, size: int, path: Path) -> Iterator[tuple[Path, Sequence[Any]]]:
+    """The fields that have a string or a path for each row, or a number under a name such as ``image_id``."""
+    is_named_id = bool(path) and _ID_KEY.search(str(path[-1])) is not None
+    if isinstance(value, Tensor):
+        if is_named_id and value.shape == (size,) and not value.is_floating_point():
+            yield path, value.tolist()
+    elif isinstance(value, list | tuple) and len(value) == size and _are_labels(value, is_named_id):
+        yield path, value
+    elif len(path) < 3:
+        if isinstance(value, Mapping):
+            children = list(value.items())
+        elif isinstance(value, list | tuple):
+            children = list(enumerate(value))
+        else:
+            children = [(Attribute(name), item) for name, item in getattr(value, "__dict__", {}).items()]
+        for key, child in children:
+            yield from _labels(child, size, (*path, key))
+
+
+def _are_labels(items: Sequence[Any], is_named_id: bool) -> bool:
+    return all(isinstance(item, str | PathLike) or (is_named_id and isinstance(item, int)) for item in items)
+
+
+def _shortened(label: Any) -> str:
+    text = repr(label if isinstance(label, int) else str(label))
+    return text if len(text) <= _LONGEST_QUOTE else f"{text[:40]}...{text[43 - _LONGEST_QUOTE :]}"
+
+
+def _without(tensor: Tensor, rows: set[int], innocent: int, size: int) -> Tensor:
+    if tensor.layout is not torch.strided or (axis := _batch_axis(tensor.shape, size)) is None:
+        return tensor
+    order = torch.tensor([innocent if row in rows else row for row in range(size)], device=tensor.device)
+    return tensor.detach().index_select(axis, order).requires_grad_(tensor.requires_grad)

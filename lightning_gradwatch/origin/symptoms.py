@@ -1,0 +1,82 @@
+"""What is known of a non-finite step, before and after it is looked into."""
+
+import math
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from lightning_gradwatch.guard.policy import Past
+from lightning_gradwatch.guard.state import Poison
+from lightning_gradwatch.origin.samples import Suspects
+from lightning_gradwatch.origin.tracer import Trace
+from lightning_gradwatch.records.events import Action, Origin
+from lightning_gradwatch.records.row import Position
+
+
+class Return(NamedTuple):
+    """Where a rollback goes, and with which rate."""
+
+    step: int
+    lr_factor: float
+    rate: float
+    number: int
+    most: int
+
+
+@dataclass
+class Symptoms:
+    """What the guard knows of a non-finite step before it is looked into."""
+
+    position: Position
+    action: Action
+    past: Past
+    rate: float = math.nan
+    """The lowest learning rate."""
+    loss: float | None = None
+    error: str | None = None
+    """The exception that the training step raised."""
+    bad_loss_ranks: list[int] = field(default_factory=list)
+    bad_layers: list[str] = field(default_factory=list)
+    bad_parameters: list[str] = field(default_factory=list)
+    spoiled_after_backward: bool = False
+    """The gradients were finite at first, and were not when the optimizer got them."""
+    spoiled_buffers: list[Poison] = field(default_factory=list)
+    """Spoiled by this step, and put back."""
+    poison: list[Poison] = field(default_factory=list)
+    """Beyond repair."""
+    bad_from_start: list[str] = field(default_factory=list)
+    """The weights that held NaN or inf when training began."""
+    warned_at: int | None = None
+    """The first non-finite step that was let through."""
+    warning_signs: str | None = None
+    """A sentence on the findings that came before."""
+    skips_in_a_row: int | None = None
+    """Set if it is raised because no more may be skipped."""
+    earlier_steps_stand: bool = False
+    update_under_way: bool = False
+    goes_back: Return | None = None
+    why_no_rollback: str | None = None
+    weights_put_back: list[str] = field(default_factory=list)
+    """Moved in this step by something other than an admitted update, and put back."""
+    weights_moved: list[str] = field(default_factory=list)
+    """Moved in the same way, with no copy to go back to."""
+
+    @property
+    def ends_run(self) -> bool:
+        return self.action in ("raised", "stopped", "rolled_back")
+
+
+@dataclass
+class Account:
+    """What looking into it gave, on one rank."""
+
+    origin: Origin | None = None
+    trace: Trace | None = None
+    batch_idx: int | None = None
+    why_unknown: str = ""
+    needs_other_ranks: bool = False
+    has_raised: bool = False
+    has_broken_the_run: bool = False
+    """A replay of all ranks was left in its middle, and the framework cannot go on from there."""
+    suspects: Suspects = field(default_factory=Suspects)
+    rank: int | None = None
+    remarks: list[str] = field(default_factory=list)

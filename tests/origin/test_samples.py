@@ -1,0 +1,113 @@
+"""Which samples of the data set are guilty."""
+
+import math
+import pickle
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.utils.data import DataLoader, TensorDataset, default_collate
+
+from lightning_gradwatch import GradWatch
+from tests.support.runs import Regressor, assert_identical, fit, random_state, state_of
+
+pytestmark = pytest.mark.filterwarnings("ignore:Non-finite", "ignore:.*incidents", "ignore:(?i).*samples? .* failed")
+BAD = {7, 33, 70, 101, 158}
+
+
+def rows(bad=BAD, value=math.nan):
+    generator = torch.Generator().manual_seed(0)
+    x, y = torch.randn(160, 6, generator=generator), torch.randn(160, 3, generator=generator)
+    x[list(bad)] = value
+    return TensorDataset(x, y)
+
+
+def incidents(module, loader, trainer=None, **options):
+    fit(module, loader, watch := GradWatch(on_nonfinite="skip", diagnose=False, **options), **trainer or {})
+    return watch.incidents
+
+
+def named(found):
+    return sorted(index for incident in found for index in incident.samples)
+
+
+@pytest.mark.parametrize(
+    ("loading", "trainer", "options"),
+    [
+        ({}, {}, {}),
+        ({"num_workers": 2}, {}, {"explain": False}),
+        ({"num_workers": 1, "persistent_workers": True}, {}, {"explain": False, "save_repro": False}),
+        ({}, {"accumulate_grad_batches": 5}, {}),
+    ],
+)
+def test_every_incident_names_its_samples(loading, trainer, options):
+    loader = DataLoader(rows(), 8, shuffle=True, **loading)
+    assert named(incidents(Regressor(), loader, trainer | {"max_epochs": 2}, **options)) == sorted([*BAD] * 2)
+
+
+def test_the_order_the_random_state_and_the_loader_are_left_alone():
+    class Planned(Regressor):
+        def configure_optimizers(self):
+            assert self.trainer.estimated_stepping_batches == 40  # which makes the first iterator
+            return super().configure_optimizers()
+
+    def outcome(*callbacks, bad=()):
+        trainer = fit(Planned(), loader := DataLoader(rows(bad), 8, shuffle=True), *callbacks, max_epochs=2)
+        assert type(pickle.loads(pickle.dumps(loader)).batch_sampler) is torch.utils.data.BatchSampler
+        return state_of(trainer), random_state()
+
+    assert_identical(outcome(GradWatch(diagnose=False)), outcome())
+    outcome(watch := GradWatch(on_nonfinite="skip", diagnose=False), bad=[9])
+    assert named(watch.incidents) == [9, 9]
+
+
+def test_a_row_that_is_finite_and_fails_in_the_model():
+    class Normalised(nn.Linear):
+        def forward(self, x):
+            return super().forward(x / x.norm(dim=1, keepdim=True))
+
+    assert named(incidents(Regressor(Normalised(6, 3)), DataLoader(rows([41], 0.0), 8, shuffle=True))) == [41]
+
+
+def test_an_axis_that_only_looks_like_the_batchs_singles_out_nothing():
+    class ByFeature(nn.Linear):
+        def forward(self, x):
+            return super().forward(x * (1 / x.std(0)))
+
+    dataset = rows(())
+    dataset.tensors[0][12:18, 4] = 1.0
+    (incident,) = incidents(Regressor(ByFeature(6, 3)), DataLoader(dataset, 6), {"max_steps": 5})
+    assert incident.samples == ()
+    assert "The batch held samples 12 to 17 of the data set." in incident.message
+
+
+def test_labels_that_are_nan_by_design_are_not_guilty():
+    dataset = rows()
+    dataset.tensors[1][::3, 0] = math.nan
+    module = Regressor(loss=lambda output, target: F.mse_loss(output, target.nan_to_num()))
+    assert named(incidents(module, DataLoader(dataset, 8))) == sorted(BAD)
+
+
+def test_ids_and_paths_are_quoted_as_text():
+    class OnDicts(Regressor):
+        def training_step(self, batch, batch_idx):
+            return super().training_step((batch["x"], batch["y"]), batch_idx)
+
+    items = [{"x": x, "y": y, "path": f"\x1b[2J{n}.png", "image_id": n + 500} for n, (x, y) in enumerate(rows([13]))]
+    (incident,) = incidents(OnDicts(), DataLoader(items, 8))
+    assert r"13 of the data set: batch['path'][5] is '\x1b[2J13.png'; batch['image_id'][5] is 513." in incident.message
+
+
+def test_a_collate_function_of_the_users_may_have_sorted_the_rows():
+    (incident,) = incidents(Regressor(), DataLoader(rows([13]), 8, collate_fn=lambda items: default_collate(items)))
+    assert "if the collate_fn keeps the order" in incident.message
+
+
+def test_an_iterable_data_set_has_no_indices():
+    class Stream(torch.utils.data.IterableDataset):
+        def __iter__(self):
+            return iter(rows([13]))
+
+    (incident,) = incidents(Regressor(), DataLoader(Stream(), 8))
+    assert (incident.samples, "data set" in incident.message) == ((), False)
