@@ -2,16 +2,18 @@
 
 import itertools
 import os
-import sqlite3
 import tempfile
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from lightning_gradwatch.outputs.writer import WRITING, Errand
+from lightning_gradwatch.records.connections import FolderInUseError
 from lightning_gradwatch.records.problems import Failures, describe_error, warn
-from lightning_gradwatch.records.store import FolderInUseError, Store
+from lightning_gradwatch.records.store import Store
 
-WRITING = "write the history"
+_MOST_RUNS_AT_ONCE = 256
 
 
 def given_folder(dirpath: str | None, loggers: Sequence[Any]) -> Path | None:
@@ -28,43 +30,55 @@ def given_folder(dirpath: str | None, loggers: Sequence[Any]) -> Path | None:
 def new_version(root: object) -> Path:
     """Claim the next ``gradwatch/version_N``. Making the folder is what keeps two runs from taking the same one."""
     parent = (_local(root) or Path.cwd()) / "gradwatch"
-    taken = [int(number) for folder in parent.glob("version_*") if (number := folder.name[8:]).isdecimal()]
-    for version in itertools.count(max(taken, default=-1) + 1):
-        folder = parent / f"version_{version}"
-        try:
-            folder.mkdir(parents=True)
-        except OSError:
-            if os.path.lexists(folder):
-                continue
-        return folder  # if it could not be made, opening the history says so
-    raise AssertionError
+
+    def claim() -> Path:
+        taken = [int(number) for folder in parent.glob("version_*") if (number := folder.name[8:]).isdecimal()]
+        parent.mkdir(parents=True, exist_ok=True)
+        for version in itertools.count(max(taken, default=-1) + 1):
+            with suppress(FileExistsError):
+                (folder := parent / f"version_{version}").mkdir()
+                break
+        return folder
+
+    try:
+        return Errand(claim).result()
+    except (OSError, ValueError):  # opening the history says so
+        return parent / "version_0"
 
 
 def open_store(folder: Path, earlier: Path | None, first_step: int, failures: Failures) -> Store | None:
     """A store in ``folder`` or, with one warning, in the nearest place that works."""
     try:
-        for attempt in itertools.count():
-            target = folder / f"run_{attempt}" if attempt else folder
-            try:
-                store = Store(target, earlier, first_step)
-            except FolderInUseError:
-                continue
-            if attempt:
-                warn(f"Another run is writing to {folder}, so this run's history is in {target}.")
-            return store
-    except (OSError, sqlite3.Error) as error:
+        # Only this is timed: copying a long history takes as long as it takes.
+        Errand(lambda: folder.mkdir(parents=True, exist_ok=True)).result()
+        store, obstacle = _open_in_or_below(folder, earlier, first_step)
+    except Exception as error:
         cause = f"in {folder}: {describe_error(error)}"
+    else:
+        if obstacle is not None:
+            warn(f"{obstacle}, so this run's history is in {store.file.parent}.")
+        return store
     try:
         store = Store(Path(tempfile.mkdtemp(prefix="gradwatch-")), earlier, first_step)
-    except (OSError, sqlite3.Error):
+    except Exception:
         failures.report(WRITING, cause)
         return None
     failures.report(WRITING, f"{cause}; it goes to {store.file.parent} instead")
     return store
 
 
+def _open_in_or_below(folder: Path, earlier: Path | None, first_step: int) -> tuple[Store, Exception | None]:
+    try:
+        return Store(folder, earlier, first_step), None
+    except FolderInUseError as obstacle:
+        for attempt in range(1, _MOST_RUNS_AT_ONCE):
+            with suppress(FolderInUseError):
+                return Store(folder / f"run_{attempt}", earlier, first_step), obstacle
+        raise
+
+
 def _local(folder: object) -> Path | None:
     if not isinstance(folder, str | os.PathLike):
         return None
     path = os.fspath(folder).removeprefix("file://")
-    return None if "://" in path else Path(path).expanduser().absolute()
+    return None if "://" in path else Path(os.path.expanduser(path)).absolute()

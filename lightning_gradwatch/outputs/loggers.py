@@ -1,5 +1,6 @@
 """Sends numbers, histograms and pictures to Lightning loggers. What is special about a logger is one row of a table."""
 
+import math
 import re
 import zlib
 from collections.abc import Callable, Sequence
@@ -26,6 +27,7 @@ class Adapter(NamedTuple):
     """Returns what has to go into the step's one ``log_metrics`` call."""
     image: Callable[[Any, np.ndarray, int], object] | None = None
     flush: Callable[[Any], object] | None = None
+    takes_nonfinite: bool = True
 
 
 def _tensorboard_histograms(logger: Any, histograms: Histograms, step: int) -> dict[str, Any]:
@@ -75,6 +77,8 @@ ADAPTERS = {
     "CometLogger": Adapter(
         image=lambda logger, pixels, step: logger.experiment.log_image(pixels, FIGURE_KEY, step=step)
     ),
+    # It drops each non-finite value with a warning of its own. `gradwatch/nonfinite_steps` still tells of them.
+    "LitLogger": Adapter(takes_nonfinite=False),
 }
 
 
@@ -102,6 +106,8 @@ class Loggers:
         for logger, adapter in self._loggers:
             with self._failures.contained(_task(logger)):
                 metrics = {adapter.key(k): v for k, v in scalars.items()} if adapter.key else dict(scalars)
+                if not adapter.takes_nonfinite:
+                    metrics = {key: value for key, value in metrics.items() if math.isfinite(value)}
                 if adapter.histograms and histograms:
                     metrics |= adapter.histograms(logger, histograms, step)
                 logger.log_metrics(metrics, step)

@@ -2,16 +2,19 @@
 
 import time
 from collections.abc import Callable, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from lightning_gradwatch.diagnosis.stored import Diagnoser
+from lightning_gradwatch.diagnosis.diagnoser import Diagnoser
 from lightning_gradwatch.model.ranks import Ranks
-from lightning_gradwatch.outputs.folders import WRITING, open_store
+from lightning_gradwatch.outputs.folders import open_store
 from lightning_gradwatch.outputs.loggers import Loggers
 from lightning_gradwatch.outputs.results import Results
+from lightning_gradwatch.outputs.writer import LOCK_PATIENCE_S, Errand, Writer
+from lightning_gradwatch.records.connections import reading_patience
 from lightning_gradwatch.records.events import Finding, Incident
 from lightning_gradwatch.records.files import find_run
 from lightning_gradwatch.records.history import History
@@ -20,7 +23,6 @@ from lightning_gradwatch.records.outcome import StepOutcome
 from lightning_gradwatch.records.problems import Failures, HistoryError, warn
 from lightning_gradwatch.records.row import Note, Position, Row
 from lightning_gradwatch.records.schema import FILE_NAME
-from lightning_gradwatch.records.store import Store
 from lightning_gradwatch.records.tables import Diagnosed, LoneNote, Record
 from lightning_gradwatch.records.timeline import Diagnosis, Moment
 from lightning_gradwatch.state.randomness import OwnDraws
@@ -62,14 +64,16 @@ class Recorder:
         self._leads = ranks.rank == 0
         self._loggers = Loggers(loggers if self._leads else [], options.log_stats, self._failures)
         self._diagnoser = Diagnoser() if options.diagnose and self._leads else None
-        self._store: Store | None = None
+        self._writer: Writer | None = None
+        self._can_read = False
         self._stored_diagnosis: Diagnosis | None = None
         self._undrawn_step: int | None = None
         self._drawn_at = time.monotonic()
         self._incident_count = 0
         self._step = earlier.next_step - 1 if earlier else -1
         if self._leads and results.folder is not None:
-            self._open(Path(results.folder), earlier)
+            with reading_patience(LOCK_PATIENCE_S):
+                self._open(Path(results.folder), earlier)
         shared = ranks.share((results.folder, results.file, results.run, results.incidents))[0]
         results.folder, results.file, results.run, results.incidents = shared
 
@@ -98,9 +102,8 @@ class Recorder:
 
     def flush(self) -> None:
         """Write the curve points that wait, so that a run that is resumed from here has no gap."""
-        if self._store is not None:
-            with self._failures.contained(WRITING):
-                self._store.flush()
+        if self._writer is not None:
+            self._writer.flush()
 
     def _notify(self, event: Incident | Finding) -> None:
         if self._leads and self._options.notify is not None:
@@ -128,7 +131,7 @@ class Recorder:
             if time.monotonic() - self._drawn_at >= FIGURE_INTERVAL_S:
                 self._draw()
 
-    def _diagnose(self, advance: Callable[[Any], list[Finding]]) -> list[Finding]:
+    def _diagnose(self, advance: Callable[[Diagnoser], list[Finding]]) -> list[Finding]:
         """Returns the findings that are new."""
         if self._diagnoser is not None:
             with self._failures.contained(_DIAGNOSING):
@@ -139,7 +142,7 @@ class Recorder:
 
     def _diagnosed(self) -> list[Diagnosed]:
         """The diagnosis as a record, if it has changed since it was last stored."""
-        if self._diagnoser is not None and self._store is not None:
+        if self._diagnoser is not None and self._writer is not None:
             with self._failures.contained(_DIAGNOSING):
                 diagnosis = Diagnosis(list(self._diagnoser.findings), dict(self._diagnoser.unchecked))
                 if diagnosis != self._stored_diagnosis:
@@ -157,10 +160,10 @@ class Recorder:
         news = self._diagnose(lambda diagnoser: diagnoser.finish())
         self._write(*self._diagnosed())
         self._diagnoser = None
-        store, self._store = self._store, None
-        if store is not None:
-            with self._failures.contained(WRITING):
-                store.close()
+        writer, self._writer = self._writer, None
+        if writer is not None:
+            writer.close()
+            self._can_read = not writer.has_hung
         with Snapshot(OwnDraws()):
             self._draw()
             self._loggers.flush()
@@ -168,11 +171,12 @@ class Recorder:
 
     def _open(self, folder: Path, earlier: Earlier | None) -> None:
         source = earlier and self._locate(earlier, folder)
-        self._store = open_store(folder, source, earlier.next_step if earlier and source else 0, self._failures)
-        if self._store is None:
+        store = open_store(folder, source, earlier.next_step if earlier and source else 0, self._failures)
+        if store is None:
             return
-        results, file = self._results, self._store.file
-        results.folder, results.file, results.run = str(file.parent), str(file), self._store.run
+        self._writer, self._can_read = Writer(store, self._failures), True
+        results, file = self._results, store.file
+        results.folder, results.file, results.run = str(file.parent), str(file), store.run
         if source is not None:
             with self._failures.contained("read the earlier history"):
                 history = History(file)
@@ -185,27 +189,27 @@ class Recorder:
 
     def _locate(self, earlier: Earlier, folder: Path) -> Path | None:
         """Where the checkpoint says it is, or in this run's folder, in case the two were moved together."""
-        for file in (earlier.file, folder / FILE_NAME):
+        for file in dict.fromkeys((earlier.file, folder / FILE_NAME)):
             try:
-                return find_run(file, earlier.run)
-            except HistoryError:
+                return Errand(partial(find_run, file, earlier.run)).result()
+            except (HistoryError, OSError):
                 continue
         warn(f"The history of the resumed run cannot be read at {earlier.file}, so a new one starts at this step.")
         return None
 
     def _write(self, *records: Record) -> None:
-        if self._store is not None and records:
-            with self._failures.contained(WRITING):
-                self._store.append(*records)
+        if self._writer is not None and records:
+            self._writer.append(*records)
+            self._can_read = not self._writer.has_hung
 
     def _draw(self) -> None:
         step, self._undrawn_step, self._drawn_at = self._undrawn_step, None, time.monotonic()
-        if step is None or self._results.file is None or not (self._options.log_figures and self._loggers.take_images):
+        if step is None or not (self._can_read and self._options.log_figures and self._loggers.take_images):
             return
-        with self._failures.contained("draw the gradient flow"):
+        with self._failures.contained("draw the gradient flow"), reading_patience(LOCK_PATIENCE_S):
             from lightning_gradwatch import plot
 
-            history = History(Path(self._results.file))
+            history = History(Path(str(self._results.file)), self._results.run)
             if stat := next((stat for stat in history.stats if stat.endswith("_l2")), None):
                 canvas: Any = plot.flow(history, stat).canvas
                 canvas.draw()

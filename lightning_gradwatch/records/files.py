@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from pathlib import Path
 
-from lightning_gradwatch.records import schema
+from lightning_gradwatch.records import connections, schema
 from lightning_gradwatch.records.problems import HistoryError
 
 
@@ -29,11 +29,11 @@ def files_below(folder: Path) -> list[Path]:
 
 
 def find_run(file: Path, run: str) -> Path:
-    """The file that holds ``run``: ``file`` itself, or where a later run in its folder has moved it."""
-    if file.exists() and run_in(file) == run:
-        return file
-    if (moved := aside_name(file, run)).exists():
+    """The file that holds ``run``: the one that it was moved to or went on in, or else ``file`` itself."""
+    if os.path.exists(moved := aside_name(file, run)):
         return moved
+    if os.path.exists(file) and run_in(file) == run:
+        return file
     raise HistoryError(f"The history of this run is no longer at {file}.")
 
 
@@ -50,10 +50,9 @@ def run_in(file: Path) -> str:
 def reading(file: Path | None) -> Iterator[sqlite3.Connection]:
     """One consistent view of the file, or of an empty history. It has the tables of the newest format."""
     try:
-        with closing(schema.open_existing(file) if file else sqlite3.connect(":memory:")) as db:
+        with closing(connections.for_reading(file) if file else sqlite3.connect(":memory:")) as db:
             if file is None:
                 db.executescript(schema.SCHEMA)
-            db.execute("BEGIN")
             schema.stand_in_for_newer_tables(db)
             yield db
     except sqlite3.OperationalError as error:

@@ -109,7 +109,7 @@ class History:
     @property
     def unchecked(self) -> dict[str, str]:
         """The kinds of finding that could not be judged in this run, each with the reason."""
-        from lightning_gradwatch.diagnosis.stored import diagnosis_of  # a run may have stored no diagnosis
+        from lightning_gradwatch.diagnosis.diagnoser import diagnosis_of  # a run may have stored no diagnosis
 
         return diagnosis_of(self).unchecked
 

@@ -2,12 +2,10 @@
 
 import sqlite3
 import zlib
-from pathlib import Path
 
 import numpy as np
 
 from lightning_gradwatch.records.bins import BIN_COUNT
-from lightning_gradwatch.records.problems import HistoryError
 from lightning_gradwatch.records.row import Column
 
 FILE_NAME = "history.db"
@@ -41,31 +39,6 @@ COMMIT;
 STEP_TABLES = ("steps", "incidents", "curves", "notes", "diagnoses")
 NAMED_TABLES = {"stats": "stat", "histograms": "source"}
 """The tables whose key is a name and then the step."""
-
-# A writer holds its lock for milliseconds, unless the disk is slow.
-_READ_TIMEOUT_S = 30
-
-
-def open_existing(file: Path) -> sqlite3.Connection:
-    """Connect to a history without ever creating or changing one.
-
-    The mode is not read-only, because SQLite must roll back the half-written step that a killed run can leave.
-    """
-    connection = sqlite3.connect(f"{file.absolute().as_uri()}?mode=rw", uri=True, timeout=_READ_TIMEOUT_S)
-    try:
-        connection.execute("PRAGMA temp_store = MEMORY")
-        if connection.execute("PRAGMA application_id").fetchone()[0] != APPLICATION_ID:
-            raise HistoryError(f"{file} is damaged, or is not a GradWatch history.")
-        version = connection.execute("PRAGMA user_version").fetchone()[0]
-        if version > FORMAT:
-            raise HistoryError(
-                f"{file} has the newer format {version}, and this version reads up to {FORMAT}. "
-                "Upgrade lightning-gradwatch."
-            )
-    except BaseException:
-        connection.close()
-        raise
-    return connection
 
 
 def stand_in_for_newer_tables(db: sqlite3.Connection) -> None:

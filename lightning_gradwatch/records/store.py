@@ -1,12 +1,15 @@
 """Writing a history."""
 
 import os
+import shutil
 import sqlite3
 import uuid
-from contextlib import ExitStack, closing
+from collections.abc import Iterator
+from contextlib import ExitStack, closing, contextmanager, suppress
 from pathlib import Path
 
-from lightning_gradwatch.records import schema
+from lightning_gradwatch.records import connections, schema
+from lightning_gradwatch.records.connections import FolderInUseError, is_locked
 from lightning_gradwatch.records.files import aside_name, run_in
 from lightning_gradwatch.records.problems import HistoryError
 from lightning_gradwatch.records.tables import Record, Tables, is_urgent
@@ -17,134 +20,208 @@ _MOST_UNWRITTEN_STEPS = 10_000
 _MOST_WAITING = 64
 
 
-class FolderInUseError(Exception):
-    """Another run is writing to the folder."""
-
-
 class Store:
     """Appends a run's records to ``history.db`` in a folder that it holds for itself.
 
     The journal is SQLite's default, since WAL does not work on the network file systems where clusters keep their
     logs. With it a reader blocks a write, so we never wait: the records stay queued and go with the next write.
 
+    A file that is deleted or replaced is written again from the open connection. Where the name ``history.db`` cannot
+    be had, the run goes on in ``history.<run>.db``, which is where its readers look first.
+
     Args:
         folder: Where to write. A history of another run in it is moved aside.
         earlier: A history to go on from, which may be the one in ``folder``.
         first_step: Whatever ``earlier`` holds from this step on is dropped.
+
+    Raises:
+        FolderInUseError: If another run holds the folder, or its history cannot be moved aside.
     """
 
     def __init__(self, folder: Path, earlier: Path | None = None, first_step: int = 0) -> None:
         self.file = folder / schema.FILE_NAME
+        self._in_use: Path = self.file
         self._waiting: list[Record] = []
         self._writes_owed = 0
         self._first_step: int | None = first_step
         self._tables = Tables()
         folder.mkdir(parents=True, exist_ok=True)
         with ExitStack() as undo:
-            self._lock = undo.enter_context(closing(_lock(folder)))
+            self._lock = connections.lock_folder(folder)
+            self._has_locks = self._lock is not None
+            undo.callback(self._unlock)
+            # A copy is a new run: from here on it differs from the history that it was taken from.
+            self.run = run_in(self.file) if earlier == self.file else _new_run()
             if earlier != self.file:
                 self._start_file(earlier)
-            self.run = run_in(self.file)
-            self._db = undo.enter_context(closing(_connect(self.file)))
+            self._connect(self.file)
+            undo.callback(lambda: self._db.close())
             self._flush(insist=True)
             undo.pop_all()
 
     def append(self, *records: Record) -> None:
-        """Commit them, with all that waits. Curve points and notes alone are left to wait."""
+        if self.queue(*records):
+            self.flush()
+
+    def queue(self, *records: Record) -> bool:
+        """Returns whether a write is due. Curve points and notes alone are left to wait."""
         self._waiting += records
-        if any(map(is_urgent, records)) or len(self._waiting) % _MOST_UNWRITTEN_STEPS == 0:
-            self._writes_owed += 1
-            self._flush(insist=self._writes_owed >= _MOST_WAITING)
+        return any(map(is_urgent, records)) or len(self._waiting) % _MOST_UNWRITTEN_STEPS == 0
 
     def flush(self) -> None:
         if self._waiting:
-            self._flush(insist=False)
+            self._writes_owed += 1
+            self._flush(insist=self._writes_owed % _MOST_WAITING == 0)
 
     def close(self) -> None:
         try:
-            if self._waiting:
+            if self._waiting or self._is_gone():
                 self._flush(insist=True)
         finally:
             self._db.close()
-            self._lock.close()
-
-    def _start_file(self, earlier: Path | None) -> None:
-        with closing(self._draft(earlier)) as db:
-            if earlier is None:
-                db.executescript(schema.SCHEMA)
-            # A copy is a new run: from here on it differs from the history that it was taken from.
-            db.execute("DELETE FROM run")
-            db.execute("INSERT INTO run VALUES (?)", (_new_run(),))
-        if self.file.exists():
-            try:
-                run = run_in(self.file)
-            except HistoryError:  # not ours to judge: it is kept all the same
-                run = _new_run()
-            self.file.rename(aside_name(self.file, run))
-        os.replace(self._draft_file, self.file)
-
-    @property
-    def _draft_file(self) -> Path:
-        return self.file.with_suffix(".draft")
-
-    def _draft(self, source: Path | None) -> sqlite3.Connection:
-        """A file that no reader sees until it is complete and renamed."""
-        self._draft_file.unlink(missing_ok=True)
-        db = _connect(self._draft_file)
-        if source is not None:
-            with closing(schema.open_existing(source)) as reader:
-                reader.backup(db)
-        return db
+            with suppress(OSError, HistoryError):
+                if self._in_use != self.file and run_in(self.file) == self.run:
+                    os.replace(self._in_use, self.file)
+            self._unlock()
 
     def _flush(self, insist: bool) -> None:
         try:
-            self._commit(self._db)
-        except sqlite3.Error as error:
-            if "locked" not in str(error):
-                # A full disk, say. Later writes may work again, and the queue must not grow without end.
-                del self._waiting[: 1 - _MOST_WAITING]
-                raise
-            if insist:
-                self._write_around_reader()
-
-    def _write_around_reader(self) -> None:
-        """Leave the reader with the file that it has open, and carry on in a copy under the same name."""
-        with closing(self._draft(self.file)) as draft:
-            self._commit(draft)
-        os.replace(self._draft_file, self.file)
-        self._db.close()
-        self._db = _connect(self.file)
+            try:
+                if self._is_gone():
+                    self._go_on_in_a_copy()
+                else:
+                    self._commit(self._db)
+            except sqlite3.Error as error:
+                if not is_locked(error):
+                    raise
+                if insist:  # the reader keeps the file that it has open
+                    self._go_on_in_a_copy()
+        except (OSError, sqlite3.Error, HistoryError) as error:
+            if _is_ruined(error):
+                self._start_again()
+                raise HistoryError(f"{self.file} was overwritten or damaged, so its earlier steps are lost") from error
+            # A full disk, say. Later writes may work again, and the queue must not grow without end.
+            del self._waiting[: 1 - _MOST_WAITING]
+            raise
 
     def _commit(self, db: sqlite3.Connection) -> None:
         db.execute("BEGIN EXCLUSIVE")
         with self._tables.transaction(db):
+            if db.execute("SELECT id FROM run").fetchall() != [(self.run,)]:
+                raise sqlite3.DatabaseError("it holds another run")
             if self._first_step is not None:
                 self._tables.go_on_from(db, self._first_step)
             self._tables.insert(db, self._waiting)
         self._first_step = None
         self._waiting, self._writes_owed = [], 0
 
+    def _start_file(self, earlier: Path | None) -> None:
+        with self._draft() as draft:
+            if earlier is not None:
+                with closing(connections.for_reading(earlier)):  # its lock keeps a writer out
+                    shutil.copyfile(earlier, draft)
+            self._sign(draft)
+            try:
+                self._move_other_aside()
+            except PermissionError as error:  # Windows does not rename a file that is open
+                raise FolderInUseError(f"Another program has {self.file} open") from error
+            os.replace(draft, self.file)
+
+    def _go_on_in_a_copy(self) -> None:
+        with self._draft() as draft:
+            with closing(self._open(draft)) as copy:
+                self._db.execute("BEGIN")
+                with self._db:
+                    self._db.execute("SELECT id FROM run").fetchall()  # `backup` would wait for a lock for ever
+                    self._db.backup(copy)
+            self._switch_to(draft)
+
+    def _start_again(self) -> None:
+        self._tables = Tables()
+        with self._draft() as draft:
+            self._sign(draft)
+            self._switch_to(draft)
+
+    def _switch_to(self, draft: Path) -> None:
+        """Give the draft its name, and commit what waits."""
+        self._db.close()  # Windows does not replace a file that is open
+        target = aside_name(self.file, self.run)
+        try:
+            if self._in_use == self.file and self._may_take_the_name():
+                with suppress(PermissionError):
+                    self._move_other_aside()
+                    os.replace(draft, self.file)
+                    target = self.file
+            if target != self.file:
+                os.replace(draft, target)
+            self._in_use = target
+        finally:
+            self._connect(self._in_use)
+        self._commit(self._db)
+
+    def _may_take_the_name(self) -> bool:
+        """The lock may have been deleted with the folder, and another run may have begun there since."""
+        self._unlock()
+        try:
+            self._lock = connections.lock_folder(self.file.parent)
+        except FolderInUseError:
+            return False
+        return self._lock is not None or self._other_run() is None
+
+    def _other_run(self) -> str | None:
+        """The id of the run whose history has our file's name. What is no history gets a new id."""
+        if not os.path.lexists(self.file):
+            return None
+        try:
+            return None if (run := run_in(self.file)) == self.run else run
+        except HistoryError:  # not ours to judge: it is kept all the same
+            return _new_run()
+
+    def _move_other_aside(self) -> None:
+        if (run := self._other_run()) is not None:
+            aside = aside_name(self.file, run)
+            self.file.rename(aside_name(self.file, _new_run()) if aside.exists() else aside)
+
+    @contextmanager
+    def _draft(self) -> Iterator[Path]:
+        """A file that no reader sees until it is complete and renamed."""
+        self.file.parent.mkdir(parents=True, exist_ok=True)
+        draft = self.file.with_suffix(f".{self.run}.draft")
+        try:
+            draft.unlink(missing_ok=True)
+            yield draft
+        finally:
+            draft.unlink(missing_ok=True)
+
+    def _sign(self, draft: Path) -> None:
+        is_new = not draft.exists()
+        with closing(self._open(draft)) as db:
+            if is_new:
+                db.executescript(schema.SCHEMA)
+            db.execute("DELETE FROM run")
+            db.execute("INSERT INTO run VALUES (?)", (self.run,))
+
+    def _open(self, file: Path) -> sqlite3.Connection:
+        return connections.for_writing(file, self._has_locks)
+
+    def _connect(self, file: Path) -> None:
+        self._db, self._in_use, self._identity = self._open(file), file, os.stat(file)
+
+    def _is_gone(self) -> bool:
+        try:
+            return not os.path.samestat(os.stat(self._in_use), self._identity)
+        except (FileNotFoundError, NotADirectoryError):
+            return True
+
+    def _unlock(self) -> None:
+        if self._lock is not None:
+            self._lock.close()
+
 
 def _new_run() -> str:
     return uuid.uuid4().hex[:12]
 
 
-def _connect(file: Path) -> sqlite3.Connection:
-    db = sqlite3.connect(file, timeout=0, isolation_level=None, check_same_thread=False)
-    # A commit then outlives the process without waiting for the disk. It may not outlive a power cut.
-    db.execute("PRAGMA synchronous = OFF")
-    return db
-
-
-def _lock(folder: Path) -> sqlite3.Connection:
-    """An open transaction on an empty database: a lock that works on every system and ends with its process."""
-    lock = sqlite3.connect(folder / ".lock", timeout=0, isolation_level=None, check_same_thread=False)
-    try:
-        lock.execute("PRAGMA journal_mode = MEMORY")
-        lock.execute("BEGIN EXCLUSIVE")
-    except sqlite3.OperationalError as error:
-        lock.close()
-        if "locked" in str(error):
-            raise FolderInUseError(f"another run is writing to {folder}") from error
-        raise
-    return lock
+def _is_ruined(error: Exception) -> bool:
+    """Whether the file itself is of no more use, unlike one on a full disk."""
+    return type(error) is sqlite3.DatabaseError or "no such table" in str(error)

@@ -1,8 +1,11 @@
 """Values are read back from the files of real loggers."""
 
 import json
+import math
+import sys
 import zipfile
 from pathlib import Path
+from unittest.mock import MagicMock
 
 import pandas as pd
 import pytest
@@ -112,6 +115,25 @@ def test_comet():
     metrics = [json.loads(line)["payload"].get("metric") or {} for line in text.splitlines()]
     assert {m["step"]: m["metricValue"] for m in metrics if m.get("metricName") == "grad_l2/net.0"} == expected
     assert "gradwatch/flow" in text
+
+
+def test_litlogger_gets_no_value_that_it_would_warn_about(monkeypatch):
+    """Its client needs an account, so only Lightning's side of it is real."""
+    sent = {}
+
+    class Series:
+        def __init__(self, key):
+            self.append = lambda value, step: sent.setdefault(key, {}).update({step: value})
+
+    if not hasattr(loggers, "LitLogger"):
+        pytest.skip("needs Lightning 2.6.1")
+    monkeypatch.setitem(sys.modules, "litlogger", MagicMock())
+    logger = loggers.LitLogger("logs", name="run")
+    logger._experiment = MagicMock(__getitem__=lambda _, key: Series(key))
+    expected = failing_run(logger)
+    assert sent["grad_l2/net.0"] == expected
+    assert sent["gradwatch/nonfinite_steps"][4] == 1
+    assert all(math.isfinite(value) for series in sent.values() for value in series.values())
 
 
 def test_figures_are_sent_on_a_timer_or_not_at_all(monkeypatch):

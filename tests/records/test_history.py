@@ -163,7 +163,7 @@ class Killer(L.Callback):
     def on_train_batch_start(self, trainer, module, batch, batch_idx):
         assert len(watch.history.stats) > 20 if batch_idx else True  # it is readable while the run writes
         if batch_idx == 7:
-            db = watch._fit._recorder._store._db  # die inside a write that has already reached the file
+            db = watch._fit._recorder._writer._store._db  # die inside a write that has already reached the file
             db.executescript("PRAGMA cache_size = 1; BEGIN; DELETE FROM stats;")
             os.kill(os.getpid(), signal.SIGKILL)
 
