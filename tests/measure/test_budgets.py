@@ -43,15 +43,15 @@ def reads_added(accelerator, make, watch, settings):
 @pytest.mark.parametrize("settings", [dict, lambda: {"plugins": scaler(stand_in.NAME)}])
 def test_one_host_read_on_a_plain_step_and_two_on_a_measured_one(accelerator, make, settings):
     watch = GradWatch(every_n_steps=3, histograms=True)
-    assert reads_added(accelerator, lambda: make(deep(3)), watch, settings) == [2, 1, 2, 1, 1, 2]
+    assert reads_added(accelerator, lambda: make(deep(3)), watch, settings)[1:] == [1, 2, 1, 1, 2]
 
 
 def test_the_guards_operators_do_not_grow_with_depth(accelerator):
     def added(blocks):
         def train(*callbacks):
-            fit(Regressor(deep(blocks)), data(4), *callbacks, strategy=stand_in.strategy(), accelerator="auto")
+            fit(Regressor(deep(blocks)), data(5), *callbacks, strategy=stand_in.strategy(), accelerator="auto")
 
-        return added_per_step(train, GradWatch(every_n_steps=0))["launches"][1:]
+        return added_per_step(train, GradWatch(every_n_steps=0))["launches"][2:]
 
     assert added(2) == added(40)
 

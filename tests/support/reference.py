@@ -11,8 +11,8 @@ MEASURES = ("l2", "inf", "rms", "mean", "std", "abs_mean", "near_zero")
 
 
 def statistics(tensors):
-    dense = [t.detach().to_dense().flatten() for t in tensors]
-    values = np.concatenate([(t.cdouble().abs() if t.is_complex() else t.double()).cpu().numpy() for t in dense])
+    dense = [t.detach().cpu().to_dense().flatten() for t in tensors]
+    values = np.concatenate([(t.cdouble().abs() if t.is_complex() else t.double()).numpy() for t in dense])
     peak = np.abs(values).max()
     unit = peak or 1.0
     scaled = values / unit
@@ -84,7 +84,7 @@ class Reference(L.Callback):
         output = output.clone()
         if output.requires_grad:
             gradients = self.seen["act_grad"][self.step][name]
-            output.register_hook(lambda g: None if g is None else gradients.append(g.double() / self.scale))
+            output.register_hook(lambda g: None if g is None else gradients.append(g.cpu().double() / self.scale))
         return output
 
     def on_before_optimizer_step(self, trainer, module, optimizer):
