@@ -38,7 +38,7 @@ _DEFAULT_INTERVAL = 50
 
 
 class LoopHost:
-    sees_batches = step_is_a_call = shows_forward_writes = gathers_by_hand = False
+    sees_batches = step_is_a_call = shows_forward_writes = gathers_by_hand = is_dev_run = False
     transfer: Callable[[Any], Any] | None = None
     cannot_roll_back: str | None = None
     replay: Replay | NoReplay = NoReplay(

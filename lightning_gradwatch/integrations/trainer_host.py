@@ -44,6 +44,7 @@ class TrainerHost:
         self.trainer, self._undo = trainer, undo
         self.module = trainer.lightning_module
         self.step_is_a_call = trainer.strategy.model is not self.module
+        self.is_dev_run = bool(trainer.fast_dev_run)
         self.batch_idx = 0
         self.shows_forward_writes = not is_sharded(self.module)
         self._logged: list[LoggedValues] = []

@@ -30,7 +30,8 @@ class Activations:
         failures: Failures,
     ) -> None:
         self._layers, self._nonlinearities, self._failures = run.layers, run.nonlinearities, failures
-        self._sees_batches, self._step_is_a_call = run.host.sees_batches, run.host.step_is_a_call
+        self._host = run.host
+        self._sees_batches = self._step_is_a_call = False
         self._outputs, self._gradients = outputs, gradients
         self._for_calls, self._for_outputs, self._for_gradients = (
             [probe for probe in probes if getattr(type(probe), event) is not getattr(Probe, event)]
@@ -44,12 +45,15 @@ class Activations:
         self._undo: ExitStack | None = None
 
     @contextmanager
-    def attached(self) -> Iterator[None]:
+    def attached(self, is_extra_pass: bool = False) -> Iterator[None]:
+        """An extra pass is eager, shows its loss, and goes to the training step past DDP and its like."""
+        self._sees_batches = self._host.sees_batches or is_extra_pass
+        self._step_is_a_call = self._host.step_is_a_call and not is_extra_pass
         with ExitStack() as self._undo:
             self._undo.callback(setattr, self, "_undo", None)
             self._undo.callback(self._hooks.close)
             with self._failures.contained("watch the activations"):
-                self._attach()
+                self._attach(is_extra_pass)
             yield
 
     @contextmanager
@@ -61,19 +65,20 @@ class Activations:
         finally:
             self._in_backward = False
 
-    def unseen(self) -> list[str]:
+    def unseen(self) -> list[int]:
         """The layers with parameters that a compiled function may have hidden from the hooks in this step."""
         if not self._hooks.saw_compile or (self._outputs is None and self._gradients is None):
             return []
         entries = self._layers.entries
         seen = {entries[index].name for index in self._called}
-        hooked = (
-            entry.name for entry in entries if entry.hook_target is not None and entry.selected and entry.parameters
-        )
-        return [name for name in hooked if name and name not in seen and name.rpartition(".")[0] not in seen - {""}]
+        hooked = {
+            at: e.name for at, e in enumerate(entries) if e.hook_target is not None and e.selected and e.parameters
+        }
+        return [at for at, name in hooked.items() if name and seen.isdisjoint({name, name.rpartition(".")[0]} - {""})]
 
-    def _attach(self) -> None:
-        targets = [entry.hook_target if entry.selected else None for entry in self._layers.entries]
+    def _attach(self, is_eager: bool) -> None:
+        entries = self._layers.entries
+        targets = [(e.eager_target if is_eager else e.hook_target) if e.selected else None for e in entries]
         self._indices = {id(target): index for index, target in enumerate(targets) if target is not None}
         modules = [target for target in targets if target is not None]
         self._hooks.after(modules, self._on_output)

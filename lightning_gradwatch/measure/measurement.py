@@ -24,7 +24,6 @@ from lightning_gradwatch.records.bins import BIN_COUNT, NONFINITE_BIN
 from lightning_gradwatch.records.options import Options
 from lightning_gradwatch.records.problems import Failures
 from lightning_gradwatch.records.row import Column
-from lightning_gradwatch.records.wording import listing
 
 _HOOKED = ("act", "act_grad")
 
@@ -39,13 +38,18 @@ class Measured(NamedTuple):
 
 
 class Meter:
-    """Starts the measurements of a run, and keeps what they share."""
+    """Starts the measurements of a run, and keeps what they share.
+
+    Attributes:
+        unseen: The layers that a compiled function hid from the hooks of any rank, in the first measured step.
+    """
 
     def __init__(self, host: Host, layers: Layers, options: Options, failures: Failures) -> None:
         self.run = Run(host, layers, Nonlinearities(layers), {})
         self.options, self.failures = options, failures
         self.exchange = Exchange(host.layout.ranks)
         self.knows_order = False
+        self.unseen: list[str] = []
 
     def accumulator(self, **settings: Any) -> Accumulator:
         """One that is deep enough for all of a source's statistics."""
@@ -71,6 +75,7 @@ class Measurement:
         self._probes = [probe(meter.run) for probe in PROBES if probe.source in (None, *wanted)]
         self._seen: dict[str, set[int]] = {"grad": set(), "weight": set()}
         """The parameters that each source has counted, by ``id``. One that two optimizers share counts once."""
+        self._loss_scale = self._host.loss_scale
         self._activations: Activations | None = None
         if whole and (not meter.knows_order or self._sources.keys() & _HOOKED):
             outputs, gradients = map(self._sources.get, _HOOKED)
@@ -78,6 +83,23 @@ class Measurement:
 
     def hooked(self) -> AbstractContextManager[None]:
         return nullcontext() if self._activations is None else self._activations.attached()
+
+    @property
+    def has_hooks(self) -> bool:
+        return self._activations is not None
+
+    def hooked_in_extra_pass(self) -> AbstractContextManager[None]:
+        assert self._activations is not None
+        scale = self._host.loss_scale()  # the scaler is set aside while the pass runs
+        self._loss_scale = lambda: scale
+        return self._activations.attached(is_extra_pass=True)
+
+    def forget_activations(self) -> None:
+        """A pass broke off, and numbers of a part of the step would pass for those of the whole."""
+        self._activations = None
+        self._sources = {source: own for source, own in self._sources.items() if source not in _HOOKED}
+        self._probes = [probe for probe in self._probes if probe.source not in _HOOKED]
+        self._meter.run.nonlinearities.learn()
 
     def backward(self, loss: Tensor) -> AbstractContextManager[None]:
         if self._activations is None:
@@ -141,7 +163,7 @@ class Measurement:
 
     def _gradient_scale(self) -> Tensor | None:
         """Each rank's loss is a mean over its own batch, where one process would divide by the global one."""
-        scale, replicas = self._host.loss_scale(), self._host.layout.ranks.data_parallel
+        scale, replicas = self._loss_scale(), self._host.layout.ranks.data_parallel
         if replicas == 1:
             return scale
         return torch.tensor(float(replicas), device="cpu") if scale is None else scale * replicas
@@ -158,8 +180,6 @@ class Measurement:
 
     def _tables(self, overflowed: bool) -> dict[str, Table]:
         self._meter.run.nonlinearities.learn()
-        if not self._meter.knows_order and self._activations and (unseen := self._activations.unseen()):
-            self._meter.failures.report("see the activations inside a compiled function", listing(unseen))
         if self._whole and not self._seen["weight"]:  # no optimizer came to its step
             self._add_weights(self._layers.parameters)
         accumulators = self._sources | {name: own for probe in self._probes for name, own in probe.tables.items()}
@@ -167,7 +187,10 @@ class Measurement:
         return {name: own.take(device) for name, own in accumulators.items() if not overflowed or name != "act_grad"}
 
     def _notes(self) -> Parts:
-        return {f"{at}:{name}": note for at, probe in enumerate(self._probes) for name, note in probe.notes().items()}
+        notes = {f"{at}:{name}": note for at, probe in enumerate(self._probes) for name, note in probe.notes().items()}
+        if not self._meter.knows_order and self._activations is not None:
+            notes["unseen"] = np.array(self._activations.unseen(), int)
+        return notes
 
     def _fill(self, measured: Measured, totals: dict[str, Totals], by_rank: list[Received]) -> None:
         for at, probe in enumerate(self._probes):
@@ -179,4 +202,6 @@ class Measurement:
                 # A sample can miss the one bad value, which must not be hidden.
                 counts[:, NONFINITE_BIN] = np.maximum(counts[:, NONFINITE_BIN], ~totals[source].finite)
                 measured.histograms[source] = counts.astype(np.float32)
+        unseen = sorted({int(index) for rank in by_rank for index in rank.get("unseen", ())})
+        self._meter.unseen += [self._layers.entries[index].name for index in unseen]
         self._meter.knows_order |= self._activations is not None

@@ -50,6 +50,8 @@ class Host(Protocol):
 
     In a plain loop it may belong to the step before, and in a sharded model it is the framework's gathering.
     """
+    is_dev_run: bool
+    """Whether the run is a check before a long one, as under ``fast_dev_run``."""
     gathers_by_hand: bool
     """Whether gradients that no optimizer has applied in a step may be kept for a later one."""
     replay: Replay | NoReplay

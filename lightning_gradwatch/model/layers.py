@@ -27,6 +27,8 @@ class Entry:
     module: nn.Module | None = None
     """The module inside any wrappers; ``None`` if it was removed, or exists only on another rank."""
     hook_target: nn.Module | None = None
+    eager_target: nn.Module | None = None
+    """Where a hook can go while compiled code is run eagerly."""
     parameters: list[Tensor] = field(default_factory=list)
 
 
@@ -180,7 +182,7 @@ class Layers:
         self.modules = [module for _, module in named]
         self.owners, self.parameters, self.opaque, self._table, self.waiting = {}, [], {}, None, False
         for old in self.entries:
-            old.module, old.hook_target, old.parameters = None, None, []
+            old.module, old.hook_target, old.eager_target, old.parameters = None, None, None, []
         for name, chain in chains.items():
             is_layer = homes[name] == name and (name in blocks or name in owning or name not in parents)
             if metrics.intersection((*lineage[name], name)):  # it scores the model, unless it is trained with it
@@ -188,6 +190,8 @@ class Layers:
             if is_layer and (entry := self._entry(name, grow)):
                 entry.module = chain[-1]
                 hidden_by = next((a for a in lineage[name] if a in opaque), None if takes_hooks(chain[0]) else name)
+                if all(opaque.get(part) != "scripted" for part in (*lineage[name], name)):
+                    entry.eager_target = chain[0]
                 if hidden_by is None:
                     entry.hook_target = chain[0]
                 elif entry.selected:

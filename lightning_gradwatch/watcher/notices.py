@@ -10,7 +10,9 @@ from lightning_gradwatch.records.options import Options
 from lightning_gradwatch.records.wording import listing
 
 
-def notices(host: Host, layers: Layers, options: Options, every: int, with_nan: Sequence[str]) -> Iterator[str]:
+def notices(
+    host: Host, layers: Layers, options: Options, every: int, with_nan: Sequence[str], why_no_extra_pass: str | None
+) -> Iterator[str]:
     """``with_nan`` names the tensors that hold NaN already."""
     yield from host.limits()
     yield from layers.complaints()
@@ -21,11 +23,35 @@ def notices(host: Host, layers: Layers, options: Options, every: int, with_nan: 
             "first evaluation is bad. A later one raises NonFiniteError."
         )
     if with_nan:
-        yield f"{listing(with_nan)} held NaN before training began. Those values will not count as an incident."
+        yield (
+            f"{listing(with_nan)} held NaN before training began. "
+            "Those values will not count as an incident by themselves."
+        )
     if every and {"act", "act_grad"} & set(options.sources):
-        for kind in dict.fromkeys(layers.opaque.values()):
-            parts = [name or "the whole module" for name, own in layers.opaque.items() if own == kind]
+        for kind, parts in _unseen_parts(layers, (), why_no_extra_pass).items():
+            way_out = f" An eager pass would see them, but {why_no_extra_pass}." if kind == "compiled" else ""
             yield (
                 f"Activations are not measured inside {kind} code, which hooks cannot see: {listing(parts)}. "
-                "Gradients and weights are. `exclude` those layers, or set `sources`, to silence this."
+                f"Gradients and weights are.{way_out} `exclude` those layers, or set `sources`, to silence this."
             )
+
+
+def why_unseen(layers: Layers, in_functions: Sequence[str], why_no_extra_pass: str | None) -> str | None:
+    """Why some activations are not measured, in words that follow "because"; ``None`` if all are.
+
+    ``in_functions`` are the layers that a compiled function calls.
+    """
+    reasons = [
+        f"activations inside {kind} code ({listing(parts)}) cannot be seen"
+        + (f", and {why_no_extra_pass}" if kind == "compiled" else "")
+        for kind, parts in _unseen_parts(layers, in_functions, why_no_extra_pass).items()
+    ]
+    return "; ".join(reasons) or None
+
+
+def _unseen_parts(layers: Layers, in_functions: Sequence[str], why_no_extra_pass: str | None) -> dict[str, list[str]]:
+    parts: dict[str, list[str]] = {}
+    for name, kind in (dict.fromkeys(in_functions, "compiled") | layers.opaque).items():
+        if kind != "compiled" or why_no_extra_pass:
+            parts.setdefault(kind, []).append(name or "the whole module")
+    return parts

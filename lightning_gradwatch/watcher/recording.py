@@ -2,9 +2,11 @@
 
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, ExitStack, nullcontext
+from typing import Any
 
 from torch import Tensor
 
+from lightning_gradwatch.diagnosis.evidence import UNCHECKED
 from lightning_gradwatch.guard.gradients import GradientCheck, Gradients, Reading
 from lightning_gradwatch.measure.accumulator import Accumulator
 from lightning_gradwatch.measure.measurement import Measured, Measurement, Meter
@@ -12,8 +14,12 @@ from lightning_gradwatch.model.host import Host
 from lightning_gradwatch.model.layers import Layers
 from lightning_gradwatch.records.options import Options
 from lightning_gradwatch.records.problems import Failures
-from lightning_gradwatch.records.row import Row
+from lightning_gradwatch.records.row import Note, Row
+from lightning_gradwatch.records.wording import listing
+from lightning_gradwatch.watcher.curves import Curves
+from lightning_gradwatch.watcher.extra_pass import ExtraPass
 from lightning_gradwatch.watcher.ledger import Ledger
+from lightning_gradwatch.watcher.notices import why_unseen
 from lightning_gradwatch.watcher.step import Step
 
 
@@ -22,15 +28,21 @@ class Recording:
 
     Attributes:
         is_due: Whether the open step is measured whole.
+        curves: What is kept of every step.
     """
 
-    def __init__(self, host: Host, layers: Layers, options: Options, every: int, failures: Failures) -> None:
-        self.is_due = False
+    def __init__(
+        self, host: Host, layers: Layers, options: Options, every: int, extra: ExtraPass, failures: Failures
+    ) -> None:
+        self.is_due, self.curves = False, Curves(host)
+        self._extra = extra
+        self._hooked_sources = [source for source in ("act", "act_grad") if source in options.sources]
+        self._why_unseen: str | None = None
         self._host, self._layers, self._every, self._failures = host, layers, every, failures
         self._with_gradients = "grad" in options.sources
         self._meter = Meter(host, layers, options, failures)
         self._ledger = Ledger(host, layers, keeps_peaks=self._with_gradients)
-        self._hooks = ExitStack()
+        self._hooks, self._is_hooked = ExitStack(), False
         self._owing: set[int] = set()
         self._measurement: Measurement | None = None
         self._result: Measured | None = None
@@ -46,16 +58,24 @@ class Recording:
             self._measurement = Measurement(self._meter, whole=True)
             self._owing = set(range(len(self._host.optimizers())))
 
-    def begin_forward(self) -> None:
+    def begin_forward(self, arguments: tuple[Any, ...] | None) -> None:
+        """Where compiled code hides layers, all activations are taken from an extra pass, if there can be one."""
         self.end_forward()
-        if self._measurement is not None:
-            self._hooks.enter_context(self._measurement.hooked())
+        if (measurement := self._measurement) is None or not measurement.has_hooks:
+            return
+        is_hidden = self._meter.unseen or "compiled" in self._layers.opaque.values()
+        if arguments is not None and is_hidden and self._extra.is_ready:
+            self._measure_extra_pass(measurement, arguments)
+        else:
+            self._hooks.enter_context(measurement.hooked())
+            self._is_hooked = True
 
     def backward(self, loss: Tensor) -> AbstractContextManager[None]:
-        return nullcontext() if self._measurement is None else self._measurement.backward(loss)
+        return self._measurement.backward(loss) if self._measurement and self._is_hooked else nullcontext()
 
     def end_forward(self) -> None:
         self._hooks.close()
+        self._is_hooked = False
 
     def owes(self, optimizer: int) -> bool:
         return optimizer in self._owing
@@ -93,6 +113,7 @@ class Recording:
         """Merge the ranks' measurements, if that is still to do. Returns whether any rank's ``alarm`` is set."""
         if self._measurement is not None and self._result is None:
             self._result = self._measurement.finish(step.overflowed, alarm)
+            self._note_what_is_unseen(step)
         return self._result is not None and self._result.alarm
 
     def close(self, step: Step, counters: dict[str, float]) -> tuple[dict[str, float], Row | None]:
@@ -113,3 +134,24 @@ class Recording:
         self.end_forward()
         self._measurement = self._result = None
         self._gradients, self._readings, self._measured = {}, {}, set()
+        self.curves.discard()
+
+    def _measure_extra_pass(self, measurement: Measurement, arguments: tuple[Any, ...]) -> None:
+        def backward(loss: Tensor, *args: Any, **kwargs: Any) -> None:
+            with measurement.backward(loss):
+                self._extra.differentiate(loss, *args, **kwargs)
+
+        task = "measure the activations inside compiled code"
+        if not self._extra.run(task, arguments, measurement.hooked_in_extra_pass, backward):
+            measurement.forget_activations()
+
+    def _note_what_is_unseen(self, step: Step) -> None:
+        """Tell the diagnosis where its silence means nothing. The user has been told of all but compiled functions."""
+        reason = why_unseen(self._layers, self._meter.unseen, self._extra.why_not)
+        if reason != self._why_unseen:
+            self._why_unseen = reason
+            facts = {UNCHECKED: reason} if reason else {}
+            step.notes += [Note(source, step.position.step, facts) for source in self._hooked_sources]
+            if self._meter.unseen and self._extra.why_not and not self._extra.ran_out_of_memory:
+                cause = f"{listing(self._meter.unseen)}; {self._extra.why_not}"
+                self._failures.report("see the activations inside a compiled function", cause)

@@ -21,6 +21,7 @@ from lightning_gradwatch.records.options import Options
 from lightning_gradwatch.records.outcome import Fate, StepOutcome
 from lightning_gradwatch.records.problems import Failures
 from lightning_gradwatch.records.row import Note, Position
+from lightning_gradwatch.watcher.extra_pass import ExtraPass
 from lightning_gradwatch.watcher.notices import notices
 from lightning_gradwatch.watcher.recording import Recording
 from lightning_gradwatch.watcher.response import Response
@@ -56,7 +57,8 @@ class Watcher:
             layers.agree_on(host.layout.ranks.share([entry.name for entry in layers.entries]))
         self._gradients = GradientCheck(layers, host.layout, failures)
         self._state = StateCheck(layers, host.layout, failures)
-        self._recording = Recording(host, layers, options, every, failures)
+        self._extra = ExtraPass(host, options, failures)
+        self._recording = Recording(host, layers, options, every, self._extra, failures)
         self._undo = (Undo if policy.protects else NoUndo)(host, layers, failures)
         self.rollbacks = Rollbacks(host, layers, options.rollback, state.get("rollback", {}), failures)
         self._window = window = Window(host.layout.ranks.device, copies=options.explain or options.save_repro)
@@ -79,7 +81,7 @@ class Watcher:
         """Take stock of the model, and say what the user should know before training."""
         with_nan = self._state.excuse_present_values(self._host.optimizers())
         for notice in (
-            *notices(self._host, self._layers, self._options, self._every, with_nan),
+            *notices(self._host, self._layers, self._options, self._every, with_nan, self._extra.why_not),
             *self.rollbacks.start(),
         ):
             self._sink.tell(notice)
@@ -103,7 +105,7 @@ class Watcher:
                 self._window.keep(
                     self._layers.modules, arguments, step.position.batch_idx, toggled, self._host.samples()
                 )
-        self._recording.begin_forward()
+        self._recording.begin_forward(arguments)
 
     def look_into(self, error: Exception) -> Incident | None:
         """The training step has raised. Returns the incident if a non-finite value made it. No collective.
@@ -321,6 +323,7 @@ class Watcher:
             applied = self._gradients.reduce(self._parameters(optimizer), scale)
         parameters = (applied or gradients).parameters
         reading, verdict = self._judge(step, gradients, applied, skips_overflow)
+        self._recording.curves.note_update(step, optimizer)
         self._recording.before_update(optimizer, parameters, overflowed=verdict == "overflow")
         if verdict != "overflow" and update.under_way is None:  # LBFGS comes back many times in one update
             self._recording.note_reading(optimizer, reading, clipped)
@@ -382,13 +385,14 @@ class Watcher:
     def _conclude(self, step: Step) -> None:
         self._last, self._was_dropped = step.position, step is self._step and step.is_dropped
         self._close()
+        curves = self._recording.curves.close(step, self.rollbacks.lr_factor)
         if step.incident is not None and step.incident.action == "rolled_back":
             self._response.go_back()
             self._doomed.clear()
-        outcome = StepOutcome(step.position, step.fate, step.incident, notes=tuple(step.notes))
+        outcome = StepOutcome(step.position, step.fate, step.incident, curves=curves)
         self.policy.count(outcome)
         summary, row = self._recording.close(step, self.policy.summary(step.scale) | self.rollbacks.summary())
-        outcome = replace(outcome, summary=summary, row=row)
+        outcome = replace(outcome, summary=summary, row=row, notes=tuple(step.notes))
         self._sink.on_outcome(outcome)
         self._host.on_outcome(outcome)
 
