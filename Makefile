@@ -36,6 +36,7 @@ format: .venv/.dev
 bench: .venv/.heavy
 	$(BIN)/python -m benchmarks.step_time --device $(DEVICE) --chart docs/images/overhead.png
 	$(BIN)/python -m benchmarks.norms --device $(DEVICE)
+	$(BIN)/python -m benchmarks.large_inputs
 	$(BIN)/python -m benchmarks.history
 	$(BIN)/python -m benchmarks.replay
 

@@ -99,6 +99,7 @@ OURS = {
     "guard only": lambda: Ours(every_n_steps=0),
     "defaults": Ours,
     "defaults, plain torch": OursInPlainTorch,
+    "defaults, rollback": lambda: Ours(on_nonfinite="skip", rollback=True),
     "grad, every step": lambda: Ours(every_n_steps=1, sources=["grad"]),
     "everything, every step": lambda: Ours(every_n_steps=1),
 }
