@@ -51,5 +51,5 @@ notebooks: .venv/.dev
 	touch $@
 
 .venv/.heavy: .venv/.dev
-	$(BIN)/pip install --quiet $(TORCH) transformers peft deepspeed
+	$(BIN)/pip install --quiet $(TORCH) transformers accelerate peft deepspeed
 	touch $@

@@ -18,7 +18,7 @@ import numpy as np
 import torch
 from lightning.pytorch.loggers import CSVLogger
 
-from benchmarks.tools import CONTROL, OURS, PEERS, TOOLS
+from benchmarks.tools import CONTROL, LOOPS, OURS, PEERS, TOOLS
 from benchmarks.workloads import LARGE, SMALL, WORKLOADS, Classifier
 from lightning_gradwatch.kernels import choice
 from lightning_gradwatch.plot import style
@@ -64,20 +64,27 @@ def train(workload, name, steps, device, pipe):
     (net, batch), tool = WORKLOADS[workload](), TOOLS[name]()
     loader = Turns([tensor.to(device) for tensor in batch], steps, pipe, device)
     with tempfile.TemporaryDirectory() as folder:
-        quiet = {"enable_checkpointing": False, "enable_progress_bar": False, "enable_model_summary": False}
-        trainer = L.Trainer(
-            accelerator=device,
-            devices=1,
-            precision="bf16-mixed" if workload in LARGE else "32-true",
-            max_epochs=1,
-            logger=CSVLogger(folder),
-            default_root_dir=folder,
-            **quiet,
-            **tool.settings(),
-        )
-        trainer.fit(Classifier(net), loader)
-        tool.check(trainer, steps + 1)
+        if name in LOOPS:
+            tool.run(Classifier(net).to(device), loader, folder)
+        else:
+            fit(workload, tool, Classifier(net), loader, folder)
     pipe.send(loader.peak_memory)
+
+
+def fit(workload, tool, module, loader, folder):
+    quiet = {"enable_checkpointing": False, "enable_progress_bar": False, "enable_model_summary": False}
+    trainer = L.Trainer(
+        accelerator=loader.device,
+        devices=1,
+        precision="bf16-mixed" if workload in LARGE else "32-true",
+        max_epochs=1,
+        logger=CSVLogger(folder),
+        default_root_dir=folder,
+        **quiet,
+        **tool.settings(),
+    )
+    trainer.fit(module, loader)
+    tool.check(trainer, len(loader))
 
 
 def race(workload, names, steps, device):
@@ -100,7 +107,7 @@ def race(workload, names, steps, device):
 
 
 def report(workload, results):
-    plain, plain_memory = results.pop("unwatched")
+    plain, plain_memory = results.pop(next(iter(results)))
     print(f"\n{workload}: {np.median(plain) * 1e3:.1f} ms a step and {plain_memory / 1e6:.0f} MB unwatched")
     print(f"{'':24}{'mean':>6}{'95% interval':>16}{'median':>8}{'quartiles':>16}{'extra MB':>10}")
     draws = np.random.default_rng(0).integers(len(plain), size=(1000, len(plain)))
@@ -148,6 +155,8 @@ def main():
         for start in range(0, len(tools), at_once):
             results = race(workload, ["unwatched", *tools[start : start + at_once]], steps, arguments.device)
             means.setdefault(workload, {}).update(report(workload, results))
+        if not is_long and workload not in LARGE:
+            report(f"{workload}, in a plain loop", race(workload, list(LOOPS), steps, arguments.device))
     if arguments.chart:
         chart({workload: ratios for workload, ratios in means.items() if workload != "deep x10"}, arguments.chart)
 

@@ -1,13 +1,15 @@
 """The tools that are timed. Each can prove afterwards that it did its work."""
 
 import os
+from contextlib import nullcontext
+from functools import partial
 from pathlib import Path
 
 import lightning as L
 import torch
 from lightning.pytorch.utilities import grad_norm
 
-from lightning_gradwatch import GradWatch
+from lightning_gradwatch import GradWatch, watch_loop
 from lightning_gradwatch.kernels import choice
 from lightning_gradwatch.records.stats import SOURCES
 
@@ -20,6 +22,24 @@ class Tool(L.Callback):
 
     def check(self, trainer, steps):
         assert trainer.global_step == steps
+
+
+class Loop:
+    """A plain loop that clips. Without options it is unwatched."""
+
+    def __init__(self, call=False, **options):
+        self.call, self.options = call, options
+
+    def run(self, module, loader, folder):
+        optimizer = module.configure_optimizers()
+        with watch_loop(module, optimizer, dirpath=folder, **self.options) if self.options else nullcontext() as watch:
+            step = partial(watch.call, module.training_step) if self.call else module.training_step
+            for batch_idx, batch in enumerate(loader):
+                optimizer.zero_grad()
+                step(batch, batch_idx).backward()
+                torch.nn.utils.clip_grad_norm_(module.parameters(), 1.0)
+                optimizer.step()
+        assert not self.options or len(watch.history.curves["loss" if self.call else "grad_l2"].steps) == len(loader)
 
 
 class Ours(Tool):
@@ -111,4 +131,9 @@ PEERS = {
 }
 # A second unwatched run shows what the method cannot resolve.
 CONTROL = "unwatched, again"
-TOOLS = {"unwatched": Tool, CONTROL: Tool} | OURS | PEERS
+LOOPS = {
+    "unwatched loop": Loop,
+    "loop, guard only": lambda: Loop(every_n_steps=0),
+    "loop, call, defaults": lambda: Loop(call=True, every_n_steps=50),
+}
+TOOLS = {"unwatched": Tool, CONTROL: Tool} | OURS | PEERS | LOOPS

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from lightning_gradwatch.model.host import Host
+from lightning_gradwatch.model.ranks import Ranks
 from lightning_gradwatch.outputs.recorder import Earlier, Recorder
 from lightning_gradwatch.outputs.results import Results
 from lightning_gradwatch.records.options import Options
@@ -22,7 +23,7 @@ def build(
     state: Mapping[str, Any] | None = None,
     on_summary: Callable[[dict[str, float]], None] = lambda summary: None,
 ) -> tuple[Watcher, Recorder]:
-    """Every rank must call it.
+    """It takes no collective. Every rank must go on to ``meet``.
 
     Args:
         results: Is kept up to date. Its folder is where the history goes.
@@ -33,8 +34,15 @@ def build(
     """
     state = state or {}
     earlier = Earlier(Path(state["history"]), state["run"], state["next_step"]) if state.get("history") else None
-    recorder = Recorder(options, results, host.layout.ranks, loggers, earlier, on_summary)
+    own = Ranks(host.layout.ranks.device, host.layout.ranks.rank)
+    recorder = Recorder(options, results, own, loggers, earlier, on_summary)
     undo.callback(recorder.close)
     every = default_interval if options.every_n_steps is None else options.every_n_steps
-    folder = None if results.folder is None else Path(results.folder)
-    return Watcher(host, options, every, state, recorder, folder), recorder
+    return Watcher(host, options, every, state, recorder, lambda: results.folder), recorder
+
+
+def meet(host: Host, watcher: Watcher, results: Results) -> None:
+    """The first collectives of a run. Every rank learns where rank zero writes, and what it has found there."""
+    shared = host.layout.ranks.share((results.folder, results.file, results.run, results.incidents))[0]
+    results.folder, results.file, results.run, results.incidents = shared
+    watcher.meet()

@@ -9,9 +9,9 @@ from lightning_gradwatch.records.problems import warn
 from lightning_gradwatch.watcher.watcher import Watcher
 
 
-def survives(error: Exception, watcher: Watcher) -> bool:
+def survives(error: Exception, watcher: Watcher, can_go_on: bool = True) -> bool:
     """Whether the step was dropped and training goes on. If not, the exception has our message, where there is one."""
-    if (incident := watcher.look_into(error)) is None:
+    if (incident := watcher.look_into(error, can_go_on)) is None:
         return False
     if incident.action != "raised":
         return True

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from lightning_gradwatch.integrations import internals
-from lightning_gradwatch.integrations.builder import build
+from lightning_gradwatch.integrations.builder import build, meet
 from lightning_gradwatch.integrations.crashes import lost_loss, survives
 from lightning_gradwatch.integrations.deepspeed import DeepSpeedHost
 from lightning_gradwatch.integrations.gate import Gate
@@ -80,6 +80,7 @@ class Fit:
     def start(self) -> None:
         self._announce()
         self._watcher.start()
+        meet(self._host, self._watcher, self._results)
 
     def state(self) -> dict[str, Any]:
         return {
@@ -182,6 +183,7 @@ class Fit:
 
     @torch.compiler.disable
     def _backward(self, backward: Callable[..., Any], loss: Tensor, *args: Any, **kwargs: Any) -> Any:
+        self._watcher.note_loss(loss)
         with self._watcher.backward(loss):
             result = backward(loss, *args, **kwargs)
         if self._module.automatic_optimization:

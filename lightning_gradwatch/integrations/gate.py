@@ -52,7 +52,10 @@ class Gate:
                 )
             )
         if scaler is not None:
-            undo.enter_context(wrapped(scaler, "step", partial(self._scaler_step, scaler, optimizers)))
+            self.install_scaler(undo, optimizers, scaler)
+
+    def install_scaler(self, undo: ExitStack, optimizers: Sequence[Any], scaler: Any) -> None:
+        undo.enter_context(wrapped(scaler, "step", partial(self._scaler_step, scaler, optimizers)))
 
     def _optimizer_step(
         self, index: int, rates: LoweredRates, step: Callable[..., Any], *args: Any, **kwargs: Any

@@ -3,14 +3,18 @@
 import inspect
 import math
 from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from typing import TYPE_CHECKING, Any
 
+import lightning.fabric.wrappers
 import lightning.pytorch
+import lightning_fabric.wrappers
 import pytorch_lightning
 from lightning.pytorch.utilities import CombinedLoader
 from torch import Tensor
 
 from lightning_gradwatch.model.names import is_a
+from lightning_gradwatch.model.patching import replaced
 
 if TYPE_CHECKING:  # a checker finds every hook of the two in conflict
     _OtherCallback = object
@@ -113,6 +117,15 @@ def fabric_module(module: Any) -> Any:
 def fabric_optimizer(optimizer: Any) -> tuple[Any, Any]:
     """The optimizer inside one from ``fabric.setup``, and Fabric's strategy or ``None``."""
     return (optimizer.optimizer, optimizer._strategy) if is_a(optimizer, "_FabricOptimizer") else (optimizer, None)
+
+
+@contextmanager
+def as_if_in_fabric_backward() -> Iterator[None]:
+    """Fabric raises in a backward that it did not start."""
+    with ExitStack() as undo:
+        for namespace in (lightning.fabric, lightning_fabric):
+            undo.enter_context(replaced(namespace.wrappers, "_in_fabric_backward", True))
+        yield
 
 
 def tensor_parallel_size(strategy: Any) -> int:

@@ -3,6 +3,7 @@
 import logging
 import os
 import warnings
+from collections.abc import Callable
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
@@ -12,21 +13,29 @@ import pytorch_lightning
 from torch import nn
 
 from lightning_gradwatch.integrations import internals
+from lightning_gradwatch.integrations.loop.host import LoopHost
 from lightning_gradwatch.integrations.trainer_host import TrainerHost
 from lightning_gradwatch.model.names import called_modules, device_of, is_a, require_module
 from lightning_gradwatch.origin import repro
+from lightning_gradwatch.origin.invocation import Invocation, name_of
 from lightning_gradwatch.origin.replay import Replayer
+from lightning_gradwatch.origin.window import Moment
 from lightning_gradwatch.records.events import Origin
 from lightning_gradwatch.records.problems import describe_error, warn
+from lightning_gradwatch.records.wording import listing
 from lightning_gradwatch.state.untouched import untouched
 
 
-def reproduce(path: str | os.PathLike[str], module: nn.Module) -> Origin | None:
+def reproduce(
+    path: str | os.PathLike[str], module: nn.Module, compute_loss: Callable[..., Any] | None = None
+) -> Origin | None:
     """Run the step that an incident saved, and find its origin again. Nothing in the folder can run code.
 
     Args:
         path: The incident's ``repro`` folder.
-        module: A LightningModule of the same class and shape, on the device to run on. It is left as it was.
+        module: A module of the same class and shape, on the device to run on. It is left as it was.
+        compute_loss: For a step of a plain loop, the function that ``watch.call`` was given, unless that was the
+            module itself or its ``training_step``. It must use ``module``.
 
     Returns:
         The origin, or ``None`` if the step does not fail, as after a fix. An exception of the step that has no
@@ -34,22 +43,23 @@ def reproduce(path: str | os.PathLike[str], module: nn.Module) -> Origin | None:
 
     Raises:
         FileNotFoundError: If the folder is not a saved reproduction.
-        ValueError: If it is damaged or of a newer format, or the module does not fit the weights.
+        ValueError: If it is damaged or of a newer format, the module does not fit the weights, or
+            ``compute_loss`` is needed.
     """
     if path is None:
         raise ValueError("`path` is None. The incident's message says why nothing was saved.")
     folder = Path(path).expanduser()
     setting = repro.read_setting(folder)
     module = called_modules(require_module(module))[""][-1]
-    if not is_a(module, "LightningModule"):
-        raise TypeError(f"`module` must be a LightningModule, but got a {type(module).__name__}.")
     with untouched(module, device_of(module)), ExitStack() as undo:
-        trainer = _idle_trainer(module, setting)
-        _set_up_optimizers(trainer, setting, folder)
-        moments = repro.load_into(folder, module, setting["weights"])
-        if not setting["weights"]:
-            trainer.precision_plugin.convert_module(module)
-        host, from_start = TrainerHost(trainer, undo), setting.get("bad_from_start", [])
+        host: LoopHost | TrainerHost
+        if setting.get("loop"):
+            host, moments = _step_of_a_loop(folder, setting, module, compute_loss)
+        elif compute_loss is not None:
+            raise ValueError(f"{folder} holds a step of a Trainer, which runs `training_step`. Omit `compute_loss`.")
+        else:
+            host, moments = _step_of_a_trainer(folder, setting, module, undo)
+        from_start = setting.get("bad_from_start", [])
         replayer = Replayer(module, device_of(module), host.replaying, from_start=from_start, transfer=host.transfer)
         try:
             trace = replayer.trace(moments)
@@ -57,6 +67,43 @@ def reproduce(path: str | os.PathLike[str], module: nn.Module) -> Origin | None:
             if (trace := replayer.trace_failure(moments, error)) is None:
                 raise
     return trace.origin if trace else None
+
+
+def _step_of_a_loop(
+    folder: Path, setting: dict[str, Any], module: nn.Module, compute_loss: Callable[..., Any] | None
+) -> tuple[LoopHost, list[Moment]]:
+    """If the step called several functions, only the calls of ``compute_loss`` are run."""
+    moments = repro.load_into(folder, module, setting["weights"])
+    with repro.reading(folder):
+        calls = [(moment, Invocation.restored(moment.arguments[1], module)) for moment in moments]
+        unsaved = {name for moment in moments for name in moment.arguments[1]["unsaved"].values()}
+    if compute_loss is not None:
+        calls = [(moment, call) for moment, call in calls if call.name == name_of(compute_loss)] or calls
+        for _, call in calls:
+            call.function = compute_loss
+    if missing := dict.fromkeys(call.name for _, call in calls if call.function is None):
+        raise ValueError(
+            f"{folder} holds a step of a plain loop, whose loss came from {listing(missing)}. No code is saved, so "
+            "pass that function as `compute_loss`."
+        )
+    if unsaved:
+        warn(f"The arguments of the class {listing(sorted(unsaved))} were not saved, so `compute_loss` gets None.")
+    host = LoopHost(module, [], None)
+    host.losses = setting["accumulate_grad_batches"]
+    return host, [moment._replace(arguments=(moment.arguments[0], call)) for moment, call in calls]
+
+
+def _step_of_a_trainer(
+    folder: Path, setting: dict[str, Any], module: nn.Module, undo: ExitStack
+) -> tuple[TrainerHost, list[Moment]]:
+    if not is_a(module, "LightningModule"):
+        raise TypeError(f"`module` must be a LightningModule, but got a {type(module).__name__}.")
+    trainer = _idle_trainer(module, setting)
+    _set_up_optimizers(trainer, setting, folder)
+    moments = repro.load_into(folder, module, setting["weights"])
+    if not setting["weights"]:
+        trainer.precision_plugin.convert_module(module)
+    return TrainerHost(trainer, undo), moments
 
 
 def _idle_trainer(module: Any, setting: dict[str, Any]) -> Any:

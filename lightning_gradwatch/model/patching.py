@@ -45,3 +45,21 @@ def wrapped(owner: object, name: str, around: Callable[..., Any]) -> Iterator[No
 
 def silenced(owner: object, name: str) -> AbstractContextManager[None]:
     return replaced(owner, name, lambda *args, **kwargs: None)
+
+
+@contextmanager
+def wrapped_in_class(cls: type, name: str, around: Callable[..., Any]) -> Iterator[None]:
+    """Route every instance's calls of a method through ``around(original, instance, *args, **kwargs)``."""
+    original, active = vars(cls)[name], True
+
+    @wraps(original)
+    def method(*args: Any, **kwargs: Any) -> Any:
+        return around(original, *args, **kwargs) if active else original(*args, **kwargs)
+
+    setattr(cls, name, method)
+    try:
+        yield
+    finally:
+        active = False
+        if vars(cls)[name] is method:
+            setattr(cls, name, original)

@@ -140,6 +140,16 @@ def found_overflow(scaler: torch.amp.GradScaler, optimizer: Any) -> bool:
     return any(scaler._per_optimizer_states[id(optimizer)]["found_inf_per_device"].values())
 
 
+def process_group_store() -> Any:
+    """The key-value store that the ranks met at. Using it waits for no other rank."""
+    return torch.distributed.distributed_c10d._get_default_store()
+
+
+def is_in_join(wrapper: Any) -> bool:
+    """Whether a DDP wrapper has entered ``join``. It stays true afterwards."""
+    return bool(wrapper._join_config.enable)
+
+
 def is_compiled_module(module: nn.Module) -> bool:
     """True for what ``torch.compile(module)`` returns, and after ``module.compile()``."""
     return "_orig_mod" in module._modules or getattr(module, "_compiled_call_impl", None) is not None

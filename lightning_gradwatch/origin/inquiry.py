@@ -18,6 +18,10 @@ from lightning_gradwatch.records.problems import Failures, describe_error
 
 NOT_AGAIN = "the replay did not fail: the step depends on something that is not replayed"
 _ELSEWHERE = "it began on another rank"
+_NO_CALL = (
+    "the loop shows neither its batch nor its loss. With `loss = watch.call(compute_loss, batch)` it gets the "
+    "operator, the line and a saved reproduction, as `find_origin(compute_loss, module)` gives the first two"
+)
 
 
 class Inquiry:
@@ -79,7 +83,10 @@ class Inquiry:
         )
 
     def obstacle(self) -> str | None:
-        return self._host.replay.reason if isinstance(self._host.replay, NoReplay) else self._window.incomplete
+        if isinstance(self._host.replay, NoReplay):
+            return self._host.replay.reason
+        is_unseen = not (self._host.sees_batches or self._window.moments)
+        return self._window.incomplete or (_NO_CALL if is_unseen else None)
 
     def _together(self) -> Account:
         host, lockstep = self._host, Lockstep(self._host.layout.ranks)

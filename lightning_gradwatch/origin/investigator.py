@@ -37,6 +37,7 @@ class Investigator:
     Args:
         rewound: Gives the model's tensors the values that the step began with, for the length of a block.
         from_start: The parameters and buffers that were not finite when training began.
+        folder: Gives the folder for reproductions, if the run has one.
     """
 
     def __init__(
@@ -47,7 +48,7 @@ class Investigator:
         rewound: Callable[[], AbstractContextManager[None]],
         from_start: list[str],
         failures: Failures,
-        folder: Path | None,
+        folder: Callable[[], str | None],
     ) -> None:
         self._host, self._options, self._window, self._failures, self._folder = host, options, window, failures, folder
         self._rewound, self._from_start = rewound, from_start
@@ -139,14 +140,14 @@ class Investigator:
     def _save(self, symptoms: Symptoms) -> tuple[Path | None, list[str]]:
         """The folder, and what the message says about it."""
         host, moments = self._host, self._window.moments
-        if self._folder is None or not moments or (symptoms.poison and not symptoms.error):
+        if (folder := self._folder()) is None or not moments or (symptoms.poison and not symptoms.error):
             return None, []
         sharded = host.layout.hides_weights or is_sharded(host.module)
         setting: dict[str, Any] = host.setting() | {"bad_from_start": self._from_start}
         with self._failures.contained("save the failing step"):
             try:
                 with self._rewound(), untouched(host.module, self._window.device):
-                    saved = repro.save(self._folder, symptoms.position.step, host.module, moments, setting, sharded)
+                    saved = repro.save(Path(folder), symptoms.position.step, host.module, moments, setting, sharded)
             except repro.UnsafeBatchError as error:
                 return None, [
                     f"The batch was not saved: it holds {error}, which cannot be loaded with weights_only=True. "

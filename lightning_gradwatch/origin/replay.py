@@ -2,18 +2,19 @@
 
 import re
 import sys
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from lightning_gradwatch.model.hooks import hooks_muted
 from lightning_gradwatch.model.host import Replay, Rerun
 from lightning_gradwatch.model.names import device_of, require_module
 from lightning_gradwatch.model.nested import find_tensors
+from lightning_gradwatch.origin.invocation import loss_in
 from lightning_gradwatch.origin.lockstep import Lockstep, NeedsOtherRanks
 from lightning_gradwatch.origin.reasons import Cause
 from lightning_gradwatch.origin.shield import Healer, Shield
@@ -47,12 +48,7 @@ def find_origin(compute_loss: Callable[[], Any], module: nn.Module) -> Origin | 
         )
 
     def run(tracer: Shield) -> None:
-        result = compute_loss()
-        loss = result.get("loss") if isinstance(result, Mapping) else result
-        if not isinstance(loss, Tensor) or loss.numel() != 1:
-            got = f"a tensor of shape {list(loss.shape)}" if isinstance(loss, Tensor) else f"a {type(result).__name__}"
-            raise TypeError(f"`compute_loss` must return the loss as a tensor with one value, but returned {got}.")
-        tracer.backward(loss)
+        tracer.backward(loss_in(compute_loss()))
 
     def trace(wanted: int | None) -> Trace | None:
         with untouched(module, device_of(module)):

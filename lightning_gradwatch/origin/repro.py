@@ -16,6 +16,7 @@ from torch import Tensor, nn
 
 from lightning_gradwatch.model.names import called_modules, device_of, is_real, named_state, tensor_name
 from lightning_gradwatch.model.nested import map_tensors
+from lightning_gradwatch.origin.invocation import Invocation
 from lightning_gradwatch.origin.window import Moment
 from lightning_gradwatch.records.problems import describe_error, warn
 from lightning_gradwatch.records.wording import listing
@@ -97,7 +98,7 @@ def read_setting(folder: Path) -> dict[str, Any]:
 
 
 def _check(setting: dict[str, Any]) -> None:
-    required = _REQUIRED if "call" not in setting else ("weights",)
+    required = ("weights", "accumulate_grad_batches") if setting.get("loop") else _REQUIRED
     for key, kind in _KINDS.items():
         if (key in required or key in setting) and not isinstance(setting[key], kind):
             raise TypeError(f"{key!r} is {setting[key]!r}")
@@ -162,7 +163,7 @@ def _stored(moment: Moment, module: nn.Module, large: dict[str, None]) -> dict[s
     trainable = {id(parameter): flag for parameter, flag in moment.trainable}
     modules = {name: attributes.get(id(chain[-1]), vars(chain[-1])) for name, chain in called_modules(module).items()}
     return {
-        "arguments": _plain(moment.arguments),
+        "arguments": _plain(tuple(a.stored(module) if isinstance(a, Invocation) else a for a in moment.arguments)),
         "batch_idx": moment.batch_idx,
         "random": _without_arrays(moment.random),
         "attributes": {

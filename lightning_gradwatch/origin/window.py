@@ -82,6 +82,9 @@ class Window:
     def close(self) -> None:
         self.moments, self.incomplete, self._bytes = [], None, 0
 
+    def keep_last(self, count: int) -> None:
+        self.moments = self.moments[max(len(self.moments) - count, 0) :]
+
     def note_arrival(self, modules: Sequence[nn.Module], batch: Any) -> None:
         """Before the batch-transfer hooks. Only the first batch is copied, unless they are seen to write in place."""
         tensors = [tensor for _, tensor in find_tensors(batch, objects=True)]

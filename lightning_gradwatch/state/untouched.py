@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from contextvars import ContextVar
 from itertools import chain
 
 import torch
@@ -14,6 +15,8 @@ from lightning_gradwatch.state.randomness import RandomNumbers, drawn_by_other_t
 from lightning_gradwatch.state.snapshot import Snapshot
 from lightning_gradwatch.state.values import is_plain
 from lightning_gradwatch.state.writes import ModelTensors, Writes
+
+_is_inside = ContextVar("is_inside", default=False)
 
 
 @contextmanager
@@ -30,7 +33,16 @@ def untouched(root: nn.Module, device: torch.device) -> Iterator[RandomNumbers]:
     generators = RandomNumbers(device, leave=drawn_by_other_threads(device))
     totals = Metrics(metrics_in(modules), active=set())
     with Snapshot(generators, ModelTensors(modules, (), writes), Attributes(modules), totals, _Hidden(root)):
-        yield generators
+        token = _is_inside.set(True)
+        try:
+            yield generators
+        finally:
+            _is_inside.reset(token)
+
+
+def is_untouchable() -> bool:
+    """Whether this thread is inside ``untouched``, where forward and backward passes are no part of training."""
+    return _is_inside.get()
 
 
 class _Hidden:

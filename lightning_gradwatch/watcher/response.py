@@ -74,7 +74,7 @@ class Response:
             self._let_through = step.position.step
         return self._investigator.nonfinite(self._with_way_back(symptoms))
 
-    def to_error(self, step: Step, error: Exception) -> Incident | None:
+    def to_error(self, step: Step, error: Exception, can_go_on: bool) -> Incident | None:
         """The training step has raised. ``None`` if no non-finite value is behind that."""
         if not _may_be_replayed(error) or (account := self._investigator.look_into_error(error)) is None:
             return None
@@ -82,7 +82,7 @@ class Response:
             return step.incident
         symptoms = self._drop(step, 0, self._state.local)
         symptoms.error = describe_error(error)
-        if self._host.layout.ranks.size > 1 or symptoms.action in ("stopped", "warned"):
+        if not can_go_on or self._host.layout.ranks.size > 1 or symptoms.action in ("stopped", "warned"):
             symptoms.action = "raised"
         else:
             self._with_way_back(symptoms)

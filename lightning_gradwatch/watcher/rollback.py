@@ -1,5 +1,6 @@
 """Keeps a good state of the run in host memory, and goes back to it."""
 
+import math
 from collections.abc import Callable, Iterator, Mapping
 from socket import gethostname
 from typing import Any, NamedTuple
@@ -89,7 +90,9 @@ class Rollbacks:
 
     def note_loss(self, position: Position, loss: float | None, tell: Callable[[str], None]) -> Incident | None:
         """After a finite step. Returns the incident, if the run has diverged and can go back."""
-        if not self._keeps_states or loss is None or (course := self._monitor.note(loss)) == "normal":
+        if not self._keeps_states or loss is None or not math.isfinite(loss):
+            return None
+        if (course := self._monitor.note(loss)) == "normal":
             return None
         self._discard_candidate()
         if course == "raised":

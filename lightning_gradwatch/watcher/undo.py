@@ -56,6 +56,11 @@ class Undo:
             self._take()
             self._at_forward = self._at_forward or next(reversed(self._tensors), None)
 
+    def retake(self) -> None:
+        """The step begins only now. What was written since its snapshot was taken is to stay."""
+        self._tensors, self._at_forward, self._totals = [], None, Snapshot()
+        self.before_forward()
+
     def before_update(self, parameters: Sequence[Tensor]) -> None:
         with self._contained():
             self._learn()

@@ -1,9 +1,9 @@
 """The calls that a host makes in the course of a step."""
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import replace
-from pathlib import Path
 from typing import Any, Protocol
 
 import torch
@@ -46,15 +46,19 @@ class Watcher:
     """Lives for one run. Its host calls these methods in the order in which they stand, on every rank."""
 
     def __init__(
-        self, host: Host, options: Options, every: int, state: Mapping[str, Any], sink: Sink, folder: Path | None
+        self,
+        host: Host,
+        options: Options,
+        every: int,
+        state: Mapping[str, Any],
+        sink: Sink,
+        folder: Callable[[], str | None],
     ) -> None:
         """``state`` is what an earlier run left, if this one goes on from there."""
         self._host, self._options, self._every, self._sink = host, options, every, sink
         self.policy = policy = Policy(options, state.get("policy"))
         self._failures = failures = Failures()
         self._layers = layers = Layers(host.module, options.include, options.exclude, options.blocks)
-        if host.layout.ranks.size > 1:
-            layers.agree_on(host.layout.ranks.share([entry.name for entry in layers.entries]))
         self._gradients = GradientCheck(layers, host.layout, failures)
         self._state = StateCheck(layers, host.layout, failures)
         self._extra = ExtraPass(host, options, failures)
@@ -68,7 +72,7 @@ class Watcher:
         )
         self._step: Step | None = None
         self._last: Position | None = None
-        self._was_dropped = self._judges_early = False
+        self._was_dropped = self._judges_early = self._has_seen_mending = False
         self._is_paused = True
         self._doomed: set[int] = set()
         """The optimizers whose next update is left out, because a batch that was gathered for it was dropped."""
@@ -80,11 +84,20 @@ class Watcher:
     def start(self) -> None:
         """Take stock of the model, and say what the user should know before training."""
         with_nan = self._state.excuse_present_values(self._host.optimizers())
-        for notice in (
-            *notices(self._host, self._layers, self._options, self._every, with_nan, self._extra.why_not),
-            *self.rollbacks.start(),
-        ):
+        for notice in notices(self._host, self._layers, self._options, self._every, with_nan, self._extra.why_not):
             self._sink.tell(notice)
+
+    def meet(self) -> None:
+        """The run's first collectives. It may come as late as the end of the first backward."""
+        if (ranks := self._host.layout.ranks).size > 1:
+            names = ranks.share([entry.name for entry in self._layers.entries])
+            self._layers.agree_on(names)
+            if any(own != names[0] for own in names):  # the slots have changed
+                self._gradients = GradientCheck(self._layers, self._host.layout, self._failures)
+                self._recording.discard()
+        with self._undo.undone():
+            for notice in self.rollbacks.start():
+                self._sink.tell(notice)
 
     def begin_batch(self, batch: Any) -> None:
         """Before the first of the user's hooks for a batch, which is as the loader gave it."""
@@ -93,6 +106,17 @@ class Watcher:
         if self._host.transfer is not None and self._options.explain:
             with self._failures.contained(_KEEPING):
                 self._window.note_arrival(self._layers.modules, batch)
+
+    def await_forward(self, will_be_told: bool) -> None:
+        """Open a step of a host that may not see its forward begin. If it expects to, the snapshot can wait."""
+        self._open_step()
+        if not will_be_told:
+            self._undo.before_forward()
+        self._recording.begin_forward(None)
+
+    def note_first_forward(self) -> None:
+        """What was written since ``await_forward`` is no part of the step."""
+        self._undo.retake()
 
     def begin_forward(self, arguments: tuple[Any, ...] | None) -> None:
         """``arguments`` are those of the training step, if it can be run again."""
@@ -107,12 +131,12 @@ class Watcher:
                 )
         self._recording.begin_forward(arguments)
 
-    def look_into(self, error: Exception) -> Incident | None:
+    def look_into(self, error: Exception, can_go_on: bool) -> Incident | None:
         """The training step has raised. Returns the incident if a non-finite value made it. No collective.
 
         Unless the incident's action is ``"raised"``, the step is dropped, and the host is to go on.
         """
-        if (step := self._step) is None or (incident := self._response.to_error(step, error)) is None:
+        if (step := self._step) is None or (incident := self._response.to_error(step, error, can_go_on)) is None:
             return None
         step.incident = incident
         if incident.action == "raised":
@@ -125,11 +149,27 @@ class Watcher:
                 self._doom_waiting_updates(step)
         return incident
 
-    def backward(self, loss: Tensor) -> AbstractContextManager[None]:
+    def cannot_replay(self, reason: str) -> None:
+        """``reason`` is in words that follow "because", and holds for the open step."""
+        self._window.incomplete = reason
+
+    def note_loss(self, loss: Tensor) -> None:
+        """A term of the step's loss, without the loss scale."""
         step = self._open_step()
-        step.backwards += 1
         step.unread_loss = self._gradients.add_loss(step.unread_loss, loss)
-        return self._recording.backward(loss)
+
+    def backward(self, root: Tensor) -> AbstractContextManager[None]:
+        self._open_step().backwards += 1
+        self._undo.before_batch()
+        return self._recording.backward(root)
+
+    def forget_backwards(self, calls_since: int) -> None:
+        """The user has thrown away the step's gradients so far. Their batches matter only if they spoiled a buffer."""
+        step = self._open_step()
+        step.backwards = 0
+        if step.forwards > calls_since and not self._state.local([], buffers_only=True):
+            step.forwards = calls_since
+            self._window.keep_last(calls_since)
 
     def end_forward(self) -> None:
         """The training step and its backward are over."""
@@ -177,6 +217,7 @@ class Watcher:
             NonFiniteError: If the policy says so.
         """
         step = self._open_step()
+        self._undo.before_batch()
         if not step.is_dropped and optimizer not in self._doomed:
             parameters = self._judge_update(step, optimizer, scale, skips_overflow, clipped, altered)
             if not step.is_dropped:
@@ -322,7 +363,7 @@ class Watcher:
         elif altered or (clipped and self._recording.owes(optimizer)):
             applied = self._gradients.reduce(self._parameters(optimizer), scale)
         parameters = (applied or gradients).parameters
-        reading, verdict = self._judge(step, gradients, applied, skips_overflow)
+        reading, verdict = self._judge(step, gradients, applied, skips_overflow, is_scaled=scale is not None)
         self._recording.curves.note_update(step, optimizer)
         self._recording.before_update(optimizer, parameters, overflowed=verdict == "overflow")
         if verdict != "overflow" and update.under_way is None:  # LBFGS comes back many times in one update
@@ -349,25 +390,43 @@ class Watcher:
             self._host.layout.clear_gradients(parameters)
 
     def _judge(
-        self, step: Step, gradients: Gradients, applied: Gradients | None, skips_overflow: Callable[[], bool]
+        self,
+        step: Step,
+        gradients: Gradients,
+        applied: Gradients | None,
+        skips_overflow: Callable[[], bool],
+        is_scaled: bool = False,
     ) -> tuple[Reading, Verdict]:
         buffers = None
         if self._response.put_back:
             buffers = torch.ones((), dtype=torch.bool, device="cpu")
-        elif self._host.sees_batches and step.forwards > step.backwards:
+        elif step.forwards > step.backwards:
             buffers = self._state.screen([], buffers_only=True)  # a forward without a loss gives no other sign
         reading = self._gradients.read(gradients, applied, step.unread_loss, buffers, self._host.loss_scale())
         forward_is_finite = not (reading.bad_loss_ranks or reading.bad_buffer_ranks)
         norms = reading.total, reading.total_applied
         verdict = self.policy.judge(forward_is_finite, *norms, reading.scale, skips_overflow)
-        if verdict == "overflow" and not self._host.sees_batches and self._state.everywhere([], buffers_only=True):
-            reading, verdict = (
-                replace(reading, bad_buffer_ranks=[0]),
-                "nonfinite",
-            )  # a loop's only sign of a bad forward
+        if not self._host.sees_batches and not math.isfinite(reading.total):
+            verdict, reading = self._reconsider(step, verdict, reading, lambda: not is_scaled and skips_overflow())
         step.unread_loss = None
         step.judged.append((reading, verdict))
         return reading, verdict
+
+    def _reconsider(
+        self, step: Step, verdict: Verdict, reading: Reading, has_scaler_seen_them: Callable[[], bool]
+    ) -> tuple[Verdict, Reading]:
+        """A loop may mend its own gradients, and its buffers may be the only sign of a bad forward."""
+        applied = reading.total_applied
+        is_mended = applied is not None and math.isfinite(applied) and not has_scaler_seen_them()
+        if (is_mended or verdict == "overflow") and self._state.everywhere([], buffers_only=True):
+            return "nonfinite", replace(reading, bad_buffer_ranks=[0])
+        if is_mended and not self._has_seen_mending:
+            self._has_seen_mending = True
+            self._sink.tell(
+                f"The backward left non-finite gradients at step {step.position.step}, and the loop made them finite "
+                "before the update. That is no incident, and is said only once. The logged norms show each time."
+            )
+        return "fine" if is_mended else verdict, reading
 
     def _on_nonfinite(
         self, step: Step, reading: Reading, gradients: Gradients, applied: Gradients | None, optimizer: int

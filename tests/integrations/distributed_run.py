@@ -5,13 +5,14 @@ import math
 import os
 import sys
 import warnings
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from functools import partial
 
 import lightning as L
 import pytest
 import torch
 import torch.distributed as dist
+import torch.distributed.fsdp
 import torch.distributed.nn.functional as differentiable
 import torch.nn.functional as F
 import torchmetrics
@@ -308,15 +309,6 @@ def ddp_only(rank):
         metric.update(model)
         rank or idle.update(model)
         found |= {"both": metric.compute(), "one": idle.compute()}
-    with reporting("loop", rank) as found:
-        model = nn.parallel.DistributedDataParallel(Net())
-        optimizer = model.module.configure_optimizers()
-        with watch_loop(model, optimizer, every_n_steps=1) as watch:
-            found["history"] = watch.history
-            for x, y in share_of(data(5, bad=[3]), "ddp", rank):
-                optimizer.zero_grad()
-                F.mse_loss(model(x), y).backward()
-                optimizer.step()
     with reporting("flat", rank) as found:
         strategy = CpuFSDP(auto_wrap_policy={nn.Linear}, use_orig_params=False)
         run(
@@ -393,6 +385,51 @@ def when_ranks_differ(rank):
         found["incidents"] = watch.incidents
 
 
+def loop(rank, loader, watching, name="ddp", batches=1, join=False):
+    model = Net()
+    if name == "ddp":
+        model = nn.parallel.DistributedDataParallel(model, gradient_as_bucket_view=True)
+    else:
+        torch.distributed.fsdp.fully_shard(model)
+    optimizer = torch.optim.SGD(model.parameters(), 0.1, momentum=0.9)
+    with watching(model, optimizer) as watch, model.join() if join else nullcontext():
+        for at, batch in enumerate(share_of(loader, name, rank), 1):
+            with model.no_sync() if at % batches else nullcontext():
+                call = watch.call if watch else lambda function, *args: function(*args)
+                (call(lambda x, y: F.mse_loss(model(x), y), *batch) / batches).backward()
+            if at % batches == 0:
+                optimizer.step()
+                optimizer.zero_grad(set_to_none=False)
+    return {
+        "weights": [local_part(parameter) for parameter in model.parameters()],
+        **({"history": watch.history, "incidents": watch.incidents} if watch else {}),
+    }
+
+
+def loops(rank):
+    def on(*ranks, **options):
+        return partial(watch_loop, every_n_steps=1, **options) if rank in ranks else lambda *_: nullcontext()
+
+    scenarios = {
+        "loop": (data(5, bad=[3]), on(0, 1, on_nonfinite="skip")),
+        "loop-unwatched": (data(), on(), "ddp", 2),
+        "loop-watched": (data(), on(0, 1), "ddp", 2),
+        "loop-lead": (data(), on(0, extra_pass=True), "ddp", 2),
+        "loop-joined": (data(2 + rank), on(0, 1), "ddp", 1, True),
+        "loop-idle": (data(2 * (1 - rank)), on(0, 1), "ddp", 1, True),
+        "loop-lead-skipping": (data(1), on(0, on_nonfinite="skip")),
+        "loop-follower": (data(1), on(1)),
+    }
+    if torch.__version__ >= "2.7":
+        scenarios["loop-fsdp2"] = data(5, bad=[3]), on(0, 1, on_nonfinite="skip"), "fsdp2"
+    for scenario, arguments in scenarios.items():
+        with reporting(scenario, rank) as found:
+            try:
+                found |= loop(rank, *arguments)
+            except RuntimeError as error:
+                found["text"] = str(error)
+
+
 class Tidy(L.Callback):
     """A thread of gloo that is still letting go of a tensor when Python exits aborts the process."""
 
@@ -428,5 +465,6 @@ if __name__ == "__main__":
             explaining(int(os.environ["RANK"]))
             ddp_only(int(os.environ["RANK"]))
             when_ranks_differ(int(os.environ["RANK"]))
+            loops(int(os.environ["RANK"]))
         dist.barrier()
         dist.destroy_process_group()

@@ -255,10 +255,35 @@ def test_the_metric_syncs_over_ranks_that_saw_different_layers(results):
         assert rank["one"]["grad_inf/2"] == 5
 
 
-def test_a_plain_ddp_loop(results):
-    first, second = results("loop")
-    assert first["error"] == second["error"]
+@pytest.mark.parametrize("name", ["loop", *["loop-fsdp2"] * ("fsdp2" in TORCH)])
+def test_a_plain_loop(results, name):
+    first, second = results(name)
+    assert first["incidents"] == second["incidents"]
+    assert [(each.step, each.rank, each.origin.phase) for each in first["incidents"]] == [(3, 1, "input")]
+    assert first["history"].path == second["history"].path
     reference_run().check(FirstSteps(first["history"], 3))
+
+
+@pytest.mark.parametrize("name", ["loop-watched", "loop-lead"])
+def test_a_loop_is_bit_identical_whether_all_ranks_or_only_the_first_watch_it(results, name):
+    first, second = results(name)
+    assert_identical([first["weights"], second["weights"]], [each["weights"] for each in results("loop-unwatched")])
+    expected = list(map(total_norm, reference_run(6, accumulate_grad_batches=2).seen["grad"].values()))
+    assert first["history"].curves["grad_l2"].values == pytest.approx(expected, rel=1e-5)
+    assert ["only 1 of the 2 ranks" in text for text in first["warnings"]] == [True] * (name == "loop-lead")
+
+
+@pytest.mark.parametrize("name", ["loop-joined", "loop-idle"])
+def test_a_loop_with_uneven_inputs_is_watched_on_each_rank_alone(results, name):
+    first, second = results(name)
+    assert "`join`" in first["warnings"][0]
+    assert first["history"].curves["loss"].steps.tolist() == [0, 1]
+    assert_identical(first["weights"], second["weights"])
+
+
+def test_a_watch_that_cannot_work_on_some_ranks_says_why(results):
+    assert "would make the replicas differ" in results("loop-lead-skipping")[0]["text"]
+    assert "but not on rank 0" in results("loop-follower")[1]["text"]
 
 
 def test_flat_parameters_are_measured_by_unit_and_fit_says_so(results):

@@ -1,6 +1,7 @@
 """Downloaded models, and the examples as a user runs them."""
 
 import linecache
+import runpy
 
 import pytest
 import torch
@@ -128,3 +129,10 @@ def test_a_healthy_example_prints_no_warning_of_ours(name, tmp_path):
     assert result.returncode == 0, result.stderr[-3000:]
     assert "GradWatchWarning" not in result.stderr
     assert list(tmp_path.rglob("history.db"))
+
+
+def test_a_hugging_face_trainer_in_watch_loop_has_the_norms_that_it_reports():
+    example = runpy.run_path(str(ROOT / "examples/hugging_face_trainer.py"))
+    assert len(example["theirs"]) == 20
+    assert max(example["theirs"]) > 1.05  # so it was clipped
+    assert example["ours"] == pytest.approx(example["theirs"], rel=1e-5)

@@ -1,0 +1,153 @@
+"""``watch_loop``, and what it returns."""
+
+import os
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from typing import Any, ParamSpec, TypeVar
+
+from torch import nn
+
+from lightning_gradwatch.integrations.builder import build, meet
+from lightning_gradwatch.integrations.loop.attendance import Attendance
+from lightning_gradwatch.integrations.loop.host import LoopHost
+from lightning_gradwatch.integrations.loop.steps import Steps
+from lightning_gradwatch.integrations.loop.writer import WriterLogger
+from lightning_gradwatch.measure.probes import declared_stats
+from lightning_gradwatch.model.names import is_a, require_module
+from lightning_gradwatch.outputs.folders import given_folder, new_version
+from lightning_gradwatch.outputs.results import HasResults, Results
+from lightning_gradwatch.records.options import (
+    DEFAULT_LOG_STATS,
+    Notify,
+    Options,
+    Rollback,
+    check_choice,
+    check_options,
+)
+from lightning_gradwatch.records.selection import Blocks, Patterns, as_tuple, wrong
+from lightning_gradwatch.records.stats import SOURCES
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+_DEFAULT_INTERVAL = 50
+
+
+class LoopWatch(HasResults):
+    """What ``watch_loop`` returns. Its results stay readable after the ``with`` block."""
+
+    def __init__(self, host: LoopHost, options: Options, loggers: Sequence[Any]) -> None:
+        self._host: LoopHost | None = host
+        self._options, self._loggers = options, loggers
+        self._results = Results()
+        self._steps: Steps | None = None
+        self._undo = ExitStack()
+
+    def __enter__(self) -> "LoopWatch":
+        host, options, results, self._host = self._host, self._options, self._results, None
+        if host is None:
+            raise RuntimeError("What `watch_loop` returns is entered once. Call it again for another loop.")
+        if host.layout.ranks.rank == 0:
+            results.folder = str(given_folder(options.dirpath, self._loggers) or new_version(None))
+        with ExitStack() as undo:
+            watcher, recorder = build(host, options, results, self._loggers, _DEFAULT_INTERVAL, undo)
+            watcher.start()
+            attendance = Attendance(host, options, lambda: meet(host, watcher, results), recorder.tell)
+            attendance.sign_in(undo)
+            undo.push(lambda error, *_: None if error else watcher.check_state())
+            undo.callback(watcher.abandon)
+            undo.callback(attendance.before_leaving)
+            self._steps = Steps(host, watcher, attendance, undo)
+            self._undo = undo.pop_all()
+        return self
+
+    def __exit__(self, *error: Any) -> None:
+        self._steps = None
+        self._undo.__exit__(*error)
+
+    def call(self, compute_loss: Callable[P, R], /, *args: P.args, **kwargs: P.kwargs) -> R:
+        """Return ``compute_loss(*args, **kwargs)``, and show the watch the batch and the loss.
+
+        With those, an incident gets its origin and a saved reproduction, the history gets the loss, and the set-up
+        is checked. Under ``no_grad``, and outside the ``with`` block, it is a plain call.
+
+        Args:
+            compute_loss: Returns the loss: alone, first in a tuple, or under the key ``"loss"``. A failing step runs
+                it again, so leave the backward and the logging outside it.
+            args: Those that hold tensors are the batch, and so are such ``kwargs``.
+
+        Raises:
+            TypeError: If it returns no loss.
+
+        Example::
+
+            loss = watch.call(compute_loss, model, batch)
+        """
+        if not callable(compute_loss):
+            raise TypeError(
+                f"`watch.call` takes the function that computes the loss, but got a {type(compute_loss).__name__}. "
+                "Write `watch.call(compute_loss, batch)`, and not `watch.call(compute_loss(batch))`."
+            )
+        return compute_loss(*args, **kwargs) if self._steps is None else self._steps.call(compute_loss, args, kwargs)
+
+
+def watch_loop(
+    module: nn.Module,
+    optimizer: Any,
+    logger: Any = None,
+    scaler: Any = None,
+    *,
+    every_n_steps: int | None = _DEFAULT_INTERVAL,
+    sources: str | Sequence[str] = SOURCES,
+    log_stats: str | Sequence[str] = DEFAULT_LOG_STATS,
+    histograms: bool = False,
+    include: Patterns = None,
+    exclude: Patterns = None,
+    blocks: Blocks = None,
+    on_nonfinite: str = "raise",
+    max_skips: int = 10,
+    spike_threshold: float | None = None,
+    explain: bool = True,
+    save_repro: bool = True,
+    diagnose: bool = True,
+    log_figures: bool = True,
+    dirpath: str | os.PathLike[str] | None = None,
+    rollback: bool | Rollback = False,
+    extra_pass: bool | None = None,
+    notify: Notify | None = None,
+) -> LoopWatch:
+    """Watch an unchanged training loop, for the length of a ``with`` block.
+
+    A step ends with ``optimizer.step()`` or ``scaler.step(optimizer)``. Gradients are recorded as the last backward
+    left them, and checked again as the optimizer gets them. The keyword arguments are those of ``GradWatch``, except
+    that ``on_nonfinite`` has no ``"stop"``. Whatever needs the batch or the loss needs ``watch.call``.
+
+    Args:
+        module: The model. It may be compiled, wrapped for DDP or FSDP, or come from ``fabric.setup``.
+        optimizer: Its optimizer, or a list of them.
+        logger: A Lightning logger or a ``SummaryWriter``, or a list of them.
+        scaler: The loop's ``GradScaler``. If it is left out, it is found when it first scales the loss.
+
+    Returns:
+        A context manager with ``call``, ``history``, ``incidents``, ``findings`` and ``dirpath``.
+
+    Example::
+
+        with watch_loop(model, optimizer, SummaryWriter("logs")) as watch:
+            for batch in loader:
+                optimizer.zero_grad()
+                watch.call(compute_loss, model, batch).backward()
+                optimizer.step()
+    """
+    check_choice("on_nonfinite", on_nonfinite, ("raise", "skip", "warn"))
+    options = check_options(locals(), declared_stats())
+    optimizers = as_tuple(optimizer)
+    if not optimizers or not all(hasattr(each, "param_groups") and hasattr(each, "step") for each in optimizers):
+        raise wrong("optimizer", optimizer, "one torch optimizer, or a list of them")
+    if scaler is not None and not hasattr(scaler, "unscale_"):
+        raise wrong("scaler", scaler, "None or a GradScaler")
+    loggers = [WriterLogger(each) if is_a(each, "SummaryWriter") else each for each in as_tuple(logger or None)]
+    if not all(hasattr(each, "log_metrics") for each in loggers):
+        raise wrong("logger", logger, "None, a Lightning logger or a SummaryWriter, or a list of them")
+    host = LoopHost(require_module(module), list({id(each): each for each in optimizers}.values()), scaler)
+    return LoopWatch(host, options, loggers)
