@@ -8,8 +8,8 @@ from lightning_gradwatch.moved import forward_old_modules
 if TYPE_CHECKING:
     from lightning_gradwatch import plot
     from lightning_gradwatch.diagnosis.diagnoser import diagnose
-    from lightning_gradwatch.integrations.callback import GradWatch
-    from lightning_gradwatch.integrations.capture import TensorCapture
+    from lightning_gradwatch.integrations.lightning.callback import GradWatch
+    from lightning_gradwatch.integrations.lightning.capture import TensorCapture
     from lightning_gradwatch.integrations.loop import watch_loop
     from lightning_gradwatch.integrations.reproduce import reproduce
     from lightning_gradwatch.origin.replay import find_origin
@@ -53,8 +53,8 @@ forward_old_modules()
 # Names are imported on first use, so that reading a history never pays for torch or Lightning.
 _HOMES = {
     "diagnosis.diagnoser": ("diagnose",),
-    "integrations.callback": ("GradWatch",),
-    "integrations.capture": ("TensorCapture",),
+    "integrations.lightning.callback": ("GradWatch",),
+    "integrations.lightning.capture": ("TensorCapture",),
     "integrations.loop": ("watch_loop",),
     "integrations.reproduce": ("reproduce",),
     "tools.checks": ("Norms", "find_nonfinite", "grad_norms"),

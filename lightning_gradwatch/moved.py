@@ -7,6 +7,8 @@ from typing import Any
 
 _PACKAGE = __name__.rpartition(".")[0]
 _MOVES = {
+    "integrations.callback": ("integrations.lightning.callback", {"GradWatch"}),
+    "integrations.capture": ("integrations.lightning.capture", {"TensorCapture"}),
     "integrations.results": ("outputs.results", {"Mailbox", "Results"}),
     "measure.checks": ("tools.checks", {"Norms"}),
     "measure.metric": ("tools.metric", {"GradNorms"}),

@@ -13,8 +13,8 @@ import pytorch_lightning
 from torch import nn
 
 from lightning_gradwatch.integrations import internals
+from lightning_gradwatch.integrations.lightning.host import TrainerHost
 from lightning_gradwatch.integrations.loop.host import LoopHost
-from lightning_gradwatch.integrations.trainer_host import TrainerHost
 from lightning_gradwatch.model.names import called_modules, device_of, is_a, require_module
 from lightning_gradwatch.origin import repro
 from lightning_gradwatch.origin.invocation import Invocation, name_of

@@ -28,7 +28,7 @@ SIGNATURES = {
     package.grad_norms: "module, blocks=None",
     package.find_nonfinite: "module",
     package.find_origin: "compute_loss, module",
-    package.reproduce: "path, module",
+    package.reproduce: "path, module, compute_loss=None",
     package.diagnose: "history",
     package.write_report: "history, path",
     package.History.load: "path",

@@ -13,8 +13,8 @@ from torch import Tensor
 
 from lightning_gradwatch.integrations import internals
 from lightning_gradwatch.integrations.gate import active_scaler, scale_of
-from lightning_gradwatch.integrations.logged import LoggedValues
-from lightning_gradwatch.integrations.sampling import present_samples
+from lightning_gradwatch.integrations.lightning.logged import LoggedValues
+from lightning_gradwatch.integrations.lightning.sampling import present_samples
 from lightning_gradwatch.model.host import NoReplay, Replay, Rerun, Samples
 from lightning_gradwatch.model.layout import Layout, is_sharded, layout_of
 from lightning_gradwatch.model.names import is_a

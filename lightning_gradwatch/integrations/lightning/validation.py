@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from lightning_gradwatch.integrations import internals
-from lightning_gradwatch.integrations.trainer_host import TrainerHost
+from lightning_gradwatch.integrations.lightning.host import TrainerHost
 from lightning_gradwatch.model.host import Rerun
 from lightning_gradwatch.model.layout import is_sharded, local_part
 from lightning_gradwatch.model.patching import replaced, wrapped

@@ -10,8 +10,8 @@ import torch
 from typing_extensions import override
 
 from lightning_gradwatch.integrations import internals
-from lightning_gradwatch.integrations.fit import STATE_FORMAT, Fit
-from lightning_gradwatch.integrations.sampling import SampleListener
+from lightning_gradwatch.integrations.lightning.fit import STATE_FORMAT, Fit
+from lightning_gradwatch.integrations.lightning.sampling import SampleListener
 from lightning_gradwatch.measure.probes import declared_stats
 from lightning_gradwatch.outputs.folders import given_folder, new_version
 from lightning_gradwatch.outputs.results import HasResults, Mailbox, Results

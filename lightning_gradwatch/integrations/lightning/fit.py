@@ -10,11 +10,11 @@ from torch import Tensor
 from lightning_gradwatch.integrations import internals
 from lightning_gradwatch.integrations.builder import build, meet
 from lightning_gradwatch.integrations.crashes import lost_loss, survives
-from lightning_gradwatch.integrations.deepspeed import DeepSpeedHost
 from lightning_gradwatch.integrations.gate import Gate
-from lightning_gradwatch.integrations.trainer_host import TrainerHost
-from lightning_gradwatch.integrations.unused import UnusedParameters
-from lightning_gradwatch.integrations.validation import ValidationCheck
+from lightning_gradwatch.integrations.lightning.deepspeed import DeepSpeedHost
+from lightning_gradwatch.integrations.lightning.host import TrainerHost
+from lightning_gradwatch.integrations.lightning.unused import UnusedParameters
+from lightning_gradwatch.integrations.lightning.validation import ValidationCheck
 from lightning_gradwatch.model.names import is_a
 from lightning_gradwatch.model.patching import wrapped
 from lightning_gradwatch.model.private import is_unscaled

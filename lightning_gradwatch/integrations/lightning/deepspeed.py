@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lightning_gradwatch.integrations.trainer_host import TrainerHost
+from lightning_gradwatch.integrations.lightning.host import TrainerHost
 from lightning_gradwatch.model.host import NoReplay
 from lightning_gradwatch.model.layout import Layout, Shards
 from lightning_gradwatch.model.names import is_a

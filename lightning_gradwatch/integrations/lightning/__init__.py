@@ -1,0 +1,1 @@
+"""The callback, and what connects a Watcher to a Lightning Trainer."""
