@@ -19,7 +19,7 @@ from lightning_gradwatch.model.names import called_modules, device_of, is_a, req
 from lightning_gradwatch.origin import repro
 from lightning_gradwatch.origin.invocation import Invocation, name_of
 from lightning_gradwatch.origin.replay import Replayer
-from lightning_gradwatch.origin.window import Moment
+from lightning_gradwatch.origin.window import Microbatch
 from lightning_gradwatch.records.events import Origin
 from lightning_gradwatch.records.problems import describe_error, warn
 from lightning_gradwatch.records.wording import listing
@@ -54,31 +54,31 @@ def reproduce(
     with untouched(module, device_of(module)), ExitStack() as undo:
         host: LoopHost | TrainerHost
         if setting.get("loop"):
-            host, moments = _step_of_a_loop(folder, setting, module, compute_loss)
+            host, microbatches = _step_of_a_loop(folder, setting, module, compute_loss)
         elif compute_loss is not None:
             raise ValueError(f"{folder} holds a step of a Trainer, which runs `training_step`. Omit `compute_loss`.")
         else:
-            host, moments = _step_of_a_trainer(folder, setting, module, undo)
+            host, microbatches = _step_of_a_trainer(folder, setting, module, undo)
         from_start = setting.get("bad_from_start", [])
         replayer = Replayer(module, device_of(module), host.replaying, from_start=from_start, transfer=host.transfer)
         try:
-            trace = replayer.trace(moments)
+            trace = replayer.trace(microbatches)
         except Exception as error:
-            if (trace := replayer.trace_failure(moments, error)) is None:
+            if (trace := replayer.trace_failure(microbatches, error)) is None:
                 raise
     return trace.origin if trace else None
 
 
 def _step_of_a_loop(
     folder: Path, setting: dict[str, Any], module: nn.Module, compute_loss: Callable[..., Any] | None
-) -> tuple[LoopHost, list[Moment]]:
+) -> tuple[LoopHost, list[Microbatch]]:
     """If the step called several functions, only the calls of ``compute_loss`` are run."""
-    moments = repro.load_into(folder, module, setting["weights"])
+    microbatches = repro.load_into(folder, module, setting["weights"])
     with repro.reading(folder):
-        calls = [(moment, Invocation.restored(moment.arguments[1], module)) for moment in moments]
-        unsaved = {name for moment in moments for name in moment.arguments[1]["unsaved"].values()}
+        calls = [(microbatch, Invocation.restored(microbatch.arguments[1], module)) for microbatch in microbatches]
+        unsaved = {name for microbatch in microbatches for name in microbatch.arguments[1]["unsaved"].values()}
     if compute_loss is not None:
-        calls = [(moment, call) for moment, call in calls if call.name == name_of(compute_loss)] or calls
+        calls = [(microbatch, call) for microbatch, call in calls if call.name == name_of(compute_loss)] or calls
         for _, call in calls:
             call.function = compute_loss
     if missing := dict.fromkeys(call.name for _, call in calls if call.function is None):
@@ -90,20 +90,20 @@ def _step_of_a_loop(
         warn(f"The arguments of the class {listing(sorted(unsaved))} were not saved, so `compute_loss` gets None.")
     host = LoopHost(module, [], None)
     host.losses = setting["accumulate_grad_batches"]
-    return host, [moment._replace(arguments=(moment.arguments[0], call)) for moment, call in calls]
+    return host, [microbatch._replace(arguments=(microbatch.arguments[0], call)) for microbatch, call in calls]
 
 
 def _step_of_a_trainer(
     folder: Path, setting: dict[str, Any], module: nn.Module, undo: ExitStack
-) -> tuple[TrainerHost, list[Moment]]:
+) -> tuple[TrainerHost, list[Microbatch]]:
     if not is_a(module, "LightningModule"):
         raise TypeError(f"`module` must be a LightningModule, but got a {type(module).__name__}.")
     trainer = _idle_trainer(module, setting)
     _set_up_optimizers(trainer, setting, folder)
-    moments = repro.load_into(folder, module, setting["weights"])
+    microbatches = repro.load_into(folder, module, setting["weights"])
     if not setting["weights"]:
         trainer.precision_plugin.convert_module(module)
-    return TrainerHost(trainer, undo), moments
+    return TrainerHost(trainer, undo), microbatches
 
 
 def _idle_trainer(module: Any, setting: dict[str, Any]) -> Any:

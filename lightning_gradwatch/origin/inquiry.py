@@ -13,7 +13,7 @@ from lightning_gradwatch.origin.replay import Replayer
 from lightning_gradwatch.origin.samples import RowFinder, Suspects
 from lightning_gradwatch.origin.symptoms import Account
 from lightning_gradwatch.origin.tracer import Trace
-from lightning_gradwatch.origin.window import Moment, Window
+from lightning_gradwatch.origin.window import Microbatch, Window
 from lightning_gradwatch.records.problems import Failures, describe_error
 
 NOT_AGAIN = "the replay did not fail: the step depends on something that is not replayed"
@@ -59,7 +59,7 @@ class Inquiry:
         elif is_sharded(self._host.module):
             own = Account(why_unknown="another rank could not join the replay", needs_other_ranks=True)
         else:
-            own = self._attempt(lambda replayer: replayer.trace(self._window.moments))
+            own = self._attempt(lambda replayer: replayer.trace(self._window.microbatches))
         reports = ranks.share((self._with_suspects(own, is_alone=True), obstacle))
         accounts = [account for account, _ in reports]
         is_needed = any(a.needs_other_ranks for a in accounts) and not any(a.trace for a in accounts)
@@ -73,19 +73,21 @@ class Inquiry:
         """``None`` unless a non-finite value made the last batch raise. It takes no collective."""
         if self.obstacle() or is_sharded(self._host.module):
             return None
-        account = self._attempt(lambda replayer: replayer.trace_failure(self._window.moments, error))
+        account = self._attempt(lambda replayer: replayer.trace_failure(self._window.microbatches, error))
         return account.trace and self._with_suspects(account, is_alone=True)
 
     def samples(self) -> Suspects:
         """The samples of this rank's batches, with none singled out."""
         return Suspects(
-            present=[i for moment in self._window.moments if moment.samples for i in moment.samples.indices]
+            present=[
+                i for microbatch in self._window.microbatches if microbatch.samples for i in microbatch.samples.indices
+            ]
         )
 
     def obstacle(self) -> str | None:
         if isinstance(self._host.replay, NoReplay):
             return self._host.replay.reason
-        is_unseen = not (self._host.sees_batches or self._window.moments)
+        is_unseen = not (self._host.sees_batches or self._window.microbatches)
         return self._window.incomplete or (_NO_CALL if is_unseen else None)
 
     def _together(self) -> Account:
@@ -93,7 +95,7 @@ class Inquiry:
 
         def trace(replayer: Replayer) -> Trace | None:
             return replace(replayer, rewound=self._rewound_with_gradients).trace_together(
-                self._window.moments, lockstep
+                self._window.microbatches, lockstep
             )
 
         account = self._attempt(trace)
@@ -115,21 +117,21 @@ class Inquiry:
     def _attempt(self, replay: Callable[[Replayer], Trace | None]) -> Account:
         account = attempt(lambda: replay(self._replayer()))
         if account.trace is not None:
-            account.batch_idx = self._window.moments[account.trace.moment].batch_idx
+            account.batch_idx = self._window.microbatches[account.trace.microbatch].batch_idx
         return account
 
     def _with_suspects(self, account: Account, is_alone: bool) -> Account:
-        def passes(moment: Moment) -> bool:
+        def passes(microbatch: Microbatch) -> bool:
             with suppress(NeedsOtherRanks):
-                return is_alone and self._replayer().passes(moment)
+                return is_alone and self._replayer().passes(microbatch)
             return False
 
-        moments, trace = self._window.moments, account.trace
+        microbatches, trace = self._window.microbatches, account.trace
         with self._failures.contained("name the samples of a failing step"):
             if trace is None or trace.birth.reason.cause is Cause.OTHER_RANK:
-                account.suspects = self._rows.from_batches(moments)
+                account.suspects = self._rows.from_batches(microbatches)
             elif trace.origin.phase != "setup" and trace.birth.reason.cause not in (Cause.WEIGHT, Cause.CARRIED):
-                account.suspects = self._rows.from_trace(moments, trace, passes)
+                account.suspects = self._rows.from_trace(microbatches, trace, passes)
         return account
 
 
@@ -148,5 +150,5 @@ def attempt(replay: Callable[[], Trace | None]) -> Account:
 
 def first_traced(accounts: list[Account]) -> int | None:
     """The rank on which it began. One that was sent the value, or met it later, did not begin it."""
-    claims = [(a.trace.moment, a.trace.birth.claim, rank) for rank, a in enumerate(accounts) if a.trace is not None]
+    claims = [(a.trace.microbatch, a.trace.birth.claim, rank) for rank, a in enumerate(accounts) if a.trace is not None]
     return min(claims)[-1] if claims else None

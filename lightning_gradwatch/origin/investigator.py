@@ -139,15 +139,17 @@ class Investigator:
 
     def _save(self, symptoms: Symptoms) -> tuple[Path | None, list[str]]:
         """The folder, and what the message says about it."""
-        host, moments = self._host, self._window.moments
-        if (folder := self._folder()) is None or not moments or (symptoms.poison and not symptoms.error):
+        host, microbatches = self._host, self._window.microbatches
+        if (folder := self._folder()) is None or not microbatches or (symptoms.poison and not symptoms.error):
             return None, []
         sharded = host.layout.hides_weights or is_sharded(host.module)
         setting: dict[str, Any] = host.setting() | {"bad_from_start": self._from_start}
         with self._failures.contained("save the failing step"):
             try:
                 with self._rewound(), untouched(host.module, self._window.device):
-                    saved = repro.save(Path(folder), symptoms.position.step, host.module, moments, setting, sharded)
+                    saved = repro.save(
+                        Path(folder), symptoms.position.step, host.module, microbatches, setting, sharded
+                    )
             except repro.UnsafeBatchError as error:
                 return None, [
                     f"The batch was not saved: it holds {error}, which cannot be loaded with weights_only=True. "

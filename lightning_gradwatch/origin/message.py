@@ -158,8 +158,8 @@ def _origin(position: Position, account: Account) -> Iterator[str]:
         yield from _trace(account.trace)
     if account.batch_idx not in (None, position.batch_idx):
         yield f"It happened in batch {account.batch_idx}, whose gradients were accumulated into this step."
-    elif position.batch_idx < 0 and account.trace is not None and account.trace.moment:
-        yield f"It happened in call {account.trace.moment + 1} of `watch.call` in this step."
+    elif position.batch_idx < 0 and account.trace is not None and account.trace.microbatch:
+        yield f"It happened in call {account.trace.microbatch + 1} of `watch.call` in this step."
     yield from _samples(account.suspects)
 
 

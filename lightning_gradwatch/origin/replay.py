@@ -20,7 +20,7 @@ from lightning_gradwatch.origin.reasons import Cause
 from lightning_gradwatch.origin.shield import Healer, Shield
 from lightning_gradwatch.origin.sites import Line, failing_line
 from lightning_gradwatch.origin.tracer import Found, Trace, Tracer
-from lightning_gradwatch.origin.window import Moment
+from lightning_gradwatch.origin.window import Microbatch
 from lightning_gradwatch.records.events import Origin
 from lightning_gradwatch.state.randomness import RandomNumbers
 from lightning_gradwatch.state.untouched import untouched
@@ -78,48 +78,50 @@ class Replayer:
     from_start: Collection[str] = ()
     transfer: Callable[[Any], Any] | None = None
 
-    def trace(self, moments: Sequence[Moment]) -> Trace | None:
+    def trace(self, microbatches: Sequence[Microbatch]) -> Trace | None:
         """The trace of the first batch that fails. A collective raises ``NeedsOtherRanks``."""
-        return self._followed(_in_full(lambda wanted: self._first_trace(moments, wanted)), moments)
+        return self._followed(_in_full(lambda wanted: self._first_trace(microbatches, wanted)), microbatches)
 
-    def trace_together(self, moments: Sequence[Moment], lockstep: Lockstep) -> Trace | None:
+    def trace_together(self, microbatches: Sequence[Microbatch], lockstep: Lockstep) -> Trace | None:
         """The same while all ranks replay, each to the end of its last batch."""
         traces, failed = [], True
         try:
             with self._from_the_start() as generators:
-                for at, moment in enumerate(moments):
-                    self._run(tracer := Tracer(self.module, lockstep, self.from_start), moment, generators)
-                    traces += [tracer.trace._replace(moment=at)] if tracer.trace else []
+                for at, microbatch in enumerate(microbatches):
+                    self._run(tracer := Tracer(self.module, lockstep, self.from_start), microbatch, generators)
+                    traces += [tracer.trace._replace(microbatch=at)] if tracer.trace else []
             failed = False
         finally:
             lockstep.finish(failed)
-        return self._followed(next(iter(traces), None), moments)
+        return self._followed(next(iter(traces), None), microbatches)
 
-    def trace_failure(self, moments: Sequence[Moment], error: Exception) -> Trace | None:
+    def trace_failure(self, microbatches: Sequence[Microbatch], error: Exception) -> Trace | None:
         """The trace of the non-finite value that made the last batch raise. ``None`` if it would raise without one."""
         original, tracer = _Failure.of(error), Tracer(self.module, from_start=self.from_start)
-        again = self._failure_under(tracer, moments[-1])
+        again = self._failure_under(tracer, microbatches[-1])
         trace = tracer.trace or (tracer.suspect() if again and again.line == original.line else None)
-        if trace is None or self._failure_under(Healer(self.module), moments[-1]) == original:
+        if trace is None or self._failure_under(Healer(self.module), microbatches[-1]) == original:
             return None
-        return self._followed(trace._replace(moment=len(moments) - 1), moments)
+        return self._followed(trace._replace(microbatch=len(microbatches) - 1), microbatches)
 
-    def passes(self, moment: Moment) -> bool:
+    def passes(self, microbatch: Microbatch) -> bool:
         """Whether a batch neither raises nor gives a non-finite loss or gradient."""
         tracer = Tracer(self.module, from_start=self.from_start)
-        return self._failure_under(tracer, moment) is None and tracer.trace is None
+        return self._failure_under(tracer, microbatch) is None and tracer.trace is None
 
-    def _first_trace(self, moments: Sequence[Moment], wanted: int | None) -> Trace | None:
+    def _first_trace(self, microbatches: Sequence[Microbatch], wanted: int | None) -> Trace | None:
         with self._from_the_start() as generators:
-            for at, moment in enumerate(moments):
-                self._run(tracer := Tracer(self.module, from_start=self.from_start, wanted=wanted), moment, generators)
+            for at, microbatch in enumerate(microbatches):
+                self._run(
+                    tracer := Tracer(self.module, from_start=self.from_start, wanted=wanted), microbatch, generators
+                )
                 if tracer.trace is not None:
-                    return tracer.trace._replace(moment=at)
+                    return tracer.trace._replace(microbatch=at)
         return None
 
-    def _followed(self, trace: Trace | None, moments: Sequence[Moment]) -> Trace | None:
+    def _followed(self, trace: Trace | None, microbatches: Sequence[Microbatch]) -> Trace | None:
         """A value that was in the step's batch is followed into the hooks that made the batch."""
-        arrival = trace and moments[trace.moment].arrival
+        arrival = trace and microbatches[trace.microbatch].arrival
         if trace is None or arrival is None or trace.birth.path is None or (transfer := self.transfer) is None:
             return trace
 
@@ -137,13 +139,13 @@ class Replayer:
                 is_made = earlier.birth.reason.cause is not Cause.INPUT and earlier.origin.phase != "setup"
                 origin = replace(earlier.origin, phase="transfer") if is_made else earlier.origin
                 birth = replace(earlier.birth, path=trace.birth.path, spread=trace.birth.spread)
-                return earlier._replace(origin=origin, birth=birth, moment=trace.moment)
+                return earlier._replace(origin=origin, birth=birth, microbatch=trace.microbatch)
         return trace
 
-    def _failure_under(self, shield: Shield, moment: Moment) -> "_Failure | None":
+    def _failure_under(self, shield: Shield, microbatch: Microbatch) -> "_Failure | None":
         with self._from_the_start() as generators:
             try:
-                self._run(shield, moment, generators)
+                self._run(shield, microbatch, generators)
             except Exception as error:
                 return _Failure.of(error)
         return None
@@ -153,9 +155,9 @@ class Replayer:
         with self.rewound(), untouched(self.module, self.device) as generators:
             yield generators
 
-    def _run(self, shield: Shield, moment: Moment, generators: RandomNumbers) -> None:
-        moment.rewind(generators)
-        arguments = moment.fresh_arguments()
+    def _run(self, shield: Shield, microbatch: Microbatch, generators: RandomNumbers) -> None:
+        microbatch.rewind(generators)
+        arguments = microbatch.fresh_arguments()
 
         def run(shield: Shield) -> None:
             shield.note_batch(arguments[0])

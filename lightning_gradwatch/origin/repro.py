@@ -17,7 +17,7 @@ from torch import Tensor, nn
 from lightning_gradwatch.model.names import called_modules, device_of, is_real, named_state, tensor_name
 from lightning_gradwatch.model.nested import map_tensors
 from lightning_gradwatch.origin.invocation import Invocation
-from lightning_gradwatch.origin.window import Moment
+from lightning_gradwatch.origin.window import Microbatch
 from lightning_gradwatch.records.problems import describe_error, warn
 from lightning_gradwatch.records.wording import listing
 from lightning_gradwatch.state.attributes import is_helper
@@ -51,7 +51,12 @@ class Saved(NamedTuple):
 
 
 def save(
-    parent: Path, step: int, module: nn.Module, moments: Sequence[Moment], setting: dict[str, Any], sharded: bool
+    parent: Path,
+    step: int,
+    module: nn.Module,
+    microbatches: Sequence[Microbatch],
+    setting: dict[str, Any],
+    sharded: bool,
 ) -> Saved:
     """Write a new folder, or leave nothing behind. The buffers must be as they were when the step began."""
     parent.mkdir(parents=True, exist_ok=True)
@@ -60,7 +65,7 @@ def save(
     folder.mkdir()
     try:
         large: dict[str, None] = {}
-        torch.save([_stored(moment, module, large) for moment in moments], folder / _BATCHES)
+        torch.save([_stored(microbatch, module, large) for microbatch in microbatches], folder / _BATCHES)
         try:
             torch.load(folder / _BATCHES, map_location="meta", weights_only=True)
         except pickle.UnpicklingError as error:
@@ -104,7 +109,7 @@ def _check(setting: dict[str, Any]) -> None:
             raise TypeError(f"{key!r} is {setting[key]!r}")
 
 
-def load_into(folder: Path, module: nn.Module, has_weights: bool) -> list[Moment]:
+def load_into(folder: Path, module: nn.Module, has_weights: bool) -> list[Microbatch]:
     """Give the module the saved state, and return the saved batches. The caller must keep the module ``untouched``."""
     if has_weights:
         with reading(folder / _WEIGHTS):
@@ -112,10 +117,12 @@ def load_into(folder: Path, module: nn.Module, has_weights: bool) -> list[Moment
     else:
         warn(f"{folder} holds no weights, so the module's own are used. Load the run's checkpoint into it first.")
     with reading(folder / _BATCHES):
-        moments = [_restored(stored, module, device_of(module)) for stored in _read(folder / _BATCHES)]
-        if not moments or not all(moment.arguments and isinstance(moment.random, dict) for moment in moments):
+        microbatches = [_restored(stored, module, device_of(module)) for stored in _read(folder / _BATCHES)]
+        if not microbatches or not all(
+            microbatch.arguments and isinstance(microbatch.random, dict) for microbatch in microbatches
+        ):
             raise LookupError("it has no batch, or no random state")
-    return moments
+    return microbatches
 
 
 @contextmanager
@@ -148,7 +155,7 @@ def _load_weights(state: dict[str, Tensor], module: nn.Module) -> None:
         own[name].data = saved.to(device)
 
 
-def _stored(moment: Moment, module: nn.Module, large: dict[str, None]) -> dict[str, Any]:
+def _stored(microbatch: Microbatch, module: nn.Module, large: dict[str, None]) -> dict[str, Any]:
     """``large`` gets the names of the attributes that are left out."""
 
     def is_saved(owner: str, key: str, value: Any) -> bool:
@@ -158,14 +165,14 @@ def _stored(moment: Moment, module: nn.Module, large: dict[str, None]) -> dict[s
             large[tensor_name(owner, key)] = None
         return not is_large
 
-    attributes = {id(owner): kept for owner, kept in moment.attributes}
-    generators = {id(generator): state for generator, state in moment.generators}
-    trainable = {id(parameter): flag for parameter, flag in moment.trainable}
+    attributes = {id(owner): kept for owner, kept in microbatch.attributes}
+    generators = {id(generator): state for generator, state in microbatch.generators}
+    trainable = {id(parameter): flag for parameter, flag in microbatch.trainable}
     modules = {name: attributes.get(id(chain[-1]), vars(chain[-1])) for name, chain in called_modules(module).items()}
     return {
-        "arguments": _plain(tuple(a.stored(module) if isinstance(a, Invocation) else a for a in moment.arguments)),
-        "batch_idx": moment.batch_idx,
-        "random": _without_arrays(moment.random),
+        "arguments": _plain(tuple(a.stored(module) if isinstance(a, Invocation) else a for a in microbatch.arguments)),
+        "batch_idx": microbatch.batch_idx,
+        "random": _without_arrays(microbatch.random),
         "attributes": {
             name: {key: _plain(value) for key, value in kept.items() if is_saved(name, key, value)}
             for name, kept in modules.items()
@@ -184,14 +191,14 @@ def _stored(moment: Moment, module: nn.Module, large: dict[str, None]) -> dict[s
             for key, value in kept.items()
             if is_generator(value)
         },
-        "arrival": moment.arrival and _stored(moment.arrival, module, large),
+        "arrival": microbatch.arrival and _stored(microbatch.arrival, module, large),
         "trainable": {
             n: trainable.get(id(t), t.requires_grad) for n, t in named_state(module) if isinstance(t, nn.Parameter)
         },
     }
 
 
-def _restored(stored: dict[str, Any], module: nn.Module, batch_device: torch.device) -> Moment:
+def _restored(stored: dict[str, Any], module: nn.Module, batch_device: torch.device) -> Microbatch:
     def on(device: torch.device, value: Any) -> Any:
         return map_tensors(lambda tensor: tensor.to(device), value)
 
@@ -201,7 +208,7 @@ def _restored(stored: dict[str, Any], module: nn.Module, batch_device: torch.dev
     helpers = [(getattr(modules.get(name), key, None), kept) for (name, key), kept in stored.get("helpers", {}).items()]
     owners: list[Any] = [(modules[name], kept) for name, kept in stored["attributes"].items() if name in modules]
     owners += [(helper, kept) for helper, kept in helpers if is_helper(helper)]
-    return Moment(
+    return Microbatch(
         arguments=on(batch_device, stored["arguments"]),
         batch_idx=stored["batch_idx"],
         random=stored["random"],

@@ -13,7 +13,7 @@ from lightning_gradwatch.model.nested import Attribute, Path, find_tensors, map_
 from lightning_gradwatch.origin.births import Birth
 from lightning_gradwatch.origin.provenance import bad_places, dense
 from lightning_gradwatch.origin.tracer import Trace
-from lightning_gradwatch.origin.window import Moment
+from lightning_gradwatch.origin.window import Microbatch
 
 _ID_KEY = re.compile(r"(^|_)(ids?|idx|index|indices|uid)$", re.IGNORECASE)
 _MOST_QUOTED_ROWS, _MOST_QUOTED_FIELDS, _LONGEST_QUOTE = 3, 3, 100
@@ -46,35 +46,39 @@ class RowFinder:
     def __init__(self) -> None:
         self._is_harmful: dict[Path, bool] = {}
 
-    def from_trace(self, moments: Sequence[Moment], trace: Trace, passes: Callable[[Moment], bool]) -> Suspects:
+    def from_trace(
+        self, microbatches: Sequence[Microbatch], trace: Trace, passes: Callable[[Microbatch], bool]
+    ) -> Suspects:
         """A row that was computed counts only if the step ``passes`` once another row stands in for it."""
-        moment, birth = moments[trace.moment], trace.birth
-        batch, size = moment.arguments[0], _size(moment)
+        microbatch, birth = microbatches[trace.microbatch], trace.birth
+        batch, size = microbatch.arguments[0], _size(microbatch)
         rows = _rows_of(birth, size)
         if birth.path is not None:
             for path, others in self._bad_rows(batch, size).items():
                 if path == birth.path or not others <= rows:
                     self._is_harmful[path] = path == birth.path or self._is_harmful.get(path, False)
-            found = _suspects(moment, rows, is_in_the_batch=trace.origin.phase == "input")
-            return found + self.from_batches([each for each in moments if each is not moment], only_guilty=True)
+            found = _suspects(microbatch, rows, is_in_the_batch=trace.origin.phase == "input")
+            return found + self.from_batches(
+                [each for each in microbatches if each is not microbatch], only_guilty=True
+            )
         for path in self._bad_rows(batch, size):
             self._is_harmful.setdefault(path, False)
-        found = _suspects(moment, rows, is_in_the_batch=False)
+        found = _suspects(microbatch, rows, is_in_the_batch=False)
         if found.guilty or found.quotes:
             innocent = min(set(range(size)) - rows)
             mended = map_tensors(lambda tensor: _without(tensor, rows, innocent, size), batch, objects=True)
-            if not passes(moment._replace(arguments=(mended, *moment.arguments[1:]))):
+            if not passes(microbatch._replace(arguments=(mended, *microbatch.arguments[1:]))):
                 return Suspects(present=found.present)
         return found
 
-    def from_batches(self, moments: Sequence[Moment], only_guilty: bool = False) -> Suspects:
+    def from_batches(self, microbatches: Sequence[Microbatch], only_guilty: bool = False) -> Suspects:
         """Without a replay, the guilty rows are those that hold a non-finite value."""
         total = Suspects()
-        for moment in moments:
-            by_path = self._bad_rows(moment.arguments[0], _size(moment))
+        for microbatch in microbatches:
+            by_path = self._bad_rows(microbatch.arguments[0], _size(microbatch))
             rows = {row for path, rows in by_path.items() if self._is_harmful.get(path, True) for row in rows}
             if rows or not only_guilty:
-                total += _suspects(moment, rows, is_in_the_batch=True)
+                total += _suspects(microbatch, rows, is_in_the_batch=True)
         return total
 
     def _bad_rows(self, batch: Any, size: int) -> dict[Path, set[int]]:
@@ -90,11 +94,11 @@ class RowFinder:
         return found
 
 
-def _size(moment: Moment) -> int:
+def _size(microbatch: Microbatch) -> int:
     """How many samples the batch has."""
-    if moment.samples is not None:
-        return len(moment.samples.indices)
-    return next((len(tensor) for _, tensor in find_tensors(moment.arguments[0], objects=True) if tensor.ndim), 0)
+    if microbatch.samples is not None:
+        return len(microbatch.samples.indices)
+    return next((len(tensor) for _, tensor in find_tensors(microbatch.arguments[0], objects=True) if tensor.ndim), 0)
 
 
 def _batch_axis(shape: Sequence[int], size: int) -> int | None:
@@ -113,11 +117,11 @@ def _rows_of(birth: Birth, size: int) -> set[int]:
     return set()
 
 
-def _suspects(moment: Moment, rows: set[int], is_in_the_batch: bool) -> Suspects:
+def _suspects(microbatch: Microbatch, rows: set[int], is_in_the_batch: bool) -> Suspects:
     """Rows that make up the whole batch are singled out only if the bad values were already in it."""
-    size, (indices, is_order_known) = _size(moment), moment.samples or ((), True)
+    size, (indices, is_order_known) = _size(microbatch), microbatch.samples or ((), True)
     guilty = sorted(rows) if is_in_the_batch or len(rows) < size else []
-    fields = list(_labels(moment.arguments[0], size, ()))[:_MOST_QUOTED_FIELDS] if guilty else []
+    fields = list(_labels(microbatch.arguments[0], size, ()))[:_MOST_QUOTED_FIELDS] if guilty else []
     quotes = [
         f"{spell_path('batch', (*path, row))} is {_shortened(values[row])}"
         for row in guilty[:_MOST_QUOTED_ROWS]

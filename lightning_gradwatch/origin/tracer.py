@@ -37,7 +37,7 @@ class Trace(NamedTuple):
     layer_type: str
     only_in_gradient: bool
     """Born in the forward, kept out of the loss, and brought back by the backward."""
-    moment: int = 0
+    microbatch: int = 0
     """Which of the step's batches it is in."""
 
 

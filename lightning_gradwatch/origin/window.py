@@ -28,7 +28,7 @@ _MOST_STATISTICS, _LARGEST_STATISTIC = 8, 4096
 _BARE = len(vars(nn.Module()))
 
 
-class Moment(NamedTuple):
+class Microbatch(NamedTuple):
     """One call of the training step, and the state that it began in."""
 
     arguments: tuple[Any, ...]
@@ -39,7 +39,7 @@ class Moment(NamedTuple):
     generators: list[tuple[Any, Any]]
     trainable: list[tuple[Tensor, bool]]
     samples: Samples | None = None
-    arrival: "Moment | None" = None
+    arrival: "Microbatch | None" = None
     """The call of the batch-transfer hooks that made its batch."""
 
     def rewind(self, generators: RandomNumbers) -> None:
@@ -67,7 +67,7 @@ class Window:
 
     def __init__(self, device: torch.device, copies: bool = True) -> None:
         self.device = device
-        self.moments: list[Moment] = []
+        self.microbatches: list[Microbatch] = []
         self.incomplete: str | None = None
         """Why the batches were not kept, in words that follow "because"."""
         self._copies, self._bytes = copies, 0
@@ -76,20 +76,20 @@ class Window:
         self._helpers: list[Any] = []
         self._generators: list[Any] = []
         self._statistics: list[tuple[int, str]] = []
-        self._arrival: tuple[Moment, list[Tensor], list[int]] | None = None
+        self._arrival: tuple[Microbatch, list[Tensor], list[int]] | None = None
         self._transfer_writes: bool | None = None
 
     def close(self) -> None:
-        self.moments, self.incomplete, self._bytes = [], None, 0
+        self.microbatches, self.incomplete, self._bytes = [], None, 0
 
     def keep_last(self, count: int) -> None:
-        self.moments = self.moments[max(len(self.moments) - count, 0) :]
+        self.microbatches = self.microbatches[max(len(self.microbatches) - count, 0) :]
 
     def note_arrival(self, modules: Sequence[nn.Module], batch: Any) -> None:
         """Before the batch-transfer hooks. Only the first batch is copied, unless they are seen to write in place."""
         tensors = [tensor for _, tensor in find_tensors(batch, objects=True)]
         take = _copy if self._copies and self._transfer_writes is not False else _same
-        self._arrival = self._moment(modules, (batch,), -1, take), tensors, write_counts(tensors)
+        self._arrival = self._microbatch(modules, (batch,), -1, take), tensors, write_counts(tensors)
 
     def keep(
         self,
@@ -104,16 +104,16 @@ class Window:
         if self.incomplete:
             return
         self.incomplete = "its batch could not be copied"  # stands if the next statement raises
-        moment = self._moment(modules, arguments, batch_idx, self._count_and_take)
+        microbatch = self._microbatch(modules, arguments, batch_idx, self._count_and_take)
         trainable = [(parameter, parameter.requires_grad) for parameter in toggled]
-        self.moments.append(moment._replace(trainable=trainable, samples=samples, arrival=arrival))
+        self.microbatches.append(microbatch._replace(trainable=trainable, samples=samples, arrival=arrival))
         self.incomplete = None
         if self._bytes > _MOST_BYTES:
-            self.moments, self.incomplete = [], "its batches take over 1 GB, and were not kept"
+            self.microbatches, self.incomplete = [], "its batches take over 1 GB, and were not kept"
 
-    def _moment(
+    def _microbatch(
         self, modules: Sequence[nn.Module], arguments: tuple[Any, ...], batch_idx: int, take: Callable[[Tensor], Tensor]
-    ) -> Moment:
+    ) -> Microbatch:
         if modules is not self._modules:
             # Only the user's own classes keep counters and carried state, and copying the others' attributes costs.
             self._modules = modules
@@ -129,7 +129,7 @@ class Window:
         for owner, key in self._statistics:
             if owner in attributes and _is_statistic(value := attributes[owner][1].get(key)):
                 attributes[owner][1][key] = value.clone()
-        return Moment(
+        return Microbatch(
             arguments=map_tensors(take, arguments, objects=True),
             batch_idx=batch_idx,
             random=get_random_state(self.device),
@@ -138,7 +138,7 @@ class Window:
             trainable=[],
         )
 
-    def _intact_arrival(self) -> Moment | None:
+    def _intact_arrival(self) -> Microbatch | None:
         if self._arrival is None:
             return None
         (arrival, tensors, counts), self._arrival = self._arrival, None

@@ -144,7 +144,7 @@ class Watcher:
                 self._recording.discard()
             self._conclude(step)
         else:
-            self._window.moments[-1].untoggle()
+            self._window.microbatches[-1].untoggle()
             if step.backwards and self._host.gathers_by_hand:
                 self._doom_waiting_updates(step)
         return incident

@@ -12,9 +12,9 @@ from contextlib import closing
 from pathlib import Path
 
 import torch
-from lightning_gradwatch.integrations.fit import STATE_FORMAT
 
 from lightning_gradwatch import Rollback
+from lightning_gradwatch.integrations.lightning.fit import STATE_FORMAT
 from lightning_gradwatch.origin import repro
 from lightning_gradwatch.records import schema
 from tests.support.runs import Regressor, data, watched

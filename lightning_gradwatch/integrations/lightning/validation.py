@@ -81,7 +81,7 @@ class ValidationCheck:
         return output
 
     def _account(self) -> Account:
-        host, moments = self._host, self._window.moments
+        host, moments = self._host, self._window.microbatches
         obstacles = {
             "explain=False": not self._explains,
             "a sharded model's validation is not replayed": is_sharded(host.module) or host.layout.hides_weights,

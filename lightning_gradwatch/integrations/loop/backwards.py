@@ -15,13 +15,13 @@ from lightning_gradwatch.model.patching import wrapped, wrapped_in_class
 from lightning_gradwatch.model.private import write_counts
 
 
-class _Held(NamedTuple):
+class _Seen(NamedTuple):
     """An optimizer's gradients at one moment, and how often each had been written to."""
 
     gradients: list[Tensor]
     counts: list[int]
 
-    def is_same(self, other: "_Held") -> bool:
+    def is_same(self, other: "_Seen") -> bool:
         return self.counts == other.counts and all(map(is_, self.gradients, other.gradients))
 
 
@@ -91,7 +91,7 @@ class Backwards:
             if self._host.is_sharded or any(id(leaf) in own for leaf in leaves_of(root)):
                 self._on_scaler(scaler)
 
-    def _held(self, optimizer: int) -> _Held:
+    def _held(self, optimizer: int) -> _Seen:
         parameters = self._host.layout.parameters(self._host.optimizers()[optimizer])
         gradients = [gradient for parameter in parameters if (gradient := parameter.grad) is not None]
-        return _Held(gradients, write_counts(gradients))
+        return _Seen(gradients, write_counts(gradients))
