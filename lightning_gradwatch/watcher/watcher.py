@@ -1,16 +1,13 @@
 """The calls that a host makes in the course of a step."""
 
-import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
 from dataclasses import replace
 from typing import Any, Protocol
 
-import torch
 from torch import Tensor
 
-from lightning_gradwatch.guard.gradients import GradientCheck, Gradients, Reading
-from lightning_gradwatch.guard.policy import Policy, Verdict
+from lightning_gradwatch.guard.policy import Policy
 from lightning_gradwatch.guard.state import StateCheck
 from lightning_gradwatch.model.host import Host
 from lightning_gradwatch.model.layers import Layers
@@ -22,6 +19,7 @@ from lightning_gradwatch.records.outcome import Fate, StepOutcome
 from lightning_gradwatch.records.problems import Failures
 from lightning_gradwatch.records.row import Note, Position
 from lightning_gradwatch.watcher.extra_pass import ExtraPass
+from lightning_gradwatch.watcher.judge import Judge, Request
 from lightning_gradwatch.watcher.notices import notices
 from lightning_gradwatch.watcher.recording import Recording
 from lightning_gradwatch.watcher.response import Response
@@ -59,7 +57,6 @@ class Watcher:
         self.policy = policy = Policy(options, state.get("policy"))
         self._failures = failures = Failures()
         self._layers = layers = Layers(host.module, options.include, options.exclude, options.blocks)
-        self._gradients = GradientCheck(layers, host.layout, failures)
         self._state = StateCheck(layers, host.layout, failures)
         self._extra = ExtraPass(host, options, failures)
         self._recording = Recording(host, layers, options, every, self._extra, failures)
@@ -70,12 +67,11 @@ class Watcher:
         self._response = Response(
             host, layers, policy, self._state, self._undo, self.rollbacks, investigator, lambda: None
         )
+        self._judge = Judge(host, layers, policy, self._state, self._recording, self._response, failures, sink.tell)
         self._step: Step | None = None
         self._last: Position | None = None
-        self._was_dropped = self._judges_early = self._has_seen_mending = False
+        self._was_dropped = self._judges_early = False
         self._is_paused = True
-        self._doomed: set[int] = set()
-        """The optimizers whose next update is left out, because a batch that was gathered for it was dropped."""
 
     @property
     def next_step(self) -> int | None:
@@ -93,7 +89,7 @@ class Watcher:
             names = ranks.share([entry.name for entry in self._layers.entries])
             self._layers.agree_on(names)
             if any(own != names[0] for own in names):  # the slots have changed
-                self._gradients = GradientCheck(self._layers, self._host.layout, self._failures)
+                self._judge.count_slots()
                 self._recording.discard()
         with self._undo.undone():
             for notice in self.rollbacks.start():
@@ -125,7 +121,9 @@ class Watcher:
         self._undo.before_forward()
         if arguments is not None:
             with self._failures.contained(_KEEPING):
-                toggled = [p for at in range(len(optimizers)) for p in self._parameters(at)] if optimizers[1:] else []
+                toggled = (
+                    [p for at in range(len(optimizers)) for p in self._judge.parameters(at)] if optimizers[1:] else []
+                )
                 self._window.keep(
                     self._layers.modules, arguments, step.position.batch_idx, toggled, self._host.samples()
                 )
@@ -146,7 +144,7 @@ class Watcher:
         else:
             self._window.microbatches[-1].untoggle()
             if step.backwards and self._host.gathers_by_hand:
-                self._doom_waiting_updates(step)
+                self._judge.doom_waiting_updates(step)
         return incident
 
     def cannot_replay(self, reason: str) -> None:
@@ -155,8 +153,7 @@ class Watcher:
 
     def note_loss(self, loss: Tensor) -> None:
         """A term of the step's loss, without the loss scale."""
-        step = self._open_step()
-        step.unread_loss = self._gradients.add_loss(step.unread_loss, loss)
+        self._judge.note_loss(self._open_step(), loss)
 
     def backward(self, root: Tensor) -> AbstractContextManager[None]:
         self._open_step().backwards += 1
@@ -179,7 +176,7 @@ class Watcher:
 
     def note_gradients(self, optimizer: int, scale: Tensor | None) -> None:
         """Reduce an optimizer's gradients before anything clips them."""
-        self._open_step().updates[optimizer].unclipped = self._reduce(optimizer, scale)
+        self._open_step().updates[optimizer].unclipped = self._judge.reduce(optimizer, scale)
 
     def before_gradients_are_used(self) -> None:
         """After a backward of the user's own, whose gradients their code may use before any optimizer does.
@@ -190,44 +187,25 @@ class Watcher:
         is_second = step.backwards > 1 and not any(update.is_done for update in step.updates.values())
         self._judges_early |= is_second and len(optimizers) == 1
         if step.incident is None and (self._judges_early or self._last is None):
-            # Of several optimizers, one's gradients may be stale, and about to be cleared.
-            noted = step.updates[0].unclipped if len(optimizers) == 1 else None
-            self._judge_without_update(step, noted or self._gradients.reduce([], None))
+            self._report(step, self._judge.backward(step))
         if step.is_dropped:
-            self._doom_waiting_updates(step)
+            self._judge.doom_waiting_updates(step)
 
-    def admit(
-        self,
-        optimizer: int,
-        scale: Tensor | None,
-        skips_overflow: Callable[[], bool],
-        clipped: bool = False,
-        altered: bool = False,
-    ) -> bool:
-        """Whether the optimizer may step.
-
-        Args:
-            optimizer: Its index.
-            scale: What its gradients are still multiplied by.
-            skips_overflow: Whether a scaler is going to skip non-finite gradients. It is asked only about those.
-            clipped: Whether the host has clipped them since ``note_gradients``.
-            altered: Whether the user's code may have changed them since then.
-
-        Raises:
-            NonFiniteError: If the policy says so.
-        """
-        step = self._open_step()
+    def admit(self, request: Request) -> bool:
+        """Whether an optimizer may step. Raises ``NonFiniteError`` if the policy says so."""
+        step, optimizer = self._open_step(), request.optimizer
         self._undo.before_batch()
-        if not step.is_dropped and optimizer not in self._doomed:
-            parameters = self._judge_update(step, optimizer, scale, skips_overflow, clipped, altered)
+        if not step.is_dropped and optimizer not in self._judge.doomed:
+            parameters, incident = self._judge.update(step, request)
+            self._report(step, incident)
             if not step.is_dropped:
                 step.updates[optimizer].under_way = parameters
                 self._state.note_other_writes()
                 self._undo.before_update(parameters)
                 return True
-        self._doomed.discard(optimizer)
+        self._judge.doomed.discard(optimizer)
         step.updates[optimizer].was_refused = True
-        self._host.layout.clear_gradients(self._parameters(optimizer))
+        self._host.layout.clear_gradients(self._judge.parameters(optimizer))
         return False
 
     def note_update(self, optimizer: int) -> None:
@@ -241,11 +219,9 @@ class Watcher:
             return
         self._recording.end_forward()
         if not step.is_dropped and (step.unread_loss is not None or not step.judged):
-            held = {id(p): p for at in range(len(self._host.optimizers())) for p in self._parameters(at)}
-            parameters = list(held.values()) if step.backwards else []
-            self._judge_without_update(step, self._gradients.reduce(parameters, self._host.loss_scale()))
+            self._report(step, self._judge.rest(step))
             if step.is_dropped and self._host.gathers_by_hand:
-                self._doom_waiting_updates(step)
+                self._judge.doom_waiting_updates(step)
         if self._last is None and self._host.gathers_by_hand:
             self._judges_early |= any(self._host.layout.ranks.share(self._undo.has_seen_moves()))
         if step.incident is None and self._options.diagnose:
@@ -340,106 +316,12 @@ class Watcher:
         self._step.position = position._replace(step=self._step.position.step)
         return self._step
 
-    def _parameters(self, optimizer: int) -> list[Tensor]:
-        return self._host.layout.parameters(self._host.optimizers()[optimizer])
-
-    def _reduce(self, optimizer: int, scale: Tensor | None) -> Gradients:
-        return self._recording.reduce(self._gradients, optimizer, self._parameters(optimizer), scale)
-
-    def _judge_update(
-        self,
-        step: Step,
-        optimizer: int,
-        scale: Tensor | None,
-        skips_overflow: Callable[[], bool],
-        clipped: bool,
-        altered: bool,
-    ) -> Sequence[Tensor]:
-        """Judge and record the gradients that an optimizer is about to apply. Returns its parameters."""
-        update, applied = step.updates[optimizer], None
-        gradients, update.unclipped = update.unclipped, None
-        if gradients is None:
-            gradients = self._reduce(optimizer, scale)
-        elif altered or (clipped and self._recording.owes(optimizer)):
-            applied = self._gradients.reduce(self._parameters(optimizer), scale)
-        parameters = (applied or gradients).parameters
-        reading, verdict = self._judge(step, gradients, applied, skips_overflow, is_scaled=scale is not None)
-        self._recording.curves.note_update(step, optimizer)
-        self._recording.before_update(optimizer, parameters, overflowed=verdict == "overflow")
-        if verdict != "overflow" and update.under_way is None:  # LBFGS comes back many times in one update
-            self._recording.note_reading(optimizer, reading, clipped)
-            if verdict == "fine" and (spike := self.policy.note_norm(optimizer, reading.total)):
-                self._report(step, self._response.to_spike(step, spike, reading))
-        if verdict == "nonfinite":
-            self._on_nonfinite(step, reading, gradients, applied, optimizer)
-        return parameters
-
-    def _judge_without_update(self, step: Step, gradients: Gradients) -> None:
-        reading, verdict = self._judge(step, gradients, None, skips_overflow=lambda: True)
-        if verdict == "nonfinite":
-            self._on_nonfinite(step, reading, gradients, None, 0)
-
-    def _doom_waiting_updates(self, step: Step) -> None:
-        """Clear the gradients of a dropped batch. The updates that they were being gathered for are dropped whole."""
-        held = [self._parameters(index) for index in range(len(self._host.optimizers()))]
-        waiting = [at for at in range(len(held)) if not (step.updates[at].is_done or step.updates[at].was_refused)]
-        self._doomed.update(
-            *self._host.layout.ranks.share([at for at in waiting if self._gradients.any_gradient(held[at])])
-        )
-        for parameters in held:
-            self._host.layout.clear_gradients(parameters)
-
-    def _judge(
-        self,
-        step: Step,
-        gradients: Gradients,
-        applied: Gradients | None,
-        skips_overflow: Callable[[], bool],
-        is_scaled: bool = False,
-    ) -> tuple[Reading, Verdict]:
-        buffers = None
-        if self._response.put_back:
-            buffers = torch.ones((), dtype=torch.bool, device="cpu")
-        elif step.forwards > step.backwards:
-            buffers = self._state.screen([], buffers_only=True)  # a forward without a loss gives no other sign
-        reading = self._gradients.read(gradients, applied, step.unread_loss, buffers, self._host.loss_scale())
-        forward_is_finite = not (reading.bad_loss_ranks or reading.bad_buffer_ranks)
-        norms = reading.total, reading.total_applied
-        verdict = self.policy.judge(forward_is_finite, *norms, reading.scale, skips_overflow)
-        if not self._host.sees_batches and not math.isfinite(reading.total):
-            verdict, reading = self._reconsider(step, verdict, reading, lambda: not is_scaled and skips_overflow())
-        step.unread_loss = None
-        step.judged.append((reading, verdict))
-        return reading, verdict
-
-    def _reconsider(
-        self, step: Step, verdict: Verdict, reading: Reading, has_scaler_seen_them: Callable[[], bool]
-    ) -> tuple[Verdict, Reading]:
-        """A loop may mend its own gradients, and its buffers may be the only sign of a bad forward."""
-        applied = reading.total_applied
-        is_mended = applied is not None and math.isfinite(applied) and not has_scaler_seen_them()
-        if (is_mended or verdict == "overflow") and self._state.everywhere([], buffers_only=True):
-            return "nonfinite", replace(reading, bad_buffer_ranks=[0])
-        if is_mended and not self._has_seen_mending:
-            self._has_seen_mending = True
-            self._sink.tell(
-                f"The backward left non-finite gradients at step {step.position.step}, and the loop made them finite "
-                "before the update. That is no incident, and is said only once. The logged norms show each time."
-            )
-        return "fine" if is_mended else verdict, reading
-
-    def _on_nonfinite(
-        self, step: Step, reading: Reading, gradients: Gradients, applied: Gradients | None, optimizer: int
-    ) -> None:
-        if step.incident is None:  # if it was let through, the batch's next optimizer meets the same values
-            culprits = self._gradients.culprits(reading, gradients, applied)
-            self._report(step, self._response.to_nonfinite(step, reading, culprits, optimizer))
-
-    def _report(self, step: Step, incident: Incident) -> None:
-        step.incident = incident
-        if incident.action == "raised":
-            self._conclude(step)
-            raise NonFiniteError(incident)
+    def _report(self, step: Step, incident: Incident | None) -> None:
+        if incident is not None:
+            step.incident = incident
+            if incident.action == "raised":
+                self._conclude(step)
+                raise NonFiniteError(incident)
 
     def _conclude(self, step: Step) -> None:
         self._last, self._was_dropped = step.position, step is self._step and step.is_dropped
@@ -447,7 +329,7 @@ class Watcher:
         curves = self._recording.curves.close(step, self.rollbacks.lr_factor)
         if step.incident is not None and step.incident.action == "rolled_back":
             self._response.go_back()
-            self._doomed.clear()
+            self._judge.doomed.clear()
         outcome = StepOutcome(step.position, step.fate, step.incident, curves=curves)
         self.policy.count(outcome)
         summary, row = self._recording.close(step, self.policy.summary(step.scale) | self.rollbacks.summary())

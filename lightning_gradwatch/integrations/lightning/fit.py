@@ -22,6 +22,7 @@ from lightning_gradwatch.outputs.results import Results
 from lightning_gradwatch.records.options import Options
 from lightning_gradwatch.records.problems import Failures
 from lightning_gradwatch.records.row import Note
+from lightning_gradwatch.watcher.judge import Request
 
 STATE_FORMAT = 2
 
@@ -200,7 +201,7 @@ class Fit:
         if self._host.step_unscales_and_clips:
             scaled, clipped, skips_overflow = True, False, lambda: True
         scale = self._host.loss_scale() if scaled else None
-        admitted = self._watcher.admit(index, scale, skips_overflow, clipped, self._may_alter_gradients)
+        admitted = self._watcher.admit(Request(index, scale, skips_overflow, clipped, self._may_alter_gradients))
         if not admitted:
             self._host.after_refusal()
         return admitted

@@ -18,6 +18,7 @@ from lightning_gradwatch.model.private import in_backward
 from lightning_gradwatch.origin.invocation import Invocation, loss_in
 from lightning_gradwatch.records.events import NonFiniteError
 from lightning_gradwatch.state.untouched import is_untouchable
+from lightning_gradwatch.watcher.judge import Request
 from lightning_gradwatch.watcher.watcher import Watcher
 
 
@@ -147,7 +148,7 @@ class Steps:
             self._watcher.note_loss(loss / len(losses) if losses[1:] else loss)
         with self._going_on_after_an_error():
             scale = self._host.loss_scale() if scaled else None
-            return self._watcher.admit(optimizer, scale, skips_overflow, altered=True)
+            return self._watcher.admit(Request(optimizer, scale, skips_overflow, altered=True))
 
     def _after_update(self, optimizer: int, _: bool) -> None:
         self._watcher.note_update(optimizer)
