@@ -53,16 +53,16 @@ class Accumulator:
 
     def add_all(self, shards: Shards, rows: Sequence[int]) -> "Accumulator":
         """Add many tensors. The marks follow their order."""
-        places, tensors = range(len(rows)), shards.tensors
+        places, (tensors, multiplicities) = range(len(rows)), shards
         with plain_arithmetic():
             devices = [None if tensor is None else tensor.device for tensor in tensors]
             for device in filter(None, distinct := dict.fromkeys(devices)):
                 if len(distinct) == 1:
-                    accumulate(tensors, rows, self._table_on(device), shards.weights)
+                    accumulate(tensors, rows, self._table_on(device), multiplicities)
                 else:
                     own = [at for at in places if devices[at] == device]
-                    tensors, weights = shards.take(own)
-                    accumulate(tensors, [rows[at] for at in own], self._table_on(device), weights, own)
+                    tensors, multiplicities = shards.take(own)
+                    accumulate(tensors, [rows[at] for at in own], self._table_on(device), multiplicities, own)
         return self
 
     def absorb(self, other: "Accumulator") -> None:

@@ -20,21 +20,22 @@ from lightning_gradwatch.measure.totals import Totals
 from lightning_gradwatch.model.layout import Shards
 from lightning_gradwatch.records.row import Column
 
-# Samples are held in blocks of this many values, so that the temporaries of one are small.
-_BLOCK = 2**21
+# Samples are held in bundles of this many values, so that the temporaries of one are small.
+_BUNDLE = 2**21
 # All samples together stay within this many values, or within a twentieth of the weights if that is more.
 _MOST_HELD = 2**22
 # Thinning the sample of a tensor of this size would save nothing, and leave too few values.
 _NEVER_THINNED = 2**11
 
 
-class _Block(NamedTuple):
+class _Bundle(NamedTuple):
     """The samples of several tensors, as views of them."""
 
     samples: list[Tensor]
     sizes: list[int]
     layers: list[int]
-    weights: list[float]
+    multiplicities: list[float]
+    """How many of a tensor's values each value of its sample stands for."""
 
 
 class Updates(Probe):
@@ -45,7 +46,7 @@ class Updates(Probe):
         self.tables["change"] = Accumulator(run.layers.slots, Depth.NORM)
         self._stepped = np.zeros(run.layers.slots, bool)
         self._parameters: Sequence[Tensor] = ()
-        self._blocks: list[_Block] = []
+        self._bundles: list[_Bundle] = []
         self._before: list[Tensor] = []
         self._addresses: list[int] | None = None
 
@@ -54,18 +55,18 @@ class Updates(Probe):
         self._parameters = self.run.layers.measured(parameters)
         self._stepped[self.run.layers.slots_of([p for p in self._parameters if p.requires_grad])] = True
         weights = self.run.host.layout.weights(self._parameters)
-        self._blocks, self._addresses = self._sampled(weights), _addresses(weights)
-        self._before = [torch.cat(block.samples) for block in self._blocks]
+        self._bundles, self._addresses = self._sampled(weights), _addresses(weights)
+        self._before = [torch.cat(bundle.samples) for bundle in self._bundles]
 
     @override
     def after_update(self) -> None:
-        blocks, copies, self._blocks, self._before = self._blocks, self._before, [], []
+        bundles, copies, self._bundles, self._before = self._bundles, self._before, [], []
         weights = self.run.host.layout.weights(self._parameters)
-        if blocks and (self._addresses is None or self._addresses != _addresses(weights)):
-            blocks = self._sampled(weights)  # an optimizer may swap a parameter's storage
-        for block, before in zip(blocks, copies, strict=True):
-            change = torch.cat(block.samples).to(torch.promote_types(before.dtype, torch.float32)).sub_(before)
-            self.tables["change"].add_all(Shards(change.split(block.sizes), block.weights), block.layers)
+        if bundles and (self._addresses is None or self._addresses != _addresses(weights)):
+            bundles = self._sampled(weights)  # an optimizer may swap a parameter's storage
+        for bundle, before in zip(bundles, copies, strict=True):
+            change = torch.cat(bundle.samples).to(torch.promote_types(before.dtype, torch.float32)).sub_(before)
+            self.tables["change"].add_all(Shards(change.split(bundle.sizes), bundle.multiplicities), bundle.layers)
 
     @override
     def notes(self) -> Parts:
@@ -84,25 +85,26 @@ class Updates(Probe):
         with np.errstate(all="ignore"):
             return {"weight_update_ratio": Column.where((stepped | ~waiting) & (size != 0), totals["change"].l2 / size)}
 
-    def _sampled(self, shards: Shards) -> list[_Block]:
+    def _sampled(self, shards: Shards) -> list[_Bundle]:
         layers = self.run.layers.slots_of(self._parameters)
         parts = [
-            (part, layer, part_weight)
-            for tensor, layer, weight in zip(shards.tensors, layers.tolist(), shards.weights, strict=True)
+            (part, layer, part_multiplicity)
+            for layer, tensor, multiplicity in zip(layers.tolist(), *shards, strict=True)
             if tensor is not None
-            for part, part_weight in contiguous_parts(tensor, weight)
+            for part, part_multiplicity in contiguous_parts(tensor, multiplicity)
         ]
         sizes = [part.numel() for part, _, _ in parts]
         thinning = math.ceil(sum(size // sample_stride(size) for size in sizes) / max(_MOST_HELD, sum(sizes) / 20))
         strides = {size: _stride(size, thinning) for size in set(sizes)}
         groups: dict[Any, list[tuple[Tensor, int, int, float]]] = defaultdict(list)
         held = 0
-        for (part, layer, weight), size in zip(parts, sizes, strict=True):
+        for (part, layer, multiplicity), size in zip(parts, sizes, strict=True):
             count = -(-size // strides[size])
             sample = part if count == size and part.ndim == 1 else part.as_strided((count,), (strides[size],))
-            groups[part.dtype, part.device, held // _BLOCK].append((sample, count, layer, weight * size / count))
+            group = groups[part.dtype, part.device, held // _BUNDLE]
+            group.append((sample, count, layer, multiplicity * size / count))
             held += count
-        return [_Block(*map(list, zip(*group, strict=True))) for group in groups.values()]  # type: ignore[arg-type]
+        return [_Bundle(*map(list, zip(*group, strict=True))) for group in groups.values()]  # type: ignore[arg-type]
 
 
 def _addresses(shards: Shards) -> list[int] | None:
