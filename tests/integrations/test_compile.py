@@ -1,10 +1,10 @@
 import pytest
 import torch
-from tests.integrations.test_loop import train
 from torch import nn
 from torch._dynamo.testing import CompileCounterWithBackend
 
 from lightning_gradwatch import GradWatch, GradWatchWarning, NonFiniteError, watch_loop
+from tests.integrations.loop.test_steps import train
 from tests.support.reference import Reference
 from tests.support.runs import Manual, Regressor, assert_identical, data, fit, state_of
 

@@ -82,12 +82,15 @@ def test_hooks_read_nothing_from_the_device(accelerator, monkeypatch):
     monkeypatch.setattr("lightning_gradwatch.measure.accumulator._MOST_WAITING", 1000)
     model = nn.Sequential(nn.Linear(6, 9000), nn.ReLU(), nn.Linear(9000, 200), nn.Tanh(), nn.Linear(200, 3))
     optimizer, batch = torch.optim.SGD(model.to(stand_in.device()).parameters()), torch.ones(8, 6).to(stand_in.device())
-    with watch_loop(model, optimizer, histograms=True) as watch:
+    with watch_loop(model, optimizer, every_n_steps=1, histograms=True) as watch:
+        model(batch).sum().backward()  # the guard judges a run's first backward at once
+        optimizer.step()
+        optimizer.zero_grad()
         before = accelerator.reads
         model(batch).sum().backward()
         assert accelerator.reads == before
         optimizer.step()
-    assert watch.history["act_grad_l2"].present.tolist() == [[True] * 5]
+    assert watch.history["act_grad_l2"].present.tolist() == [[True] * 5] * 2
 
 
 class Residual(nn.Sequential):

@@ -13,6 +13,8 @@ from torch import nn
 from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selective_checkpoint_contexts
 
 from lightning_gradwatch import GradWatch, GradWatchWarning
+from lightning_gradwatch.kernels.table import wide_dtype
+from tests.support import runs
 from tests.support.reference import MEASURES, Reference, assert_matches, statistics, total_norm
 from tests.support.runs import Manual, Memory, Regressor, States, TwoOptimizers, data, fit, scaler, small_net, watched
 
@@ -38,6 +40,8 @@ def test_each_precision(precision):
 @pytest.mark.parametrize("fused", [False, True])
 @pytest.mark.parametrize("accumulate", [1, 2])
 def test_under_a_scaler(fused, accumulate):
+    if not fused and wide_dtype(runs.place) is not torch.float64:
+        pytest.skip("torch's scaler unscales in float64")
     compare(
         lambda: Regressor(optimizer=partial(torch.optim.Adam, fused=fused)),
         settings=lambda: {"plugins": scaler(), "accumulate_grad_batches": accumulate},
@@ -89,6 +93,8 @@ class Odd(nn.Module):
 
 @pytest.mark.usefixtures("either_backend")
 def test_sparse_complex_tied_lazy_frozen_empty_and_unused_parameters():
+    if runs.place.type != "cpu":
+        pytest.skip("a lazy module does not survive the move to the stand-in")
     compare(lambda: Regressor(Odd(), SGD))
 
 
@@ -106,6 +112,8 @@ class Sequences(nn.Module):
 
 
 def test_tuples_and_views_that_are_changed_in_place():
+    if runs.place.type != "cpu":
+        pytest.skip("the stand-in has no GRU")
     watch = compare(lambda: Regressor(Sequences(), SGD), data(3, shape=(8, 5, 6)))
     assert watch.history["grad_l2"].layers == [
         "net.embed",
@@ -192,7 +200,7 @@ def test_large_activations_under_autocast():
 @pytest.mark.usefixtures("either_backend")
 def test_more_small_tensors_than_are_held_at_once(monkeypatch):
     monkeypatch.setattr("lightning_gradwatch.measure.accumulator._MOST_WAITING", 50)
-    monkeypatch.setattr("lightning_gradwatch.measure.probes.updates._BLOCK", 50)
+    monkeypatch.setattr("lightning_gradwatch.measure.probes.updates._BUNDLE", 50)
     compare(Regressor)
     whole, narrowed = (watched(Regressor(), data(2), include=include).history for include in (None, "net.4"))
     for stat in ("grad_abs_mean", "grad_near_zero", "weight_abs_mean", "weight_update_ratio"):
@@ -255,7 +263,7 @@ def test_layers_that_are_unfrozen_or_added_in_mid_run():
 
         def on_train_batch_end(self, outputs, batch, batch_idx):
             if batch_idx == 2:
-                self.net.append(nn.Linear(3, 3))
+                self.net.append(nn.Linear(3, 3, device=self.device))
                 self.optimizers().add_param_group({"params": self.net[-1].parameters()})
 
     series = watched(Growing(), data(5)).history["grad_l2"]
@@ -503,7 +511,7 @@ def test_saturation_before_a_functional_activation_is_estimated_once_and_then_co
     reference = Reference()
     shares = compare(make, loader, reference=reference).history["act_saturated"].values[:, 0]
     expected = [
-        (seen["net.layer"][0].tanh().abs() >= 0.99).double().mean().item() for seen in reference.seen["act"].values()
+        (seen["net.layer"][0].tanh().abs() >= 0.99).float().mean().item() for seen in reference.seen["act"].values()
     ]
     assert shares[0] == pytest.approx(expected[0], abs=0.005)
     assert shares[1] == pytest.approx(expected[1])
