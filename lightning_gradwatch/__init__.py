@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from lightning_gradwatch.report.page import write_report
     from lightning_gradwatch.tools.checks import Norms, find_nonfinite, grad_norms
     from lightning_gradwatch.tools.metric import GradNorms
+    from lightning_gradwatch.tools.observe import observe
     from lightning_gradwatch.tools.tracker import Stash, Tracker, track
 
 __all__ = [
@@ -41,6 +42,7 @@ __all__ = [
     "find_nonfinite",
     "find_origin",
     "grad_norms",
+    "observe",
     "plot",
     "reproduce",
     "track",
@@ -59,6 +61,7 @@ _HOMES = {
     "integrations.reproduce": ("reproduce",),
     "tools.checks": ("Norms", "find_nonfinite", "grad_norms"),
     "tools.metric": ("GradNorms",),
+    "tools.observe": ("observe",),
     "tools.tracker": ("Stash", "Tracker", "track"),
     "origin.replay": ("find_origin",),
     "records.events": ("Finding", "Incident", "NonFiniteError", "Origin"),

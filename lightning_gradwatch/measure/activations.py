@@ -10,10 +10,11 @@ import torch
 from torch import Tensor, nn
 
 from lightning_gradwatch.measure.accumulator import Accumulator
+from lightning_gradwatch.measure.observations import Observations
 from lightning_gradwatch.measure.outputs import as_view, floating_outputs, gradient_carrier, view_geometry
 from lightning_gradwatch.measure.probes.probe import Probe, Run
 from lightning_gradwatch.model import private
-from lightning_gradwatch.model.hooks import Hooks, takes_hooks
+from lightning_gradwatch.model.hooks import Hooks, running_modules, takes_hooks
 from lightning_gradwatch.model.layout import is_partial_sum, local_part
 from lightning_gradwatch.records.problems import Failures
 
@@ -27,17 +28,22 @@ class Activations:
         probes: Sequence[Probe],
         outputs: Accumulator | None,
         gradients: Accumulator | None,
+        observations: Observations,
         failures: Failures,
     ) -> None:
         self._layers, self._nonlinearities, self._failures = run.layers, run.nonlinearities, failures
         self._host = run.host
         self._sees_batches = self._step_is_a_call = False
-        self._outputs, self._gradients = outputs, gradients
-        self._for_calls, self._for_outputs, self._for_gradients = (
+        self._outputs, self._gradients, self._observations = outputs, gradients, observations
+        self._for_calls, self._for_outputs, self._for_gradients, self._for_returns = (
             [probe for probe in probes if getattr(type(probe), event) is not getattr(Probe, event)]
-            for event in ("on_call", "on_output", "on_gradient")
+            for event in ("on_call", "on_output", "on_gradient", "on_return")
         )
         self._called: set[int] = set()
+        self._last_called = -1
+        self._first_nodes: dict[int, int] = {}
+        """For each module that a probe waits for, the number of the first autograd node of its latest call."""
+        self._waiting: dict[int, tuple[str, list[Probe]]] = {}
         self._in_backward = False
         self._root_depth = 0
         self._hooks, self._lock = Hooks(), threading.Lock()
@@ -71,22 +77,37 @@ class Activations:
             return []
         entries = self._layers.entries
         seen = {entries[index].name for index in self._called}
-        hooked = {
-            at: e.name for at, e in enumerate(entries) if e.hook_target is not None and e.selected and e.parameters
-        }
+        hooked = {at: entries[at].name for at in self._layer_targets(is_eager=False) if entries[at].parameters}
         return [at for at, name in hooked.items() if name and seen.isdisjoint({name, name.rpartition(".")[0]} - {""})]
 
+    def _targets(self, is_eager: bool) -> dict[str, nn.Module]:
+        targets = {name: both.eager if is_eager else both.usual for name, both in self._layers.targets.items()}
+        return {name: target for name, target in targets.items() if target is not None}
+
+    def _layer_targets(self, is_eager: bool) -> dict[int, nn.Module]:
+        targets, entries = self._targets(is_eager), enumerate(self._layers.entries)
+        return {at: targets[e.name] for at, e in entries if e.selected and e.module is not None and e.name in targets}
+
     def _attach(self, is_eager: bool) -> None:
-        entries = self._layers.entries
-        targets = [(e.eager_target if is_eager else e.hook_target) if e.selected else None for e in entries]
-        self._indices = {id(target): index for index, target in enumerate(targets) if target is not None}
-        modules = [target for target in targets if target is not None]
+        targets = self._layer_targets(is_eager)
+        self._indices = {id(target): index for index, target in targets.items()}
+        modules = list(targets.values())
         self._hooks.after(modules, self._on_output)
         # These are called before the layers inside them, and return after them.
         self._hooks.before((m for m in modules if private.own_children(m) or m is self._layers.root), self._on_call)
         if not self._sees_batches and takes_hooks(self._layers.root):  # a loop has no loss from which to walk the graph
             self._hooks.after([self._layers.root], self._on_result)
+        if self._outputs is not None or self._gradients is not None:
+            self._hooks.on_observe(self._on_observed)
+        self._attach_for_returns(self._targets(is_eager))
         self._hooks.keep_fast_paths(self._layers.modules)
+
+    def _attach_for_returns(self, targets: dict[str, nn.Module]) -> None:
+        wanted = {name: [probe for probe in self._for_returns if probe.wants_module(name)] for name in targets}
+        self._waiting = {id(targets[name]): (name, probes) for name, probes in wanted.items() if probes}
+        modules = [target for target in targets.values() if id(target) in self._waiting]
+        self._hooks.before(modules, self._on_entry)
+        self._hooks.after(modules, self._on_return)
 
     def _counts(self) -> bool:
         return (self._sees_batches or private.gradients_wanted()) and not private.in_function_transform()
@@ -101,8 +122,31 @@ class Activations:
 
     def _note_call(self, index: int, is_held_still: bool) -> None:
         self._called.add(index)
+        self._last_called = index
         for probe in self._for_calls:
             probe.on_call(index, is_held_still)
+
+    def _on_entry(self, module: nn.Module, *_: Any) -> None:
+        self._first_nodes[id(module)] = private.next_node_number()
+
+    def _on_return(self, module: nn.Module, args: Any, kwargs: Any, output: Any) -> None:
+        if self._counts() and id(module) in self._waiting and id(module) in self._first_nodes:
+            name, probes = self._waiting[id(module)]
+            with self._failures.contained("measure an activation"), self._lock, private.outside_modes():
+                for probe in probes:
+                    probe.on_return(name, floating_outputs(output), self._first_nodes[id(module)])
+
+    def _on_observed(self, own_name: str, tensor: Tensor) -> None:
+        layers = self._layers
+        caller = next((name for name in map(layers.name_of, running_modules()) if name is not None), "")
+        name = f"{caller}.{own_name}" if caller else own_name
+        while name in layers.targets:
+            name += "_observed"
+        if self._counts() and layers.is_selected(name):
+            with self._failures.contained("measure an activation"), self._lock, private.outside_modes():
+                if not private.in_backward() and (values := _local_values(tensor)) is not None:
+                    self._observations.add_values(name, values, behind=self._last_called)
+                self._hook_gradient(tensor, _GradientHook(self, name, None))
 
     def _on_result(self, _: nn.Module, args: Any, kwargs: Any, output: Any) -> None:
         with self._failures.contained("measure an activation"):
@@ -131,21 +175,28 @@ class Activations:
                 self._outputs.add(values, index)
                 for probe in self._for_outputs:
                     probe.on_output(index, values)
-            if self._gradients is not None and tensor.requires_grad and self._undo is not None:
+            if self._gradients is not None and tensor.requires_grad:
                 carrier = gradient_carrier(tensor, tensors, inputs)
-                hook = _GradientHook(self, index, view_geometry(tensor, carrier))
-                if carrier.is_leaf:
-                    self._undo.enter_context(carrier.register_hook(hook))
-                else:  # it ends with its graph
-                    private.hook_gradient(carrier, hook)
+                self._hook_gradient(carrier, _GradientHook(self, index, view_geometry(tensor, carrier)))
 
-    def take_gradient(self, index: int, geometry: Any, gradient: Tensor | None) -> None:
+    def _hook_gradient(self, tensor: Tensor, hook: "_GradientHook") -> None:
+        if self._gradients is None or not tensor.requires_grad or self._undo is None:
+            return
+        if tensor.is_leaf:
+            self._undo.enter_context(tensor.register_hook(hook))
+        else:  # it ends with its graph
+            private.hook_gradient(tensor, hook)
+
+    def take_gradient(self, index: int | str, geometry: Any, gradient: Tensor | None) -> None:
         counts = self._in_backward if self._sees_batches else not torch.is_grad_enabled()
         if not counts or gradient is None or self._undo is None or self._gradients is None:
             return
         try:
             if (values := _local_values(gradient)) is not None:
                 with self._lock, private.outside_modes():
+                    if isinstance(index, str):
+                        self._observations.add_gradient(index, values)
+                        return
                     self._gradients.add(values, index)
                     for probe in self._for_gradients:
                         if probe.wants_gradient(index):
@@ -159,7 +210,8 @@ class _GradientHook:
     """Hands one output's gradient on. A ``partial`` is four objects, and those wake the garbage collector."""
 
     activations: Activations
-    index: int
+    index: int | str
+    """A layer's slot, or the name of an observed tensor."""
     geometry: Any
 
     __torch_unserializable__ = True  # or saving the activation would warn that its hook is left out

@@ -14,13 +14,15 @@ from lightning_gradwatch.measure.accumulator import Accumulator
 from lightning_gradwatch.measure.activations import Activations
 from lightning_gradwatch.measure.exchange import Exchange, Parts, Received
 from lightning_gradwatch.measure.nonlinearities import Nonlinearities
+from lightning_gradwatch.measure.observations import Observations
 from lightning_gradwatch.measure.probes import PROBES
 from lightning_gradwatch.measure.probes.probe import Run
+from lightning_gradwatch.measure.taps import Tap
 from lightning_gradwatch.measure.totals import Merger, Totals
 from lightning_gradwatch.model.host import Host
 from lightning_gradwatch.model.layers import Layers
-from lightning_gradwatch.model.private import plain_arithmetic
-from lightning_gradwatch.records.bins import BIN_COUNT, NONFINITE_BIN
+from lightning_gradwatch.model.private import outside_modes, plain_arithmetic
+from lightning_gradwatch.records.bins import BIN_COUNT
 from lightning_gradwatch.records.options import Options
 from lightning_gradwatch.records.problems import Failures
 from lightning_gradwatch.records.row import Column
@@ -33,6 +35,8 @@ class Measured(NamedTuple):
 
     stats: dict[str, Column]
     histograms: dict[str, np.ndarray]
+    taps: list[Tap]
+    curves: dict[str, float]
     alarm: bool
     """Whether any rank's alarm was set, or could not be read."""
 
@@ -76,10 +80,13 @@ class Measurement:
         self._seen: dict[str, set[int]] = {"grad": set(), "weight": set()}
         """The parameters that each source has counted, by ``id``. One that two optimizers share counts once."""
         self._loss_scale = self._host.loss_scale
+        self._observations = self._new_observations()
         self._activations: Activations | None = None
         if whole and (not meter.knows_order or self._sources.keys() & _HOOKED):
             outputs, gradients = map(self._sources.get, _HOOKED)
-            self._activations = Activations(meter.run, self._probes, outputs, gradients, meter.failures)
+            self._activations = Activations(
+                meter.run, self._probes, outputs, gradients, self._observations, meter.failures
+            )
 
     def hooked(self) -> AbstractContextManager[None]:
         return nullcontext() if self._activations is None else self._activations.attached()
@@ -99,6 +106,7 @@ class Measurement:
         self._activations = None
         self._sources = {source: own for source, own in self._sources.items() if source not in _HOOKED}
         self._probes = [probe for probe in self._probes if probe.source not in _HOOKED]
+        self._observations = self._new_observations()
         self._meter.run.nonlinearities.learn()
 
     def backward(self, loss: Tensor) -> AbstractContextManager[None]:
@@ -106,6 +114,9 @@ class Measurement:
             return nullcontext()
         with self._contained():
             self._meter.run.nonlinearities.learn([loss])
+            with outside_modes():
+                for probe in self._probes:
+                    probe.on_loss(loss)
         return self._activations.backward()
 
     def uncounted(self, gradients: Accumulator, parameters: Sequence[Tensor], scale: Tensor | None) -> Accumulator:
@@ -120,6 +131,7 @@ class Measurement:
         with self._contained():
             if "act_grad" in self._sources:
                 self._sources["act_grad"].close_tables()  # the scaler is about to change its scale
+                self._observations.close_gradients()
             if gradients is not None:
                 self._sources["grad"].absorb(gradients)
             self._seen["grad"].update(map(id, parameters))
@@ -143,14 +155,14 @@ class Measurement:
         parts: Parts = {}
         with self._contained():
             own = self._tables(overflowed)
-            tables, parts = own, {**merger.parts(own), **self._notes()}
+            tables, parts = own, {**merger.parts(own), **self._notes(overflowed)}
         by_rank: list[Received] = []
         totals: dict[str, Totals] = {}
         # A rank that passed over a failed collective would be out of step with the others.
         with self._contained() if ranks.size == 1 else plain_arithmetic():
             by_rank = self._meter.exchange.gather({**parts, "alarm": np.False_ if alarm is None else alarm})  # type: ignore[dict-item]
             totals = merger.totals(tables, by_rank)
-        measured = Measured({}, {}, alarm=not by_rank or any(rank["alarm"] for rank in by_rank))
+        measured = Measured({}, {}, [], {}, alarm=not by_rank or any(rank["alarm"] for rank in by_rank))
         if by_rank and all(len(rank) > 1 for rank in by_rank):
             with self._contained(), np.errstate(all="ignore"):
                 self._fill(measured, totals, by_rank)
@@ -160,6 +172,10 @@ class Measurement:
     def _contained(self) -> Iterator[None]:
         with self._meter.failures.contained("measure a step"), plain_arithmetic():
             yield
+
+    def _new_observations(self) -> Observations:
+        sources = [source for source in _HOOKED if source in self._sources]
+        return Observations(self._meter.run, sources, self._meter.options.histograms, self._gradient_scale)
 
     def _gradient_scale(self) -> Tensor | None:
         """Each rank's loss is a mean over its own batch, where one process would divide by the global one."""
@@ -186,22 +202,28 @@ class Measurement:
         device = self._host.layout.ranks.device
         return {name: own.take(device) for name, own in accumulators.items() if not overflowed or name != "act_grad"}
 
-    def _notes(self) -> Parts:
+    def _notes(self, overflowed: bool) -> Parts:
         notes = {f"{at}:{name}": note for at, probe in enumerate(self._probes) for name, note in probe.notes().items()}
+        notes |= {f"observed:{name}": note for name, note in self._observations.notes(overflowed).items()}
         if not self._meter.knows_order and self._activations is not None:
             notes["unseen"] = np.array(self._activations.unseen(), int)
         return notes
 
     def _fill(self, measured: Measured, totals: dict[str, Totals], by_rank: list[Received]) -> None:
         for at, probe in enumerate(self._probes):
-            prefix = f"{at}:"
-            notes = [{n.removeprefix(prefix): v for n, v in rank.items() if n.startswith(prefix)} for rank in by_rank]
+            notes = _under(f"{at}:", by_rank)
             measured.stats.update(probe.columns(totals, notes))
+            measured.taps.extend(probe.taps(notes))
+            measured.curves.update(probe.curves(notes))
+        measured.taps.extend(self._observations.taps(_under("observed:", by_rank)))
         for source in self._sources.keys() & totals.keys():
-            if (counts := totals[source].histograms) is not None and totals[source].present.any():
-                # A sample can miss the one bad value, which must not be hidden.
-                counts[:, NONFINITE_BIN] = np.maximum(counts[:, NONFINITE_BIN], ~totals[source].finite)
-                measured.histograms[source] = counts.astype(np.float32)
+            if (counts := totals[source].counts()) is not None:
+                measured.histograms[source] = counts
         unseen = sorted({int(index) for rank in by_rank for index in rank.get("unseen", ())})
         self._meter.unseen += [self._layers.entries[index].name for index in unseen]
         self._meter.knows_order |= self._activations is not None
+
+
+def _under(prefix: str, by_rank: list[Received]) -> list[Received]:
+    """Each rank's parts whose names have this prefix, without it."""
+    return [{n.removeprefix(prefix): part for n, part in rank.items() if n.startswith(prefix)} for rank in by_rank]

@@ -11,6 +11,7 @@ from lightning_gradwatch.kernels import window
 from lightning_gradwatch.kernels.table import COUNT, PEAK, RMS, Table, merge, moved, wide_dtype
 from lightning_gradwatch.measure.exchange import Received, read
 from lightning_gradwatch.model.ranks import Ranks
+from lightning_gradwatch.records.bins import NONFINITE_BIN
 
 # Bins are a hundred times the size of moments. Beyond this many bytes from all ranks together, they are not gathered
 # but added up on the way, which takes a collective of its own.
@@ -37,6 +38,15 @@ class Totals(NamedTuple):
     def l2(self) -> np.ndarray:
         with np.errstate(all="ignore"):
             return self.moments[:, RMS] * np.sqrt(self.moments[:, COUNT])
+
+    def counts(self) -> np.ndarray | None:
+        """The histograms as they are stored, if there are any."""
+        if self.histograms is None or not self.present.any():
+            return None
+        counts = self.histograms.astype(np.float32)
+        # A sample can miss the one bad value, which must not be hidden.
+        counts[:, NONFINITE_BIN] = np.maximum(counts[:, NONFINITE_BIN], ~self.finite)
+        return counts
 
     def share_above(self, thresholds: np.ndarray) -> np.ndarray:
         """The estimated share of each row's values with a magnitude above the row's threshold."""

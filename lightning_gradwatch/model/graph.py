@@ -5,14 +5,32 @@ from typing import Any
 
 from torch import Tensor
 
+from lightning_gradwatch.model.private import node_number
 
-def nodes_behind(tensors: Iterable[Tensor], boundary: Collection[Any] = ()) -> Iterator[Any]:
-    """Each node that the tensors depend on, once. The nodes of ``boundary`` are neither given nor passed."""
+VIEWS = frozenset({"View", "UnsafeView", "Reshape", "ReshapeAlias", "Squeeze", "Unsqueeze", "ToCopy", "Clone"})
+"""The operators that pass values on as they are, and in their order."""
+
+
+def operator_of(node: Any) -> str:
+    """``"Mul"`` for ``MulBackward0``."""
+    return node.name().partition("Backward")[0]
+
+
+def parents_of(node: Any) -> list[Any]:
+    """The node of each argument, or ``None`` for one that needs no gradient."""
+    return [parent for parent, _ in node.next_functions]
+
+
+def nodes_behind(tensors: Iterable[Tensor], boundary: Collection[Any] = (), since: int = 0) -> Iterator[Any]:
+    """Each node that the tensors depend on, once.
+
+    The nodes of ``boundary``, and those with a number below ``since``, are neither given nor passed.
+    """
     stack, seen = [tensor.grad_fn for tensor in tensors], {None, *boundary}
     while stack:
-        if (node := stack.pop()) not in seen:
+        if (node := stack.pop()) not in seen and (not since or node_number(node) >= since):
             seen.add(node)
-            stack += [parent for parent, _ in node.next_functions]  # type: ignore[union-attr]
+            stack += parents_of(node)
             yield node
 
 

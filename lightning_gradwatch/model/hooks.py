@@ -1,6 +1,8 @@
 """Where a forward hook can go without changing the run, and how it is attached."""
 
 import itertools
+import sys
+import traceback
 from collections import OrderedDict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
@@ -8,13 +10,14 @@ from functools import cache
 from typing import Any, NamedTuple
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.nn.modules.module import register_module_forward_hook
 
 from lightning_gradwatch.model import private
 from lightning_gradwatch.model.nested import tensors_in
 
 _keys = itertools.count(-2, -1)  # torch numbers its hooks from 0
+_observers: list[Callable[[str, Tensor], None]] = []
 
 
 class _Hook:
@@ -60,7 +63,7 @@ class _Attachment(NamedTuple):
         for module in modules:
             for table in private.hook_tables(module, self.is_pre_hook):
                 if table.pop(self.key, None) and (not table or min(table) >= 0):
-                    del vars(table)["__reduce_ex__"]
+                    vars(table).pop("__reduce_ex__", None)  # a replay may have put the table's attributes back
 
     def among(self, modules: Iterable[nn.Module]) -> list[nn.Module]:
         return [module for module in modules if id(module) in self.modules]
@@ -88,6 +91,11 @@ class Hooks:
     def before(self, modules: Iterable[nn.Module], function: Callable[..., None]) -> None:
         """Calls ``function(module, args, kwargs)``."""
         self._attach(modules, function, is_pre_hook=True)
+
+    def on_observe(self, function: Callable[[str, Tensor], None]) -> None:
+        """Calls ``function(name, tensor)`` for each call of ``observe``."""
+        _observers.append(hook := _Hook(function))
+        self._undo.callback(_observers.remove, hook)
 
     def keep_fast_paths(self, modules: Sequence[nn.Module]) -> None:
         """Step aside when an encoder layer is about to run in eval mode without gradients.
@@ -148,6 +156,18 @@ class Hooks:
     def _put_all_on(self, *_: object) -> None:
         for attachment in self._attachments:
             attachment.put_on(attachment.modules.values())
+
+
+def tell_observers(name: str, tensor: Tensor) -> None:
+    for observer in tuple(_observers):
+        observer(name, tensor)
+
+
+def running_modules() -> Iterator[nn.Module]:
+    """The modules whose calls this thread is in, innermost first."""
+    for frame, _ in traceback.walk_stack(sys._getframe()):
+        if private.is_module_call(frame):
+            yield frame.f_locals["self"]
 
 
 @contextmanager

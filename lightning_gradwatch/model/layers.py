@@ -4,7 +4,7 @@ import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from operator import methodcaller
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from torch import Tensor, nn
@@ -20,15 +20,19 @@ from lightning_gradwatch.records.wording import listing
 _values = methodcaller("values")
 
 
+class Targets(NamedTuple):
+    """Where a hook on a module can go: as the module is, and while compiled code is run eagerly."""
+
+    usual: nn.Module | None = None
+    eager: nn.Module | None = None
+
+
 @dataclass
 class Entry:
     name: str
     selected: bool
     module: nn.Module | None = None
     """The module inside any wrappers; ``None`` if it was removed, or exists only on another rank."""
-    hook_target: nn.Module | None = None
-    eager_target: nn.Module | None = None
-    """Where a hook can go while compiled code is run eagerly."""
     parameters: list[Tensor] = field(default_factory=list)
 
 
@@ -52,6 +56,8 @@ class Layers:
         """Whether each slot is to be measured."""
         self.opaque: dict[str, str] = {}
         """The modules with layers that hooks cannot see, each with the reason."""
+        self.targets: dict[str, Targets] = {}
+        """For every module, whether it is a layer or not."""
         self.waiting = False
         """Whether there are new layers that have no slot yet."""
         self._include, self._exclude, self._blocks = include, exclude, blocks
@@ -103,6 +109,17 @@ class Layers:
 
     def layer_of(self, module_name: str) -> str:
         return self._module_layers.get(module_name, clean_name(module_name))
+
+    def is_selected(self, name: str) -> bool:
+        return is_selected(name, self._include, self._exclude)
+
+    def module_named(self, name: str) -> nn.Module:
+        """The one inside any wrappers."""
+        return self._chains[name][-1]
+
+    def name_of(self, module: nn.Module) -> str | None:
+        """``None`` for a module that is no part of the model."""
+        return self._names.get(id(module))
 
     def parameter_names(self) -> dict[int, str]:
         names: dict[int, str] = {}
@@ -164,12 +181,13 @@ class Layers:
                 self.waiting = not self._closed
                 return None
             self._indices[name] = len(self.entries)
-            self.entries.append(Entry(name, is_selected(name, self._include, self._exclude)))
+            self.entries.append(Entry(name, self.is_selected(name)))
         return self.entries[self._indices[name]]
 
     def _scan(self, grow: bool) -> None:
         named = list(self.root.named_modules())
-        chains = called_modules(self.root)
+        self._chains = chains = called_modules(self.root)
+        self._names = {id(module): name for name, chain in chains.items() for module in chain}
         blocks = {name for name, chain in chains.items() if _is_block(self._blocks, name, chain)}
         opaque = {name: kind for name, chain in chains.items() if (kind := opaque_kind(chain))}
         lineage = {name: ancestors(name) for name in chains}
@@ -182,19 +200,18 @@ class Layers:
         self.modules = [module for _, module in named]
         self.owners, self.parameters, self.opaque, self._table, self.waiting = {}, [], {}, None, False
         for old in self.entries:
-            old.module, old.hook_target, old.eager_target, old.parameters = None, None, None, []
+            old.module, old.parameters = None, []
+        self.targets = {}
         for name, chain in chains.items():
+            hidden_by = next((a for a in lineage[name] if a in opaque), None if takes_hooks(chain[0]) else name)
+            is_scripted = any(opaque.get(part) == "scripted" for part in (*lineage[name], name))
+            self.targets[name] = Targets(chain[0] if hidden_by is None else None, None if is_scripted else chain[0])
             is_layer = homes[name] == name and (name in blocks or name in owning or name not in parents)
             if metrics.intersection((*lineage[name], name)):  # it scores the model, unless it is trained with it
                 is_layer &= any(parameter.requires_grad for parameter in chain[-1].parameters())
             if is_layer and (entry := self._entry(name, grow)):
                 entry.module = chain[-1]
-                hidden_by = next((a for a in lineage[name] if a in opaque), None if takes_hooks(chain[0]) else name)
-                if all(opaque.get(part) != "scripted" for part in (*lineage[name], name)):
-                    entry.eager_target = chain[0]
-                if hidden_by is None:
-                    entry.hook_target = chain[0]
-                elif entry.selected:
+                if hidden_by is not None and entry.selected:
                     self.opaque[hidden_by] = opaque[hidden_by]
         for name, module in named:
             index = self._indices.get(self._module_layers[name])

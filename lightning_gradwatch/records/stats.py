@@ -17,6 +17,7 @@ _SPECIAL = {
     "weight_update_ratio": ("weight", "update norm / weight norm"),
     "act_dead": ("act", "share of dead units"),
     "act_saturated": ("act", "share of saturated values"),
+    "attn_logit_max": ("act", "largest attention logit"),
 }
 _TABLE = {
     f"{source}_{measure}": (source, f"{SOURCE_NOUNS[source]} {meaning}")
@@ -26,12 +27,20 @@ _TABLE = {
 
 STATS = tuple(_TABLE)
 SHARES = frozenset({"act_dead", "act_saturated", *(f"{source}_near_zero" for source in SOURCES)})
-SIGNED = frozenset(f"{source}_mean" for source in SOURCES)
+SIGNED = frozenset(f"{source}_mean" for source in SOURCES) | {"attn_logit_max"}
 
 # Per-layer facts for the diagnosis. They are stored like statistics, and never logged or listed.
 FLAGS = "_flags"
 LEARNING_RATE = "_learning_rate"
 LONG_DEAD = "_long_dead"
+ATTENDS = "_attends"
+FOCUS = "_focus"
+SPREAD = "_spread"
+RELATIVE_SPREAD = "_relative_spread"
+FLOAT16_FLOOR = "_float16_floor"
+MOVED = "_moved"
+# A curve for the diagnosis, with points at measured steps only.
+SKILL = "_skill"
 
 SUMMARY = "gradwatch/"
 

@@ -25,6 +25,9 @@ class Curves:
             self._note([reading for reading, _ in step.judged[self._told :]], self._suffix(optimizer))
         self._told = len(step.judged)
 
+    def note_measured(self, points: dict[str, float]) -> None:
+        self._points |= points
+
     def close(self, step: Step, lr_factor: float) -> dict[str, float]:
         if step.judged and not self._rates and not self._suffix(0):  # the gradients wait for a later step, or were bad
             self.note_update(step, 0)

@@ -6,6 +6,7 @@ import numpy as np
 
 from lightning_gradwatch.guard.gradients import Reading
 from lightning_gradwatch.measure.measurement import Measured
+from lightning_gradwatch.measure.taps import Taps
 from lightning_gradwatch.model.host import Host
 from lightning_gradwatch.model.layers import Layers
 from lightning_gradwatch.model.layout import learning_rate
@@ -21,6 +22,7 @@ class Ledger:
         self._layer_peaks: dict[int, np.ndarray] = {}
         self._total_peaks: dict[int, float] = {}
         self._clipping: set[int] = set()
+        self._taps = Taps()
 
     def note(self, optimizer: int, reading: Reading, clips: bool) -> None:
         """Raise the peaks to this step's norms. A NaN stays a NaN."""
@@ -62,7 +64,7 @@ class Ledger:
         layers, order = self._layers.table()
         columns = {stat: column.take(order) for stat, column in stats.items()}
         groups = [group for optimizer in self._host.optimizers() for group in optimizer.param_groups]
-        return Row(
+        row = Row(
             step=position.step,
             epoch=position.epoch,
             layers=layers,
@@ -72,6 +74,7 @@ class Ledger:
             loss=loss,
             learning_rates=tuple(map(learning_rate, groups)),
         )
+        return self._taps.add_to(row, measured.taps)
 
     def _padded(self, peaks: np.ndarray | None) -> np.ndarray:
         """Layers can be added in mid-run."""

@@ -113,6 +113,7 @@ class Recording:
         """Merge the ranks' measurements, if that is still to do. Returns whether any rank's ``alarm`` is set."""
         if self._measurement is not None and self._result is None:
             self._result = self._measurement.finish(step.overflowed, alarm)
+            self.curves.note_measured(self._result.curves)
             self._note_what_is_unseen(step)
         return self._result is not None and self._result.alarm
 

@@ -4,6 +4,7 @@ import inspect
 import traceback
 
 import lightning as L
+import pytest
 import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
@@ -42,6 +43,16 @@ def test_a_gradient_hook_without_a_handle_keeps_its_place_among_others():
     private.hook_gradient(output, lambda gradient: seen.append(gradient.item()))
     (output * 3).backward()
     assert seen == [3, 30]
+
+
+def test_what_a_node_has_saved():
+    x = torch.randn(2, 3, requires_grad=True)
+    node = (result := x.softmax(-1)).grad_fn
+    assert (private.saved(node, "dim"), private.saved(node, "scale", default=1)) == (-1, 1)
+    assert private.saved(node, "result").equal(result)
+    assert private.node_shape(node) == [2, 3]
+    with pytest.raises(private.Unreadable):
+        private.saved(checkpoint(torch.softmax, x, 0, use_reentrant=False).grad_fn, "result")
 
 
 def test_the_state_of_autograd():

@@ -29,6 +29,7 @@ SIGNATURES = {
     package.find_nonfinite: "module",
     package.find_origin: "compute_loss, module",
     package.reproduce: "path, module, compute_loss=None",
+    package.observe: "name, tensor",
     package.diagnose: "history",
     package.write_report: "history, path",
     package.History.load: "path",
@@ -47,8 +48,8 @@ SIGNATURES = {
 def test_the_public_names():
     assert " ".join(package.__all__) == (
         "Finding GradNorms GradWatch GradWatchWarning History HistoryError Incident NonFiniteError Norms Origin "
-        "Rollback Stash TensorCapture Tracker diagnose find_nonfinite find_origin grad_norms plot reproduce track "
-        "watch_loop write_report"
+        "Rollback Stash TensorCapture Tracker diagnose find_nonfinite find_origin grad_norms observe plot reproduce "
+        "track watch_loop write_report"
     )
     assert all(getattr(package, name).__doc__ for name in package.__all__)
     assert issubclass(package.NonFiniteError, RuntimeError)
@@ -68,4 +69,10 @@ def test_the_signatures(function):
 def test_the_statistics():
     measures = ("l2", "inf", "rms", "mean", "std", "abs_mean", "near_zero")
     regular = {f"{source}_{measure}" for source in ("grad", "weight", "act", "act_grad") for measure in measures}
-    assert set(STATS) == regular | {"grad_l2_peak", "weight_update_ratio", "act_dead", "act_saturated"}
+    assert set(STATS) == regular | {
+        "grad_l2_peak",
+        "weight_update_ratio",
+        "act_dead",
+        "act_saturated",
+        "attn_logit_max",
+    }

@@ -1,14 +1,29 @@
 """One file for each thing that is measured."""
 
+from lightning_gradwatch.measure.probes.attention import Attention
 from lightning_gradwatch.measure.probes.dead_units import DeadUnits
+from lightning_gradwatch.measure.probes.float16 import Float16
 from lightning_gradwatch.measure.probes.moments import Moments
 from lightning_gradwatch.measure.probes.near_zero import NearZero
 from lightning_gradwatch.measure.probes.probe import Probe
 from lightning_gradwatch.measure.probes.roles import Roles
 from lightning_gradwatch.measure.probes.saturation import Saturation
+from lightning_gradwatch.measure.probes.skill import Skill
+from lightning_gradwatch.measure.probes.spread import Spread
 from lightning_gradwatch.measure.probes.updates import Updates
 
-PROBES: list[type[Probe]] = [Moments, NearZero, Saturation, DeadUnits, Updates, Roles]
+PROBES: list[type[Probe]] = [
+    Moments,
+    NearZero,
+    Saturation,
+    DeadUnits,
+    Attention,
+    Spread,
+    Float16,
+    Skill,
+    Updates,
+    Roles,
+]
 
 
 def declared_stats() -> list[str]:

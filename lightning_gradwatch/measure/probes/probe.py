@@ -8,6 +8,7 @@ from torch import Tensor
 from lightning_gradwatch.measure.accumulator import Accumulator
 from lightning_gradwatch.measure.exchange import Parts, Received
 from lightning_gradwatch.measure.nonlinearities import Nonlinearities
+from lightning_gradwatch.measure.taps import Tap
 from lightning_gradwatch.measure.totals import Totals
 from lightning_gradwatch.model.host import Host
 from lightning_gradwatch.model.layers import Layers
@@ -57,6 +58,19 @@ class Probe:
     def on_gradient(self, layer: int, gradient: Tensor) -> None:
         """The gradient of one of a layer's outputs, with the loss scale still in it."""
 
+    def wants_module(self, name: str) -> bool:
+        """Whether to call ``on_return`` for this module, which need not be a layer."""
+        return False
+
+    def on_return(self, name: str, outputs: Sequence[Tensor], first_node: int) -> None:
+        """A module gave these tensors, and made the autograd nodes that are numbered from ``first_node`` on.
+
+        Under checkpointing it is called for both runs of the forward.
+        """
+
+    def on_loss(self, loss: Tensor) -> None:
+        """A backward is about to start from this tensor."""
+
     def before_update(self, optimizer: Any, parameters: Sequence[Tensor]) -> None:
         """An optimizer has come to its step."""
 
@@ -69,4 +83,12 @@ class Probe:
 
     def columns(self, totals: Mapping[str, Totals], notes: Sequence[Received]) -> dict[str, Column]:
         """The statistics, with a value for each slot. ``totals`` is by source or table, and ``notes`` by rank."""
-        raise NotImplementedError
+        return {}
+
+    def taps(self, notes: Sequence[Received]) -> list[Tap]:
+        """The statistics of places that have no slot."""
+        return []
+
+    def curves(self, notes: Sequence[Received]) -> dict[str, float]:
+        """The numbers that belong to the step, and to no layer."""
+        return {}

@@ -12,13 +12,14 @@ from torch import Tensor
 from typing_extensions import override
 
 from lightning_gradwatch.kernels.forms import contiguous_parts, sample_stride
-from lightning_gradwatch.kernels.table import Depth
+from lightning_gradwatch.kernels.table import RMS, Depth
 from lightning_gradwatch.measure.accumulator import Accumulator
 from lightning_gradwatch.measure.exchange import Parts, Received
 from lightning_gradwatch.measure.probes.probe import Probe, Run
 from lightning_gradwatch.measure.totals import Totals
 from lightning_gradwatch.model.layout import Shards
 from lightning_gradwatch.records.row import Column
+from lightning_gradwatch.records.stats import MOVED
 
 # Samples are held in bundles of this many values, so that the temporaries of one are small.
 _BUNDLE = 2**21
@@ -26,6 +27,7 @@ _BUNDLE = 2**21
 _MOST_HELD = 2**22
 # Thinning the sample of a tensor of this size would save nothing, and leave too few values.
 _NEVER_THINNED = 2**11
+_SIXTEEN_BITS = (torch.float16, torch.bfloat16)
 
 
 class _Bundle(NamedTuple):
@@ -34,12 +36,15 @@ class _Bundle(NamedTuple):
     samples: list[Tensor]
     sizes: list[int]
     layers: list[int]
+    can_round: list[bool]
     multiplicities: list[float]
     """How many of a tensor's values each value of its sample stands for."""
 
 
 class Updates(Probe):
-    stats, source = ("weight_update_ratio",), "weight"
+    """Where steps can round away, it also gives the share of values that moved in each layer's stillest parameter."""
+
+    stats, source = ("weight_update_ratio", MOVED), "weight"
 
     def __init__(self, run: Run) -> None:
         super().__init__(run)
@@ -49,11 +54,16 @@ class Updates(Probe):
         self._bundles: list[_Bundle] = []
         self._before: list[Tensor] = []
         self._addresses: list[int] | None = None
+        self._can_round: list[bool] = []
+        self._moved: list[tuple[list[int], Accumulator]] = []
 
     @override
     def before_update(self, optimizer: Any, parameters: Sequence[Tensor]) -> None:
         self._parameters = self.run.layers.measured(parameters)
         self._stepped[self.run.layers.slots_of([p for p in self._parameters if p.requires_grad])] = True
+        # Other optimizers may keep float32 copies of the weights, or carry what was rounded off to the next step.
+        is_plain = type(optimizer).__module__.startswith("torch.optim.")
+        self._can_round = [is_plain and p.dtype in _SIXTEEN_BITS and p.grad is not None for p in self._parameters]
         weights = self.run.host.layout.weights(self._parameters)
         self._bundles, self._addresses = self._sampled(weights), _addresses(weights)
         self._before = [torch.cat(bundle.samples) for bundle in self._bundles]
@@ -67,6 +77,10 @@ class Updates(Probe):
         for bundle, before in zip(bundles, copies, strict=True):
             change = torch.cat(bundle.samples).to(torch.promote_types(before.dtype, torch.float32)).sub_(before)
             self.tables["change"].add_all(Shards(change.split(bundle.sizes), bundle.multiplicities), bundle.layers)
+            if layers := list(itertools.compress(bundle.layers, bundle.can_round)):
+                signs = list(itertools.compress(change.sign().split(bundle.sizes), bundle.can_round))
+                moved = Accumulator(len(signs), Depth.NORM).add_all(Shards.alike(signs), range(len(signs)))
+                self._moved.append((layers, moved))
 
     @override
     def notes(self) -> Parts:
@@ -75,7 +89,11 @@ class Updates(Probe):
         if len(host.optimizers()) > 1 or not self._parameters:
             held = [p for optimizer in host.optimizers() for p in host.layout.parameters(optimizer) if p.requires_grad]
             waiting[layers.slots_of(held)] = True
-        return {"stepped": self._stepped, "waiting": waiting}
+        notes: dict[str, Any] = {"stepped": self._stepped, "waiting": waiting}
+        if self._moved:
+            notes["rounding"] = np.concatenate([slots for slots, _ in self._moved])
+            notes["signs"] = torch.cat([moved.take(host.layout.ranks.device).moments for _, moved in self._moved])
+        return notes
 
     @override
     def columns(self, totals: Mapping[str, Totals], notes: Sequence[Received]) -> dict[str, Column]:
@@ -83,26 +101,32 @@ class Updates(Probe):
         size = totals["weight"].l2
         # A layer that waits for another optimizer's turn has no update to speak of. A frozen one has none at all.
         with np.errstate(all="ignore"):
-            return {"weight_update_ratio": Column.where((stepped | ~waiting) & (size != 0), totals["change"].l2 / size)}
+            ratio = Column.where((stepped | ~waiting) & (size != 0), totals["change"].l2 / size)
+        moved = np.full((len(notes), len(size)), np.nan)
+        for own, rank in zip(moved, notes, strict=True):
+            if "signs" in rank:
+                np.fmin.at(own, rank["rounding"], rank["signs"][:, RMS] ** 2)
+        most = np.fmax.reduce(moved)
+        return {"weight_update_ratio": ratio, MOVED: Column(most, ~np.isnan(most))}
 
     def _sampled(self, shards: Shards) -> list[_Bundle]:
         layers = self.run.layers.slots_of(self._parameters)
         parts = [
-            (part, layer, part_multiplicity)
-            for layer, tensor, multiplicity in zip(layers.tolist(), *shards, strict=True)
+            (part, layer, can_round, part_multiplicity)
+            for layer, can_round, tensor, multiplicity in zip(layers.tolist(), self._can_round, *shards, strict=True)
             if tensor is not None
             for part, part_multiplicity in contiguous_parts(tensor, multiplicity)
         ]
-        sizes = [part.numel() for part, _, _ in parts]
+        sizes = [part.numel() for part, *_ in parts]
         thinning = math.ceil(sum(size // sample_stride(size) for size in sizes) / max(_MOST_HELD, sum(sizes) / 20))
         strides = {size: _stride(size, thinning) for size in set(sizes)}
-        groups: dict[Any, list[tuple[Tensor, int, int, float]]] = defaultdict(list)
+        groups: dict[Any, list[tuple[Tensor, int, int, bool, float]]] = defaultdict(list)
         held = 0
-        for (part, layer, multiplicity), size in zip(parts, sizes, strict=True):
+        for (part, layer, can_round, multiplicity), size in zip(parts, sizes, strict=True):
             count = -(-size // strides[size])
             sample = part if count == size and part.ndim == 1 else part.as_strided((count,), (strides[size],))
             group = groups[part.dtype, part.device, held // _BUNDLE]
-            group.append((sample, count, layer, multiplicity * size / count))
+            group.append((sample, count, layer, can_round, multiplicity * size / count))
             held += count
         return [_Bundle(*map(list, zip(*group, strict=True))) for group in groups.values()]  # type: ignore[arg-type]
 

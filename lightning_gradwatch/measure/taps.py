@@ -1,0 +1,70 @@
+"""Places that are measured although they are no layer: a module that attends, and a tensor given to ``observe``."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+
+from lightning_gradwatch.records.bins import BIN_COUNT
+from lightning_gradwatch.records.row import Column, Layer, Row
+
+
+class Tap(NamedTuple):
+    """One such place in one step. If a layer has its name, the numbers go to that layer.
+
+    Attributes:
+        behind: The layer that ran before it. By default, it follows the last layer inside it.
+    """
+
+    layer: Layer
+    stats: dict[str, float]
+    histograms: dict[str, np.ndarray]
+    behind: str | None = None
+
+
+class Taps:
+    """Gives each tap a place among the layers of a row. It has no slot, since the ranks meet it at different times."""
+
+    def __init__(self) -> None:
+        self._known: dict[str, Tap] = {}
+        self._own: tuple[Layer, ...] | None = None
+        self._all: tuple[Layer, ...] = ()
+
+    def add_to(self, row: Row, taps: Sequence[Tap]) -> Row:
+        news = {tap.layer.name: tap for tap in taps if tap.layer.name not in self._known}
+        self._known |= news
+        if not self._known:
+            return row
+        if news or row.layers is not self._own:
+            self._own, self._all = row.layers, self._among(row.layers)
+        places = {layer.name: place for place, layer in enumerate(self._all)}
+        own = np.array([places[layer.name] for layer in row.layers], int)
+        stats = {stat: self._column() for stat in (*row.stats, *(stat for tap in taps for stat in tap.stats))}
+        sources = (*row.histograms, *(source for tap in taps for source in tap.histograms))
+        histograms = {source: np.zeros((len(places), BIN_COUNT), np.float32) for source in sources}
+        for stat, column in row.stats.items():
+            stats[stat].values[own], stats[stat].present[own] = column
+        for source, counts in row.histograms.items():
+            histograms[source][own] = counts
+        for tap in taps:
+            place = places[tap.layer.name]
+            for stat, value in tap.stats.items():
+                stats[stat].values[place], stats[stat].present[place] = value, True
+            for source, counts in tap.histograms.items():
+                histograms[source][place] = counts
+        return replace(row, layers=self._all, stats=stats, histograms=histograms)
+
+    def _column(self) -> Column:
+        return Column(np.full(len(self._all), np.nan), np.zeros(len(self._all), bool))
+
+    def _among(self, layers: tuple[Layer, ...]) -> tuple[Layer, ...]:
+        places = {layer.name: place for place, layer in enumerate(layers)}
+        ranked = [(place, layer) for place, layer in enumerate(layers)]
+        for name, tap in self._known.items():
+            if name not in places:
+                inside = (place for other, place in places.items() if other.startswith(f"{name}.") or not name)
+                ranked.append(
+                    (max(inside, default=-1) if tap.behind is None else places.get(tap.behind, -1), tap.layer)
+                )
+        return tuple(layer for _, layer in sorted(ranked, key=lambda pair: pair[0]))
