@@ -74,10 +74,12 @@ def on_the_stand_in(accelerator, monkeypatch):
 
 
 @pytest.fixture(autouse=True)
-def _place(request):
+def _place(request, monkeypatch):
     if hasattr(request, "param"):
         request.getfixturevalue("on_the_stand_in")
-        request.getfixturevalue("accelerator").like_mps = request.param == "without-float64"
+        if request.param == "without-float64":
+            request.getfixturevalue("accelerator").like_mps = True
+            monkeypatch.setattr(torch.amp.GradScaler, "scale", lambda *_: pytest.skip("GradScaler needs float64"))
 
 
 @pytest.fixture(autouse=True)

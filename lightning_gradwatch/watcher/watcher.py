@@ -1,7 +1,7 @@
 """The calls that a host makes in the course of a step."""
 
 from collections.abc import Callable, Mapping
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from typing import Any, Protocol
 
@@ -91,7 +91,7 @@ class Watcher:
             if any(own != names[0] for own in names):  # the slots have changed
                 self._judge.count_slots()
                 self._recording.discard()
-        with self._undo.undone():
+        with self._undo.undone() if self._options.rollback else nullcontext():
             for notice in self.rollbacks.start():
                 self._sink.tell(notice)
 

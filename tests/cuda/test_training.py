@@ -1,15 +1,21 @@
 """What only a GPU can show."""
 
+import gc
 from functools import partial
 
 import lightning as L
 import pytest
 import torch
+import torch.distributed as dist
 from lightning.pytorch.plugins import MixedPrecision
+from torch import nn
 
-from lightning_gradwatch import GradWatch, NonFiniteError, reproduce
+from lightning_gradwatch import GradWatch, NonFiniteError, reproduce, watch_loop
+from lightning_gradwatch.model.layout import compute_device
+from lightning_gradwatch.model.ranks import Ranks
+from tests.support.devices import WHERE_A_NAN_IS_BORN, ZeroCopies, check_branches_on, fail_in_a_deep_network
 from tests.support.reference import Reference, statistics
-from tests.support.runs import Regressor, assert_identical, data, fit, state_of
+from tests.support.runs import Memory, Regressor, assert_identical, data, fit, python, state_of
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA")
 GPU = {"accelerator": "cuda", "devices": 1}
@@ -59,3 +65,84 @@ def test_a_derivative_is_traced_across_autograds_threads():
     origin = caught.value.incident.origin
     assert (origin.phase, origin.op, origin.file) == ("backward", "sqrt", __file__)
     assert reproduce(caught.value.incident.repro, make().cuda()) == origin
+
+
+def test_a_recurrent_network_keeps_its_dropout():
+    """cuDNN reseeds it whenever the device's random state is set."""
+
+    class Recurrent(nn.LSTM):
+        def forward(self, x):
+            return super().forward(x)[0]
+
+    def run(*callbacks):
+        torch.manual_seed(0)
+        return state_of(fit(Regressor(Recurrent(6, 3, 2, dropout=0.5)), data(), *callbacks, logger=Memory(), **GPU))
+
+    assert_identical(run(GradWatch(every_n_steps=1)), run())
+
+
+def test_after_a_device_side_assert_the_others_get_their_turn():
+    program = """if True:
+        import lightning as L, torch
+        from lightning_gradwatch import GradWatch
+        from tests.support.runs import Regressor, data, fit
+
+        class Later(L.Callback):
+            def on_exception(self, *_):
+                print("had its turn", flush=True)
+
+        def out_of_range(output, y):
+            return output[torch.tensor([99], device="cuda")].sum().item()
+
+        fit(Regressor(loss=out_of_range), data(), GradWatch(), Later(), accelerator="cuda", devices=1)
+    """
+    result = python("-c", program)
+    assert "had its turn" in result.stdout
+    assert "device-side assert" in result.stderr
+
+
+@pytest.mark.filterwarnings("ignore:Non-finite")
+@pytest.mark.parametrize("where", WHERE_A_NAN_IS_BORN)
+def test_a_replay_takes_little_more_memory_than_the_step(where):
+    def peak(explain):
+        gc.collect()
+        torch.cuda.reset_peak_memory_stats()
+        before = torch.cuda.memory_allocated()
+        fail_in_a_deep_network(where, explain, **GPU)
+        return torch.cuda.max_memory_allocated() - before
+
+    peak(explain=False)  # the libraries take their workspaces
+    assert peak(explain=True) <= 1.5 * peak(explain=False)
+
+
+@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two devices")
+def test_branches_on_two_devices_lose_no_gradient():
+    check_branches_on(torch.device("cuda", 0), torch.device("cuda", 1))
+
+
+def test_nccl_is_never_handed_a_tensor_on_the_host(tmp_path):
+    from torch.distributed.fsdp import CPUOffload, FullyShardedDataParallel
+
+    dist.init_process_group("nccl", init_method=f"file://{tmp_path}/store", rank=0, world_size=1)
+    try:
+        model = FullyShardedDataParallel(
+            nn.Linear(6, 3), cpu_offload=CPUOffload(offload_params=True), device_id=0, use_orig_params=True
+        )
+        ranks = Ranks(compute_device(model))
+        dist.all_reduce(torch.ones((), device=ranks.device))  # with one rank we would send nothing
+        optimizer = torch.optim.SGD(model.parameters(), 0.1)
+        with watch_loop(model, optimizer) as watch:
+            model(torch.ones(2, 6, device="cuda")).sum().backward()
+            optimizer.step()
+        assert watch.history.curves["grad_l2"].values == pytest.approx([(21 * 4) ** 0.5])
+    finally:
+        dist.destroy_process_group()
+
+
+def test_zero_3s_gradients_are_read_where_they_lie():
+    pytest.importorskip("deepspeed")
+    try:
+        fit(Regressor(), data(1), copies := ZeroCopies(), strategy="deepspeed_stage_3", precision="bf16-true", **GPU)
+    finally:
+        dist.destroy_process_group()
+    assert copies.count == 0

@@ -128,15 +128,24 @@ def test_the_error_names_the_step_the_layers_and_the_parameters():
         assert not {"save_checkpoint", "training_step", "backward", "teardown", "step"} & vars(owner).keys()
 
 
+class Spoils(L.Callback):
+    """Makes one parameter's gradient infinite."""
+
+    def __init__(self, name):
+        self.name = name
+
+    def on_train_start(self, trainer, module):
+        module.get_parameter(self.name).register_hook(lambda gradient: gradient + math.inf)
+
+
 @pytest.mark.parametrize("clip", ["norm", "value"])
 def test_only_the_guilty_are_named_although_clipping_spreads_or_hides_it(clip):
     for module, settings in (
         (Regressor(), {"gradient_clip_val": 0.1, "gradient_clip_algorithm": clip}),
         (Manual(clip=clip), {}),
     ):
-        module.net[4].bias.register_hook(lambda gradient: gradient + math.inf)
         with pytest.raises(NonFiniteError, match=r"Bad gradients: in 'net\.4', for 'net\.4\.bias'\.") as caught:
-            fit(module, data(), GradWatch(exclude="4"), **settings)
+            fit(module, data(), Spoils("net.4.bias"), GradWatch(exclude="4"), **settings)
         assert caught.value.incident.layers == ("net.4",)
 
 
@@ -219,10 +228,8 @@ def test_a_dropped_measured_step_keeps_its_row():
 
 
 def test_overflows_become_an_incident_once_the_scale_is_one():
-    module = Regressor()
-    module.net[0].bias.register_hook(lambda gradient: gradient * math.inf)
     with pytest.raises(NonFiniteError) as caught:
-        fit(module, data(), GradWatch(), plugins=scaler(init_scale=8.0))
+        fit(Regressor(), data(), Spoils("net.0.bias"), GradWatch(), plugins=scaler(init_scale=8.0))
     assert caught.value.incident.step == 3
 
 

@@ -25,6 +25,7 @@ from lightning_gradwatch import GradNorms, GradWatch, GradWatchWarning, NonFinit
 from lightning_gradwatch.model.layout import local_part
 from lightning_gradwatch.model.nested import tensors_in
 from tests.support.counting import added_per_step
+from tests.support.devices import ZeroCopies
 from tests.support.runs import Manual, Regressor, States, data, trainer_for
 
 
@@ -461,6 +462,10 @@ if __name__ == "__main__":
                 rolling_back(strategy_name, int(os.environ["RANK"]))
             if strategy_name in ("fsdp", "fsdp2"):
                 replaying_together(strategy_name, int(os.environ["RANK"]))
+        if "zero-3" in sys.argv:
+            with reporting("zero-3-copies", own_rank := int(os.environ["RANK"])) as result:
+                run("zero-3", own_rank, Net(), data(1), copies := ZeroCopies())
+                result["count"] = copies.count
         if "ddp" in sys.argv:
             explaining(int(os.environ["RANK"]))
             ddp_only(int(os.environ["RANK"]))

@@ -6,15 +6,14 @@ import lightning as L
 import pytest
 import torch
 import torch.distributed as dist
-import torch.nn.functional as F
 from lightning.pytorch.callbacks import OnExceptionCheckpoint
 from torch import nn
 
-from lightning_gradwatch import GradWatch, GradWatchWarning, NonFiniteError, grad_norms, watch_loop
+from lightning_gradwatch import GradWatch, GradWatchWarning, NonFiniteError, grad_norms
 from lightning_gradwatch.model.layout import compute_device
 from lightning_gradwatch.model.ranks import Ranks
 from tests.support import stand_in
-from tests.support.reference import statistics
+from tests.support.devices import WHERE_A_NAN_IS_BORN, check_branches_on, fail_in_a_deep_network
 from tests.support.runs import Memory, Regressor, data, fit
 
 pytestmark = pytest.mark.usefixtures("on_the_stand_in")
@@ -77,25 +76,7 @@ def test_after_an_error_of_the_device_the_others_still_get_their_turn(accelerato
 
 
 def test_branches_on_two_devices_lose_no_gradient():
-    devices = stand_in.device(0), stand_in.device(1)
-    torch.manual_seed(0)
-    shared = nn.Tanh()
-    model = nn.ModuleList([shared, *(nn.Linear(8, 8).to(device) for device in devices)])
-    optimizer, gradients = torch.optim.SGD(model.parameters(), 0.01), []
-    with watch_loop(model, optimizer, every_n_steps=1) as watch:
-        for _ in range(3):
-            outputs, losses = [], []
-            for layer, device in zip(model[1:], devices, strict=True):
-                x = torch.randn(4, 8).to(device)
-                for _ in range(30):
-                    outputs.append(x := shared(layer(x) + x))
-                    x.retain_grad()
-                losses.append(F.mse_loss(x, torch.ones_like(x)).to(devices[0]))
-            sum(losses).backward()
-            optimizer.step()
-            gradients.append(statistics([output.grad.cpu() for output in outputs])["l2"])
-    series = watch.history["act_grad_l2"]
-    assert series.values[:, series.layers.index("0")] == pytest.approx(gradients, rel=1e-5)
+    check_branches_on(stand_in.device(0), stand_in.device(1))
 
 
 def test_collectives_use_the_device_that_fsdp_computes_on_whichever_is_current(monkeypatch):
@@ -109,22 +90,12 @@ def test_collectives_use_the_device_that_fsdp_computes_on_whichever_is_current(m
     assert entered == [stand_in.device(1)]
 
 
-@pytest.mark.parametrize("where", ["input", "first layer", "last layer", "derivative"])
+@pytest.mark.parametrize("where", WHERE_A_NAN_IS_BORN)
 def test_a_replay_takes_little_more_memory_than_the_step(accelerator, where):
-    class Deep(nn.Sequential):
-        def forward(self, x):
-            x = x.log() if where == "first layer" else x
-            for layer in self:
-                x = layer(x).tanh()
-            return {"last layer": x.log, "derivative": (x * 0).sqrt}.get(where, x.clone)()
-
-    def peak(**options):
+    def peak(explain):
         gc.collect()
         accelerator.peak_bytes = before = accelerator.live_bytes
-        watch = GradWatch(on_nonfinite="skip", every_n_steps=0, save_repro=False, **options)
-        loader = data(1, bad=[0] * (where == "input"), shape=(4096, 64), out=(4096, 64))
-        fit(Regressor(Deep(*(nn.Linear(64, 64) for _ in range(12)))), loader, watch)
-        assert (watch.incidents[0].origin is not None) == options["explain"]
+        fail_in_a_deep_network(where, explain)
         return accelerator.peak_bytes - before
 
     with pytest.warns(GradWatchWarning, match="Non-finite"):

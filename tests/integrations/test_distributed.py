@@ -286,6 +286,11 @@ def test_a_watch_that_cannot_work_on_some_ranks_says_why(results):
     assert "but not on rank 0" in results("loop-follower")[1]["text"]
 
 
+@pytest.mark.heavy
+def test_zero_3s_gradients_are_read_where_they_lie(results):
+    assert [found["count"] for found in results("zero-3-copies")] == [0, 0]
+
+
 def test_flat_parameters_are_measured_by_unit_and_fit_says_so(results):
     first, _ = results("flat")
     assert "use_orig_params=False" in first["warnings"][0]

@@ -8,6 +8,7 @@
 #include <ATen/native/CPUFallback.h>
 #include <ATen/ops/as_strided_native.h>
 #include <ATen/ops/from_blob.h>
+#include <ATen/ops/native_batch_norm.h>
 #include <ATen/ops/unfold_native.h>
 #include <ATen/ops/view_as_complex_native.h>
 #include <ATen/ops/view_as_real_native.h>
@@ -186,6 +187,21 @@ void run_on_cpu(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
   at::native::cpu_fallback(op, stack);
 }
 
+// Its schema does not say that it writes to the running statistics, so the fallback would not bring them back.
+std::tuple<Tensor, Tensor, Tensor> batch_norm(const Tensor& input, const optional<Tensor>& weight, const optional<Tensor>& bias,
+                                              const optional<Tensor>& mean, const optional<Tensor>& variance, bool training,
+                                              double momentum, double eps) {
+  require_health();
+  ++state.launches;
+  ++fallback_depth;
+  const auto host = [](const optional<Tensor>& tensor) { return tensor && tensor->defined() ? on_host(*tensor) : Tensor(); };
+  const auto [output, saved_mean, saved_scale] =
+      at::native_batch_norm(on_host(input), host(weight), host(bias), host(mean), host(variance), training, momentum, eps);
+  auto result = std::make_tuple(output.to(input.device()), saved_mean.to(input.device()), saved_scale.to(input.device()));
+  --fallback_depth;
+  return result;
+}
+
 }  // namespace
 
 TORCH_LIBRARY_IMPL(aten, PrivateUse1, library) {
@@ -195,6 +211,7 @@ TORCH_LIBRARY_IMPL(aten, PrivateUse1, library) {
   library.impl("_copy_from_and_resize", copy_from_and_resize);
   library.impl("_local_scalar_dense", item);
   library.impl("resize_", resize);
+  library.impl("native_batch_norm", batch_norm);
   library.impl("set_.source_Storage", set_storage);
   library.impl("set_.source_Storage_storage_offset", set_strided);
   library.impl("as_strided", at::native::as_strided_tensorimpl);
