@@ -22,7 +22,9 @@ UNCHECKED = "unchecked"
 """The fact of a note that says why its topic, which may be a source, cannot be judged. A later note lifts it."""
 
 
-class Trace(NamedTuple):
+class Recent(NamedTuple):
+    """The last few measured steps of one statistic."""
+
     steps: np.ndarray
     values: np.ndarray
     """Steps by layers. Absent and non-finite cells are NaN, so every comparison with them is false."""
@@ -126,12 +128,12 @@ class Evidence:
         if reason := note.facts.get(UNCHECKED):
             self.obstacles[note.topic] = reason
 
-    def trace(self, name: str) -> Trace | None:
+    def recent(self, name: str) -> Recent | None:
         """``None`` until the window is long enough to conclude from."""
         window = self._windows.get(name, deque())
         if len(window) < FEWEST_ROWS or window[-1][0] - window[0][0] < SHORTEST_SPAN:
             return None
-        return Trace(np.array([step for step, _ in window]), np.array([values for _, values in window]))
+        return Recent(np.array([step for step, _ in window]), np.array([values for _, values in window]))
 
     def latest(self, name: str) -> np.ndarray:
         """The last entry of a window."""

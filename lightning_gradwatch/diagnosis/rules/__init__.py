@@ -13,7 +13,7 @@ _IN_ORDER: tuple[type[Rule], ...] = (
     wiring.NotInOptimizer,
     gradients.ExplodingGradients,
     updates.UpdateTooLarge,
-    units.DeadUnits,
+    units.DeadRelus,
     units.SaturatedUnits,
     wiring.NoGradient,
     gradients.VanishingGradients,

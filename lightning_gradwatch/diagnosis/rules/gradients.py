@@ -29,9 +29,9 @@ class VanishingGradients(Rule):
 
     def check(self) -> Sign | None:
         seen = self.seen
-        if not (trace := seen.trace("grad_rms")):
+        if not (recent := seen.recent("grad_rms")):
             return None
-        usual = trace.median
+        usual = recent.median
         chain = np.flatnonzero(seen.matrices & (usual > 0))
         if len(chain) < 3:
             return None
@@ -41,13 +41,13 @@ class VanishingGradients(Rule):
         )
         fades = first < FADING * last and first < middle / 3 and middle < last / 3
         faint = (usual > 0) & (usual < FADING * last) & (np.arange(len(usual)) < chain[-quarter])
-        latest = trace.values[-1]
+        latest = recent.values[-1]
         is_recovering = np.count_nonzero(latest[chain[:quarter]] > 10 * usual[chain[:quarter]]) > quarter / 2
         if not (fades or first < CUT_OFF * last) or is_recovering:
             return None
         return Sign(
             seen.names(faint),
-            trace.first_step(trace.values[:, faint] < FADING * last),
+            recent.first_step(recent.values[:, faint] < FADING * last),
             f"The gradient RMS is {first:.2g} in the first layers and {last:.2g} in the last.",
         )
 
@@ -64,14 +64,14 @@ class ExplodingGradients(Rule):
         """The lowest total gradient norm that a whole window has had as its median."""
 
     def on_row(self, row: Row) -> None:
-        if (norms := self.seen.trace(TOTAL_NORM)) and norms.median[0] > 0:
+        if (norms := self.seen.recent(TOTAL_NORM)) and norms.median[0] > 0:
             self._usual = min(self._usual, float(norms.median[0]))
 
     def check(self) -> Sign | None:
         seen = self.seen
-        if not (trace := seen.trace(TOTAL_NORM)):
+        if not (recent := seen.recent(TOTAL_NORM)):
             return None
-        norm, size = float(trace.median[0]), _size_of_loss(seen)
+        norm, size = float(recent.median[0]), _size_of_loss(seen)
         bound = HUGE_NORM_OF_ANY_LOSS if size is None else HUGE_NORM * size
         if norm > max(GROWTH * self._usual, HUGE_NORM):
             bound, evidence = HUGE_NORM, f"The total gradient norm has grown from {self._usual:.3g} to {norm:.3g}."
@@ -79,14 +79,14 @@ class ExplodingGradients(Rule):
             evidence = f"The total gradient norm stays near {norm:.3g}, where healthy runs are below {bound:.3g}."
         else:
             return None
-        layers = seen.trace("grad_l2")
+        layers = seen.recent("grad_l2")
         largest = seen.names(layers.median >= norm / 30) if layers else ()
-        return Sign(largest, trace.first_step(trace.values > bound), evidence)
+        return Sign(largest, recent.first_step(recent.values > bound), evidence)
 
 
 def _size_of_loss(seen: Evidence) -> float | None:
     """How much larger than a mean of errors near 1 the loss is, from the summed gradient at the model's output."""
-    l2, rms, magnitude = (seen.trace(f"act_grad_{measure}") for measure in ("l2", "rms", "abs_mean"))
+    l2, rms, magnitude = (seen.recent(f"act_grad_{measure}") for measure in ("l2", "rms", "abs_mean"))
     if not (l2 and rms and magnitude):
         return None
     sums = magnitude.median * (l2.median / rms.median) ** 2

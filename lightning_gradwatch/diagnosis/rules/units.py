@@ -13,7 +13,7 @@ DEAD = 0.9
 SATURATED = 0.8
 
 
-class DeadUnits(Rule):
+class DeadRelus(Rule):
     kind = "dead_units"
     title = "Dead units"
     remedy = "centre and scale the inputs, lower the learning rate, or use LeakyReLU or GELU."
@@ -21,7 +21,7 @@ class DeadUnits(Rule):
 
     def check(self) -> Sign | None:
         seen = self.seen
-        if not (trace := seen.trace("act_dead")):
+        if not (recent := seen.recent("act_dead")):
             return None
         share = seen.latest(stats.LONG_DEAD)
         # A layer before a functional ReLU is judged by its gradient, which is also zero if something later blocks it.
@@ -31,7 +31,7 @@ class DeadUnits(Rule):
         if not dead.any():
             return None
         evidence = f"Up to {share[dead].max():.0%} of the units were off for every sample of the last measured steps."
-        return Sign(seen.names(dead), trace.first_step(trace.values[:, dead] >= DEAD), evidence)
+        return Sign(seen.names(dead), recent.first_step(recent.values[:, dead] >= DEAD), evidence)
 
 
 class SaturatedUnits(Rule):
@@ -52,14 +52,14 @@ class SaturatedUnits(Rule):
 
     def check(self) -> Sign | None:
         seen = self.seen
-        if not (trace := seen.trace("act_saturated")):
+        if not (recent := seen.recent("act_saturated")):
             return None
-        share = trace.median
+        share = recent.median
         flat = share >= SATURATED
         # An output that saturates as the loss falls is a model that has become sure of itself.
         is_output = np.arange(len(share)) >= np.flatnonzero(seen.matrices).max(initial=0)
         began_flat = (self._first.values >= SATURATED) & (seen.first_step == 0)
-        losses = seen.trace(LOSS)
+        losses = seen.recent(LOSS)
         no_better = bool(
             losses and seen.first_loss is not None and seen.first_step == 0 and losses.median[0] > seen.first_loss
         )
@@ -67,4 +67,4 @@ class SaturatedUnits(Rule):
         if not flat.any():
             return None
         evidence = f"Up to {share[flat].max():.0%} of the values lie in the flat ends of the activation."
-        return Sign(seen.names(flat), trace.first_step(trace.values[:, flat] >= SATURATED), evidence)
+        return Sign(seen.names(flat), recent.first_step(recent.values[:, flat] >= SATURATED), evidence)

@@ -53,22 +53,22 @@ class UpdateTooLarge(Rule):
 
     def check(self) -> Sign | None:
         seen = self.seen
-        if not (trace := seen.trace("weight_update_ratio")):
+        if not (recent := seen.recent("weight_update_ratio")):
             return None
-        losses, jump = seen.trace(LOSS), self._jump
+        losses, jump = seen.recent(LOSS), self._jump
         # A bold first step that the loss is the better for has done no harm.
         if jump and (jump.loss is None or (losses and (losses.values[losses.steps > jump.step] > jump.loss).any())):
             return Sign(
                 jump.layers, jump.step, f"One step changed the weights by {jump.ratio:.2g} times their own norm."
             )
-        ratio = trace.median
+        ratio = recent.median
         restless = seen.matrices & (ratio >= RESTLESS)
         if not restless.any():
             return None
         evidence = (
             f"Each step changes the weights by up to {ratio[restless].max():.2g} of their norm, where 1e-3 is usual."
         )
-        return Sign(seen.names(restless), trace.first_step(trace.values[:, restless] >= RESTLESS), evidence)
+        return Sign(seen.names(restless), recent.first_step(recent.values[:, restless] >= RESTLESS), evidence)
 
 
 class UpdateTooSmall(Rule):
@@ -92,13 +92,13 @@ class UpdateTooSmall(Rule):
 
     def check(self) -> Sign | None:
         seen = self.seen
-        trace, rates = seen.trace("weight_update_ratio"), seen.trace(stats.LEARNING_RATE)
-        if not trace:
+        recent, rates = seen.recent("weight_update_ratio"), seen.recent(stats.LEARNING_RATE)
+        if not recent:
             return None
         flags, highest = seen.latest(stats.FLAGS), self._highest.values
         trained = seen.matrices & has(flags, Flag.STEPPED) & (seen.step - seen.trained_since.values >= STILL_FOR_STEPS)
-        trained &= ~np.isnan(trace.median)
-        if gradients := seen.trace("grad_l2"):
+        trained &= ~np.isnan(recent.median)
+        if gradients := seen.recent("grad_l2"):
             trained &= gradients.median > 0
         if rates:
             lowered, constant = has(flags, Flag.RATE_LOWERED), np.ptp(rates.values, axis=0) == 0
@@ -109,7 +109,7 @@ class UpdateTooSmall(Rule):
             trained &= ~(warming_up | unknown | frozen_by_rate)
         if not trained.any():
             return None
-        losses = seen.trace(LOSS)
+        losses = seen.recent(LOSS)
         is_flat = bool(losses and seen.first_loss and (abs(losses.values / seen.first_loss - 1) < FLAT_LOSS).all())
         bound = NEARLY_STILL if is_flat else STILL
         still = trained & (highest < (bound if np.median(highest[trained]) < bound else STUCK))

@@ -34,11 +34,11 @@ class NoGradient(Rule):
     def check(self) -> Sign | None:
         seen = self.seen
         highest, since = self._highest.values, seen.trained_since.values
-        if not seen.trace("grad_l2"):
+        if not seen.recent("grad_l2"):
             return None
         starved = ~(highest > 0) & (seen.step - since >= SHORTEST_SPAN) & has(seen.latest(stats.FLAGS), Flag.STEPPED)
         starved &= seen.ever(Flag.RAN) & ~seen.ever(Flag.HELD_STILL)
-        if starved.any() and (weights := seen.trace("weight_l2")):  # a teacher follows its student without gradients
+        if starved.any() and (weights := seen.recent("weight_l2")):  # a teacher follows its student without gradients
             starved &= ~(np.isnan(highest) & (np.ptp(weights.values, axis=0) > 0))
         if starved.any() and (highest > 0).any():  # an expert that is computed, but that the router never weighs in
             fed = {_family(name) for name in seen.names(highest > 0)}
@@ -63,17 +63,17 @@ class NotInOptimizer(Rule):
 
     def check(self) -> Sign | None:
         seen = self.seen
-        if not (trace := seen.trace(stats.FLAGS)):
+        if not (recent := seen.recent(stats.FLAGS)):
             return None
-        left_out = has(trace.values, Flag.LEFT_OUT)
+        left_out = has(recent.values, Flag.LEFT_OUT)
         forgotten = left_out[-1] & (left_out.sum(axis=0) > len(left_out) / 2)
-        if weights := seen.trace("weight_l2"):  # an optimizer that we were not shown may be moving them
+        if weights := seen.recent("weight_l2"):  # an optimizer that we were not shown may be moving them
             forgotten &= ~(np.ptp(weights.values, axis=0) > 0) | seen.ever(Flag.IN_OPTIMIZER)
         if not forgotten.any():
             return None
         times = left_out[:, forgotten].any(axis=1).sum()
         evidence = f"They had gradients at {times} recent measured steps, and no optimizer to apply them."
-        return Sign(seen.names(forgotten), trace.first_step(left_out[:, forgotten]), evidence)
+        return Sign(seen.names(forgotten), recent.first_step(left_out[:, forgotten]), evidence)
 
 
 def _family(name: str) -> str:
