@@ -1,7 +1,8 @@
-"""Sends numbers, histograms and pictures to Lightning loggers. What is special about a logger is one row of a table."""
+"""Sends numbers, histograms, pictures and text to loggers. What is special about a logger is one row of a table."""
 
 import math
 import re
+import textwrap
 import zlib
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -26,6 +27,8 @@ class Adapter(NamedTuple):
     histograms: Callable[[Any, Histograms, int], dict[str, Any]] | None = None
     """Returns what has to go into the step's one ``log_metrics`` call."""
     image: Callable[[Any, np.ndarray, int], object] | None = None
+    text: Callable[[Any, str, str, int], object] | None = None
+    """Is given the key, the text and the step."""
     flush: Callable[[Any], object] | None = None
     takes_nonfinite: bool = True
 
@@ -51,6 +54,12 @@ def _wandb_histograms(logger: Any, histograms: Histograms, step: int) -> dict[st
     return {key: wandb.Histogram(np_histogram=fitted(*histogram)) for key, histogram in histograms.items()}
 
 
+def _tensorboard_text(logger: Any, key: str, text: str, step: int) -> None:
+    """TensorBoard reads Markdown, in which an indented block stays as it is."""
+    lines = [part for line in text.splitlines() for part in textwrap.wrap(line, 120, subsequent_indent="    ")]
+    logger.experiment.add_text(key, textwrap.indent("\n".join(lines), "    "), step)
+
+
 def _mlflow_key(key: str) -> str:
     """MLflow rejects a whole call for one bad key. A key that must change gets a checksum, so that it stays unique."""
     safe = re.sub(r"[^a-zA-Z0-9_/. -]|(?<=/)[/.]|/$", "_", key)
@@ -63,19 +72,24 @@ ADAPTERS = {
     "TensorBoardLogger": Adapter(
         histograms=_tensorboard_histograms,
         image=lambda logger, pixels, step: logger.experiment.add_image(FIGURE_KEY, pixels, step, dataformats="HWC"),
+        text=_tensorboard_text,
         flush=lambda logger: logger.experiment.flush(),
     ),
     "WandbLogger": Adapter(
-        histograms=_wandb_histograms, image=lambda logger, pixels, step: logger.log_image(FIGURE_KEY, [pixels], step)
+        histograms=_wandb_histograms,
+        image=lambda logger, pixels, step: logger.log_image(FIGURE_KEY, [pixels], step),
+        text=lambda logger, key, text, step: logger.log_text(key, ["step", "message"], [[step, text]], step=step),
     ),
     "MLFlowLogger": Adapter(
         key=_mlflow_key,
         image=lambda logger, pixels, step: logger.experiment.log_image(
             logger.run_id, pixels, f"{FIGURE_KEY}_{step}.png"
         ),
+        text=lambda logger, key, text, step: logger.experiment.log_text(logger.run_id, text, f"{key}_{step}.txt"),
     ),
     "CometLogger": Adapter(
-        image=lambda logger, pixels, step: logger.experiment.log_image(pixels, FIGURE_KEY, step=step)
+        image=lambda logger, pixels, step: logger.experiment.log_image(pixels, FIGURE_KEY, step=step),
+        text=lambda logger, key, text, step: logger.experiment.log_text(text, step=step, metadata={"key": key}),
     ),
     # It drops each non-finite value with a warning of its own. `gradwatch/nonfinite_steps` still tells of them.
     "LitLogger": Adapter(takes_nonfinite=False),
@@ -118,6 +132,12 @@ class Loggers:
             if adapter.image:
                 with self._failures.contained(_task(logger)):
                     adapter.image(logger, pixels, step)
+
+    def log_text(self, name: str, text: str, step: int) -> None:
+        for logger, adapter in self._loggers:
+            if adapter.text:
+                with self._failures.contained(_task(logger)):
+                    adapter.text(logger, f"{SUMMARY}{name}", text, step)
 
     def flush(self) -> None:
         for logger, adapter in self._loggers:

@@ -24,6 +24,7 @@ from lightning_gradwatch.records.problems import Failures, HistoryError, warn
 from lightning_gradwatch.records.row import Note, Position, Row
 from lightning_gradwatch.records.schema import FILE_NAME
 from lightning_gradwatch.records.tables import Diagnosed, LoneNote, Record
+from lightning_gradwatch.records.tally import failing_samples, tally_of_samples
 from lightning_gradwatch.records.timeline import Diagnosis, Moment
 from lightning_gradwatch.state.randomness import OwnDraws
 from lightning_gradwatch.state.snapshot import Snapshot
@@ -114,10 +115,19 @@ class Recorder:
         self._results.incidents.append(incident)
         self._notify(incident)
         self._incident_count = count = self._incident_count + 1
-        if incident.action == "stopped" or (incident.action != "raised" and count <= _EVERY_WARNING_UNTIL):
-            self.tell(incident.message)
-        elif incident.action != "raised" and count.bit_count() == 1:
-            self.tell(f"{incident.message}\nThis is incident {count}. The next warning is at {2 * count}.")
+        if incident.action in ("raised", "stopped") or count <= _EVERY_WARNING_UNTIL:
+            message = incident.message
+        elif count.bit_count() == 1:
+            message = f"{incident.message}\nThis is incident {count}. The next warning is at {2 * count}."
+        else:
+            return
+        self._log_text("incidents", message)
+        if incident.action != "raised":
+            self.tell(message)
+
+    def _log_text(self, name: str, text: str) -> None:
+        with Snapshot(OwnDraws()):
+            self._loggers.log_text(name, text, max(self._step, 0))
 
     def _on_step(self, position: Position, summary: dict[str, float], row: Row | None) -> None:
         self._on_summary(summary)
@@ -153,6 +163,7 @@ class Recorder:
     def _on_findings(self, findings: list[Finding]) -> None:
         for finding in findings:  # all of them first, since a warning may have been made an error
             self._notify(finding)
+            self._log_text(f"findings/{finding.kind}", finding.message)
         for finding in findings:
             self.tell(finding.message)
 
@@ -164,10 +175,24 @@ class Recorder:
         if writer is not None:
             writer.close()
             self._can_read = not writer.has_hung
-        with Snapshot(OwnDraws()):
-            self._draw()
-            self._loggers.flush()
-        self._on_findings(news)
+        try:
+            self._on_findings(news)
+            self._sum_up_incidents()
+        finally:
+            with Snapshot(OwnDraws()):
+                self._draw()
+                self._loggers.flush()
+
+    def _sum_up_incidents(self) -> None:
+        """Only where that is news: a sample failed again, or not every incident had its warning."""
+        incidents, new, self._incident_count = self._results.incidents, self._incident_count, 0
+        repeats = max(failing_samples(incidents).values(), default=0)
+        if (new and repeats > 1) or (new > _EVERY_WARNING_UNTIL and repeats):
+            # It begins as the incidents do, so that one warnings filter serves for both.
+            what = "Non-finite steps" if all(each.kind == "nonfinite" for each in incidents) else "Incidents"
+            message = f"{what} in this run: {len(incidents):,}. {tally_of_samples(incidents)}"
+            self._log_text("samples", message)
+            self.tell(message)
 
     def _open(self, folder: Path, earlier: Earlier | None) -> None:
         source = earlier and self._locate(earlier, folder)

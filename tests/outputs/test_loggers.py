@@ -4,13 +4,16 @@ import json
 import math
 import sys
 import zipfile
+from collections import OrderedDict
 from pathlib import Path
 from unittest.mock import MagicMock
 
 import pandas as pd
 import pytest
+import torch
 from lightning.pytorch import loggers
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+from tensorboard.plugin_util import markdown_to_safe_html
 from torch import nn
 
 from lightning_gradwatch import GradWatch, GradWatchWarning, NonFiniteError
@@ -47,6 +50,8 @@ def test_tensorboard():
     events = EventAccumulator(logger.log_dir, {"histograms": 0}).Reload()
     assert {event.step: event.value for event in events.Scalars("grad_l2/net.0")} == expected
     assert [event.step for event in events.Images("gradwatch/flow")] == [3]
+    (text,) = events.Tensors("gradwatch/incidents/text_summary")
+    assert (text.step, text.tensor_proto.string_val[0][:14]) == (4, b"    Non-finite")
     for source, count in (("grad", 56), ("weight", 56), ("act", 64), ("act_grad", 64)):
         histogram = events.Histograms(f"{source}_hist/net.0")[0].histogram_value
         assert histogram.num == sum(histogram.bucket) == count
@@ -62,7 +67,8 @@ def test_mlflow():
     client = logger.experiment
     assert {m.step: m.value for m in client.get_metric_history(logger.run_id, "grad_l2/net.0")} == expected
     assert sum(key.startswith("act_l2/") for key in client.get_run(logger.run_id).data.metrics) == 9
-    assert [file.path for file in client.list_artifacts(logger.run_id, "gradwatch")] == ["gradwatch/flow_3.png"]
+    files = [file.path for file in client.list_artifacts(logger.run_id, "gradwatch")]
+    assert files == ["gradwatch/flow_3.png", "gradwatch/incidents_4.txt"]
 
 
 def wandb_rows(file):
@@ -93,10 +99,11 @@ def test_wandb(monkeypatch):
         wandb.teardown()
     rows = list(wandb_rows(next(Path("wandb").glob("offline-run-*/*.wandb"))))
     assert {row["trainer/global_step"]: row["grad_l2/net.0"] for row in rows if "grad_l2/net.0" in row} == expected
-    assert len(rows) == 5  # one for each step, and the figure
+    assert len(rows) == 6  # one for each step, the incident and the figure
     assert rows[0]["act_hist/net.0._type"] == "histogram"
     assert sum(rows[0]["act_hist/net.0.values"]) == 64
     assert list(Path("wandb").glob("offline-run-*/files/media/images/gradwatch/flow*.png"))
+    assert "Non-finite" in next(Path("wandb").glob("offline-run-*/files/media/table/gradwatch/incidents*")).read_text()
     assert Path("gradwatch/version_0/history.db").exists()
 
 
@@ -115,6 +122,17 @@ def test_comet():
     metrics = [json.loads(line)["payload"].get("metric") or {} for line in text.splitlines()]
     assert {m["step"]: m["metricValue"] for m in metrics if m.get("metricName") == "grad_l2/net.0"} == expected
     assert "gradwatch/flow" in text
+    assert "gradwatch/incidents" in text
+
+
+def test_a_finding_reaches_tensorboard_as_plain_text():
+    module = Regressor(optimizer=lambda parameters: torch.optim.SGD(list(parameters)[1:], 0.1))
+    module.net = nn.Sequential(OrderedDict({"<b>*x*": nn.Linear(6, 6, bias=False), "out": nn.Linear(6, 3)}))
+    with pytest.warns(GradWatchWarning):
+        watch = watched(module, data(120), {"logger": (logger := loggers.TensorBoardLogger("logs"))}, every_n_steps=10)
+    events = EventAccumulator(logger.log_dir).Reload()
+    (text,) = events.Tensors(f"gradwatch/findings/{watch.findings[0].kind}/text_summary")
+    assert "&lt;b&gt;*x*" in markdown_to_safe_html(text.tensor_proto.string_val[0])
 
 
 def test_litlogger_gets_no_value_that_it_would_warn_about(monkeypatch):
