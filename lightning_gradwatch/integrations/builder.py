@@ -6,7 +6,6 @@ from pathlib import Path
 from typing import Any
 
 from lightning_gradwatch.model.host import Host
-from lightning_gradwatch.model.ranks import Ranks
 from lightning_gradwatch.outputs.recorder import Earlier, Recorder
 from lightning_gradwatch.outputs.results import Results
 from lightning_gradwatch.records.options import Options
@@ -34,8 +33,7 @@ def build(
     """
     state = state or {}
     earlier = Earlier(Path(state["history"]), state["run"], state["next_step"]) if state.get("history") else None
-    own = Ranks(host.layout.ranks.device, host.layout.ranks.rank)
-    recorder = Recorder(options, results, own, loggers, earlier, on_summary)
+    recorder = Recorder(options, results, host.layout.ranks.rank == 0, loggers, earlier, on_summary)
     undo.callback(recorder.close)
     every = default_interval if options.every_n_steps is None else options.every_n_steps
     return Watcher(host, options, every, state, recorder, lambda: results.folder), recorder

@@ -9,7 +9,6 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from lightning_gradwatch.diagnosis.diagnoser import Diagnoser
-from lightning_gradwatch.model.ranks import Ranks
 from lightning_gradwatch.outputs.folders import open_store
 from lightning_gradwatch.outputs.loggers import Loggers
 from lightning_gradwatch.outputs.results import Results
@@ -48,6 +47,7 @@ class Recorder:
 
     Args:
         results: Is kept up to date. Its folder is where the history goes; with none, nothing is written.
+        leads: Whether this is rank zero.
         on_summary: Is given each summary.
     """
 
@@ -55,14 +55,13 @@ class Recorder:
         self,
         options: Options,
         results: Results,
-        ranks: Ranks,
+        leads: bool,
         loggers: Sequence[Any],
         earlier: Earlier | None = None,
         on_summary: Callable[[dict[str, float]], None] = lambda summary: None,
     ) -> None:
-        self._options, self._results, self._ranks, self._on_summary = options, results, ranks, on_summary
+        self._options, self._results, self._leads, self._on_summary = options, results, leads, on_summary
         self._failures = Failures()
-        self._leads = ranks.rank == 0
         self._loggers = Loggers(loggers if self._leads else [], options.log_stats, self._failures)
         self._diagnoser = Diagnoser() if options.diagnose and self._leads else None
         self._writer: Writer | None = None
@@ -75,8 +74,6 @@ class Recorder:
         if self._leads and results.folder is not None:
             with reading_patience(LOCK_PATIENCE_S):
                 self._open(Path(results.folder), earlier)
-        shared = ranks.share((results.folder, results.file, results.run, results.incidents))[0]
-        results.folder, results.file, results.run, results.incidents = shared
 
     def tell(self, message: str) -> None:
         if self._leads:
