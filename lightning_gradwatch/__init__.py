@@ -22,8 +22,10 @@ if TYPE_CHECKING:
     from lightning_gradwatch.tools.metric import GradNorms
     from lightning_gradwatch.tools.observe import observe
     from lightning_gradwatch.tools.tracker import Stash, Tracker, track
+    from lightning_gradwatch.views.comparison import Difference, compare
 
 __all__ = [
+    "Difference",
     "Finding",
     "GradNorms",
     "GradWatch",
@@ -38,6 +40,7 @@ __all__ = [
     "Stash",
     "TensorCapture",
     "Tracker",
+    "compare",
     "diagnose",
     "find_nonfinite",
     "find_origin",
@@ -69,6 +72,7 @@ _HOMES = {
     "records.options": ("Rollback",),
     "records.problems": ("GradWatchWarning", "HistoryError"),
     "report.page": ("write_report",),
+    "views.comparison": ("Difference", "compare"),
 }
 
 if not TYPE_CHECKING:  # a checker that saw __getattr__ would accept any misspelt name

@@ -10,7 +10,9 @@ from typing import Any
 
 from lightning_gradwatch.records.events import Finding, Incident, incident_from_json, incident_to_json
 from lightning_gradwatch.records.history import History
+from lightning_gradwatch.records.notebook import card
 from lightning_gradwatch.records.timeline import finding_from_json
+from lightning_gradwatch.records.wording import counted
 
 
 @dataclass
@@ -50,6 +52,18 @@ class HasResults:
         """The folder of the history and the saved incidents, once training has begun."""
         folder = self._latest().folder
         return None if folder is None else Path(folder)
+
+    def __repr__(self) -> str:
+        results = self._latest()
+        counts = f"{counted(len(results.findings), 'finding')}, {counted(len(results.incidents), 'incident')}"
+        return f"<{type(self).__name__}: {counts}{f', in {results.folder}' if results.folder else ''}>"
+
+    def _repr_html_(self) -> str:
+        results = self._latest()
+        if results.file is not None:
+            return self.history._repr_html_()
+        events = [*results.findings, *results.incidents[-1:]]
+        return card(repr(self)[1:-1], [*map(str, events), "It has no history."], is_alarm=bool(events))
 
     def _latest(self) -> Results:
         return self._results

@@ -7,11 +7,13 @@ import numpy as np
 from matplotlib.figure import Figure
 
 from lightning_gradwatch.plot import panels, style
-from lightning_gradwatch.records.grid import Grid
-from lightning_gradwatch.records.history import History, NotRecordedError, as_history, read_rows
+from lightning_gradwatch.records.history import History, NotRecordedError, as_history
 from lightning_gradwatch.records.options import check_choice
 from lightning_gradwatch.records.selection import Patterns, wrong
-from lightning_gradwatch.records.stats import SHARES, SOURCES, SUMMARY, meaning_of
+from lightning_gradwatch.records.stats import SOURCES, meaning_of
+from lightning_gradwatch.views.envelope import by_title
+from lightning_gradwatch.views.grid import Grid
+from lightning_gradwatch.views.notable import Events
 
 USUAL_UPDATE = 1e-3
 _OVERVIEW = ("grad_l2", "act_rms", "weight_update_ratio", "act_near_zero")
@@ -28,7 +30,8 @@ def flow(
 ) -> Figure:
     """One statistic of the whole network over time.
 
-    Where several steps share a cell (in a long run, or by epoch), it shows their most extreme value.
+    Where several steps share a cell (in a long run, or by epoch), it shows their most extreme value. Of many
+    layers, those that an incident or a finding names, and those that stand out, are the ones that get a label.
 
     Args:
         history: The run.
@@ -41,26 +44,40 @@ def flow(
     check_choice("kind", kind, ("heatmap", "3d", "lines"))
     history = as_history(history)
     grid = Grid.of(history, stat, include, exclude, check_choice("by", by, ("step", "epoch")))
-    incidents = style.incident_times(history, by)
+    events = Events.of(history, by)
     axes: Any
     if kind == "3d":
-        figure = style.new_figure(9, 6.5)
-        axes = figure.add_subplot(projection="3d")
+        figure = style.new_figure(10.5, 7)
+        axes = figure.add_axes((0.05, 0.04, 0.68, 0.95), projection="3d")
         axes.set_in_layout(False)  # older matplotlib misjudges the size of 3-D labels, and gives up on the layout
-        marks = panels.ridges(axes, grid, by, incidents)
+        axes.patch.set_visible(False)
+        figure.add_subplot().set_axis_off()  # the layout needs something to arrange
+        marks = panels.surface(axes, grid, by, events)
     elif kind == "lines":
-        figure = style.new_figure(9, 4.8)
+        figure = style.new_figure(11, 4.8)
         axes = figure.add_subplot()
-        marks = panels.lines(axes, grid, by, log=stat not in SHARES)
+        marks = panels.lines(axes, grid, by, events, panels.highlighted([grid], events))
     else:
-        height = min(max(1.8 + 0.16 * len(grid.layers), 3.2), 8.5)
-        figure = style.new_figure(9, height)
+        figure = style.new_figure(10.5, min(max(1.8 + 0.15 * len(grid.layers), 3.2), 9))
         axes = figure.add_subplot()
-        marks = panels.heatmap(axes, grid, by, (400, 600), most_names=42)
-    if kind != "3d":
-        style.mark_incidents(axes, incidents)
-    axes.set_title(f"{stat}: {meaning_of(stat)}", pad=10, y=0.95 if kind == "3d" else None)
-    style.add_key(figure, marks, bool(incidents))
+        marks = panels.heatmap(axes, grid, by, (400, 600), 50, events)
+    figure.suptitle(f"{stat}: {meaning_of(stat)}")
+    style.add_key(figure, marks)
+    return figure
+
+
+def curves(history: History) -> Figure:
+    """The loss, the total gradient norm, the learning rate and the loss scale, at every step."""
+    history = as_history(history)
+    if not (charts := by_title(history.curves)):
+        raise NotRecordedError("No curve was recorded, because the run has no step yet.")
+    figure, events = style.new_figure(9, 0.9 + 1.9 * len(charts)), Events.of(history)
+    marks: set[str] = set()
+    column = figure.subplots(len(charts), sharex=True, squeeze=False)[:, 0]
+    for axes, (title, named) in zip(column, charts.items(), strict=True):
+        marks |= panels.curves(axes, title, named, events)
+        axes.label_outer()
+    style.add_key(figure, marks)
     return figure
 
 
@@ -83,14 +100,13 @@ def stats(
     grids = [
         _smoothed(Grid.of(history, f"{source}_{measure}", include, exclude), smooth) for measure in ("mean", "std")
     ]
-    incidents = style.incident_times(history)
-    figure = style.new_figure(11, 4.4)
+    events, figure = Events.of(history), style.new_figure(13, 4.4)
+    chosen = panels.highlighted(grids, events)
     marks: set[str] = set()
-    for axes, grid, is_std in zip(figure.subplots(1, 2), grids, (False, True), strict=True):
-        marks |= panels.lines(axes, grid, "step", log=is_std, with_legend=is_std)
-        style.mark_incidents(axes, incidents)
+    for axes, grid in zip(figure.subplots(1, 2), grids, strict=True):
+        marks |= panels.lines(axes, grid, "step", events, chosen, with_legend=grid is grids[-1])
         axes.set_title(grid.stat + (f", smoothed by {smooth:g}" if smooth else ""), pad=10)
-    style.add_key(figure, marks, bool(incidents))
+    style.add_key(figure, marks)
     return figure
 
 
@@ -103,6 +119,8 @@ def updates(history: History, *, include: Patterns = None, exclude: Patterns = N
     """How much each step changed each layer, relative to its weights, with a guide at the usual 1e-3."""
     figure = flow(history, "weight_update_ratio", "lines", include=include, exclude=exclude)
     axes = figure.axes[0]
+    low, high = axes.get_ylim()
+    axes.set_ylim(min(low, USUAL_UPDATE / 2), max(high, USUAL_UPDATE * 2))
     axes.axhline(USUAL_UPDATE, color="black", ls="dotted", lw=1.2)
     box = {"fc": "white", "ec": "none", "pad": 1, "alpha": 0.8}
     axes.text(0.99, USUAL_UPDATE, "usual", transform=axes.get_yaxis_transform(), ha="right", va="center", bbox=box)
@@ -121,48 +139,23 @@ def overview(history: History, *, include: Patterns = None, exclude: Patterns = 
         except ValueError as error:  # a filter for ReLU layers leaves no gradients, and still has activations to show
             if isinstance(error, NotRecordedError) or (not grids and stat == chosen[-1]):
                 raise
-    incidents = style.incident_times(history)
-    rows = (len(grids) + 1) // 2
-    figure = style.new_figure(14, 2.8 + 3.8 * rows)
-    cells = figure.add_gridspec(1 + rows, 2, height_ratios=[1] + [1.7] * rows)
-    marks = _totals(figure.add_subplot(cells[0, 0]), figure.add_subplot(cells[0, 1]), history)
-    for at, grid in enumerate(grids):
-        axes = figure.add_subplot(cells[1 + at // 2, at % 2])
-        marks |= panels.heatmap(axes, grid, "step", (250, 250), most_names=18)
-        axes.set_title(grid.stat, pad=10)
-    for axes in figure.axes:
-        if axes.get_xlabel() == "step":
-            style.mark_incidents(axes, incidents)
-    style.add_key(figure, marks, bool(incidents))
-    return figure
-
-
-def _totals(loss_axes: Any, norm_axes: Any, history: History) -> set[str]:
-    rows = list(read_rows(history))
-    keys = sorted({key for row in rows for key in row.summary if key.startswith(f"{SUMMARY}grad_l2")})
-    tables = (
-        (loss_axes, "loss", {"loss": [row.loss for row in rows]}),
-        (
-            norm_axes,
-            "total gradient norm",
-            {key[len(SUMMARY) :]: [row.summary.get(key) for row in rows] for key in keys},
-        ),
-    )
+    events, charts, rows = Events.of(history), by_title(history.curves), (len(grids) + 1) // 2
+    figure = style.new_figure(16, 2.8 + 4 * rows)
+    cells = figure.add_gridspec(1 + rows, 2, height_ratios=[1] + [1.9] * rows)
     marks: set[str] = set()
-    for axes, title, curves in tables:
-        cells = np.array(list(curves.values()), object).reshape(len(curves), len(rows)).T
-        present = np.not_equal(cells, np.array(None))
-        if present.any():
-            steps = np.array([row.step for row in rows])
-            grid = Grid("grad_mean", steps, list(curves), np.where(present, cells, np.nan).astype(float), present)
-            marks |= panels.lines(axes, grid, "step", log=axes is norm_axes, with_legend=False)
-            if len(curves) > 1:
-                axes.legend(axes.lines[: len(curves)], list(curves), fontsize=8)
+    for at, title in enumerate(("loss", "total gradient norm")):
+        axes = figure.add_subplot(cells[0, at], title=title, xlabel="step")
+        if title in charts:
+            marks |= panels.curves(axes, title, charts[title], events)
+            axes.margins(x=0)
         else:
             axes.text(0.5, 0.5, "not recorded", ha="center", transform=axes.transAxes)
-        axes.set(xlabel="step", ylabel=title)
-        axes.set_title(title, pad=10)
-    return marks
+    for at, grid in enumerate(grids):
+        axes = figure.add_subplot(cells[1 + at // 2, at % 2])
+        marks |= panels.heatmap(axes, grid, "step", (250, 250), 24, events)
+        axes.set_title(grid.stat, pad=10)
+    style.add_key(figure, marks)
+    return figure
 
 
 def _smoothed(grid: Grid, weight: float) -> Grid:

@@ -1,27 +1,37 @@
-"""What all figures share: the canvas, the colours, and how layers and incidents are marked."""
+"""What all figures share: the canvas, the colours, and how layers and events are marked."""
 
 import io
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import numpy as np
 from matplotlib.backends.backend_agg import FigureCanvasAgg
+from matplotlib.colors import LogNorm, Normalize, SymLogNorm
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.patches import Patch
-from matplotlib.ticker import MaxNLocator
+from matplotlib.ticker import MaxNLocator, NullFormatter
 
-from lightning_gradwatch.records.grid import without_common_prefix
-from lightning_gradwatch.records.history import History
-from lightning_gradwatch.records.wording import printable
+from lightning_gradwatch.records.stats import shown_name
+from lightning_gradwatch.records.wording import printable, shortened
+from lightning_gradwatch.views.notable import Events
+from lightning_gradwatch.views.scale import Scale
 
 # Viridis, and the palette of Okabe and Ito, stay distinct under the common kinds of colour blindness.
-COLOURS = "viridis"
-LINE_COLOURS = ("#0072B2", "#E69F00", "#009E73", "#CC79A7", "#56B4E9", "#000000", "#999999", "#F0E442")
-ALARM = "#D55E00"
+COLOURS, SIGNED_COLOURS = "viridis", "PRGn"
+LINE_COLOURS = ("#0072B2", "#E69F00", "#009E73", "#CC79A7", "#56B4E9", "#000000")
+ALARM, NOTICE, BACKGROUND_LINE = "#D55E00", "#9B3FB5", "#C4C4C4"
 SPECIAL_CELLS = {"zero": "#FFFFFF", "absent": "#BBBBBB", "non-finite": ALARM}
 
-_LONGEST_NAME = 36
+_LONGEST_NAME = 48
+# More lines than this would hide the data.
+_MOST_EVENT_LINES = 20
+_MARKERS = {
+    "zero value": {"marker": "o", "color": "black", "mfc": "white"},
+    "non-finite value": {"marker": "x", "color": ALARM},
+    "off the scale": {"marker": "d", "color": "black", "mfc": "white"},
+}
+_EVENTS = {"incident": (ALARM, "v", "dashed"), "finding": (NOTICE, "D", "dotted")}
 
 
 class Picture(Figure):
@@ -44,17 +54,26 @@ def literal(text: str) -> str:
     return printable(text).replace("$", r"\$")
 
 
-def layer_labels(layers: Sequence[str]) -> tuple[str, list[str]]:
-    """An axis label, and a short name for each layer."""
-    prefix, names = without_common_prefix(layers)
-    return "layer" + (f" (in {_shortened(prefix[:-1])})" if prefix else ""), [_shortened(name) for name in names]
+def layer_label(layer: str, most: int = _LONGEST_NAME) -> str:
+    """The name that messages use."""
+    return shortened(printable(shown_name(layer)), most).replace("$", r"\$")
 
 
-def label_layers(axis: Any, layers: Sequence[str], most: int, **text: Any) -> None:
-    label, names = layer_labels(layers)
-    ticks = range(0, len(names), -(-len(names) // most))
-    axis.set_ticks(ticks, [names[tick] for tick in ticks], **{"fontsize": 8} | text)
-    axis.set_label_text(label)
+def label_layers(
+    axis: Any, layers: Sequence[str], most: int, notable: Sequence[int] = (), blamed: Collection[str] = (), **text: Any
+) -> None:
+    """As many names as fit, the notable ones first."""
+    room = -(-len(layers) // most)
+    ticks: list[int] = []
+    for place in (*notable, *range(len(layers))):
+        if all(abs(place - tick) >= room for tick in ticks):
+            ticks.append(place)
+    ticks.sort()
+    axis.set_ticks(ticks, [layer_label(layers[tick]) for tick in ticks], **{"fontsize": 8} | text)
+    for tick, label in zip(ticks, axis.get_ticklabels(), strict=True):
+        if layers[tick] in blamed:
+            label.set(color=ALARM, fontweight="bold")
+    axis.set_label_text("layer")
 
 
 def label_time(axes: Any, by: str) -> None:
@@ -63,43 +82,68 @@ def label_time(axes: Any, by: str) -> None:
 
 
 def cell_edges(times: np.ndarray) -> np.ndarray:
-    if len(times) == 1:
-        return times[0] + np.array([-0.5, 0.5])
-    middles = (times[1:] + times[:-1]) / 2
-    return np.concatenate([[2 * times[0] - middles[0]], middles, [2 * times[-1] - middles[-1]]])
+    """Each cell reaches halfway to its neighbours, and the outer ones no further than their own step."""
+    return np.concatenate([[times[0] - 0.5], (times[1:] + times[:-1]) / 2, [times[-1] + 0.5]])
 
 
-def incident_times(history: History, by: str = "step") -> list[int]:
-    return sorted({getattr(incident, by) for incident in history.incidents})
+def colour_norm(scale: Scale) -> Normalize:
+    if scale.kind == "log":
+        return LogNorm(scale.low, scale.high)
+    if scale.kind == "signed" and scale.high > 10 * scale.knee:
+        return SymLogNorm(_power_of_ten(scale.knee), vmin=scale.low, vmax=scale.high)
+    return Normalize(scale.low, scale.high)
 
 
-def mark_incidents(axes: Any, times: Sequence[int]) -> None:
-    """A triangle above the axes, and a line through them unless there are so many that lines would hide the data."""
-    if times:
-        top = axes.get_xaxis_transform()
-        axes.plot(
-            times, [1] * len(times), "v", color=ALARM, mec="black", mew=0.5, transform=top, clip_on=False, zorder=5
-        )
-        if len(times) <= 20:
-            axes.vlines(times, 0, 1, ALARM, "dashed", linewidth=1, transform=top)
-        low, high = axes.get_xlim()
-        axes.set_xlim(min(low, times[0] - 0.5), max(high, times[-1] + 0.5))
+def set_value_axis(axes: Any, scale: Scale) -> None:
+    if scale.kind == "log":
+        margin = (scale.high / scale.low) ** 0.04
+        axes.set(yscale="log", ylim=(scale.low / margin, scale.high * margin))
+        if scale.high > 20 * scale.low:
+            axes.yaxis.set_minor_formatter(NullFormatter())
+    elif scale.kind == "signed" and scale.high > 100 * scale.knee:
+        axes.set_yscale("symlog", linthresh=_power_of_ten(scale.knee))
+        axes.set_ylim(1.5 * scale.low, 1.5 * scale.high)
+    else:
+        margin = (scale.high - scale.low) * 0.04
+        axes.set_ylim(scale.low - margin, scale.high + margin)
+    axes.grid(alpha=0.25)
 
 
-def add_key(figure: Figure, marks: set[str], has_incidents: bool) -> None:
+def mark_edge(axes: Any, name: str, times: np.ndarray, at_top: bool) -> set[str]:
+    """Mark the times of values that have no place on the axis. Returns the name, for the key, if there are any."""
+    if not len(times):
+        return set()
+    heights = np.full(len(times), 0.96 if at_top else 0.03)
+    axes.plot(times, heights, ls="none", ms=5, transform=axes.get_xaxis_transform(), zorder=4, **_MARKERS[name])
+    return {name}
+
+
+def mark_events(axes: Any, events: Events, lines: bool = True) -> set[str]:
+    """A marker above the axes for each incident and finding, and a line through them. Returns names for the key."""
+    marks, top = set(), axes.get_xaxis_transform()
+    for name, times in (("finding", events.findings), ("incident", events.incidents)):
+        if times:
+            colour, marker, dashes = _EVENTS[name]
+            low, high = axes.get_xlim()
+            few = len(times) <= _MOST_EVENT_LINES
+            look = {"marker": marker, "mec": "black", "mew": 0.5} if few else {"marker": "|", "mew": 0.5}
+            axes.plot(times, [1] * len(times), ls="none", color=colour, transform=top, clip_on=False, zorder=5, **look)
+            if few and lines:
+                axes.vlines(times, 0, 1, colour, dashes, linewidth=1, transform=top)
+            axes.set_xlim(min(low, times[0] - 0.5), max(high, times[-1] + 0.5))
+            marks.add(name)
+    return marks
+
+
+def add_key(figure: Figure, marks: set[str]) -> None:
     """A legend for the special cells and markers that the figure really has."""
-    handles: list[Any] = [
-        Patch(fc=colour, ec="0.3", label=name) for name, colour in SPECIAL_CELLS.items() if name in marks
-    ]
-    for name, marker, colour in (("zero value", "o", "black"), ("non-finite value", "x", ALARM)):
-        if name in marks:
-            handles.append(Line2D([], [], ls="none", marker=marker, color=colour, mfc="white", label=name))
-    if has_incidents:
-        handles.append(Line2D([], [], color=ALARM, ls="dashed", marker="v", mec="black", mew=0.5, label="incident"))
-    if handles:
+    handles: list[Any] = [Patch(fc=colour, ec="0.3", label=name) for name, colour in SPECIAL_CELLS.items()]
+    handles += [Line2D([], [], ls="none", label=name, **look) for name, look in _MARKERS.items()]  # type: ignore[arg-type]
+    for name, (colour, marker, dashes) in _EVENTS.items():
+        handles.append(Line2D([], [], color=colour, ls=dashes, marker=marker, mec="black", mew=0.5, label=name))  # type: ignore[arg-type]
+    if handles := [handle for handle in handles if handle.get_label() in marks]:
         figure.legend(handles=handles, loc="outside lower center", ncols=len(handles), frameon=False, fontsize=9)
 
 
-def _shortened(name: str) -> str:
-    half = _LONGEST_NAME // 2
-    return literal(name if len(name) <= _LONGEST_NAME else f"{name[: half - 1]}…{name[-half:]}")
+def _power_of_ten(value: float) -> float:
+    return float(10 ** np.ceil(np.log10(value)))

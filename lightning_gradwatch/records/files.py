@@ -1,6 +1,7 @@
 """Finding a run's file, and getting one consistent view of it."""
 
 import os
+import re
 import sqlite3
 import zlib
 from collections.abc import Iterator
@@ -26,6 +27,19 @@ def find_file(path: str | os.PathLike[str]) -> Path:
 
 def files_below(folder: Path) -> list[Path]:
     return sorted(file for file in folder.rglob(schema.FILE_NAME) if os.path.isfile(file))
+
+
+def run_name(file: Path | None) -> str:
+    """What its owner calls the run: the folder, such as ``baseline`` or ``lightning_logs/version_3``."""
+    if file is None:
+        return "an empty run"
+    folders = [part for part in file.parts[1:-1] if part != ".."]
+    if folders[-1:] == ["gradwatch"]:
+        folders.pop()
+    numbered = next(
+        (at for at, part in enumerate(reversed(folders)) if not re.fullmatch(r"(version|run)_\d+", part)), 0
+    )
+    return "/".join([*folders[-numbered - 1 :], *([] if file.name == schema.FILE_NAME else [file.name])]) or file.name
 
 
 def find_run(file: Path, run: str) -> Path:

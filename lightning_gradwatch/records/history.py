@@ -13,15 +13,17 @@ import numpy as np
 from lightning_gradwatch.records import schema
 from lightning_gradwatch.records.curves import Curve, read_curves
 from lightning_gradwatch.records.events import Incident, incident_from_json
-from lightning_gradwatch.records.files import find_file, find_run, reading, run_in
-from lightning_gradwatch.records.problems import import_extra
+from lightning_gradwatch.records.files import find_file, find_run, reading, run_in, run_name
+from lightning_gradwatch.records.problems import HistoryError, import_extra
 from lightning_gradwatch.records.row import Layer, Row
 from lightning_gradwatch.records.stats import STATS, source_of
+from lightning_gradwatch.records.wording import counted, printable
 
 if TYPE_CHECKING:
     import pandas
 
 _ROWS_PER_READ = 32
+_BLOBS_AT_ONCE = 256
 _RECORDED_WHEN = {
     "act_dead": " It exists only for ReLU layers, and with 'act_grad' for layers that feed a functional ReLU.",
     "act_saturated": " It exists only for bounded activations, such as Tanh and Sigmoid.",
@@ -114,7 +116,16 @@ class History:
         return diagnosis_of(self).unchecked
 
     def __repr__(self) -> str:
-        return f"History({self._file and str(self._file)!r})"
+        try:
+            extent = describe_extent(read_steps(self), len(read_layers(self)))
+        except HistoryError as error:
+            extent = str(error)
+        return f"<History of {printable(run_name(self._file))}: {printable(extent)}>"
+
+    def _repr_html_(self) -> str:
+        from lightning_gradwatch.report.digest import as_card
+
+        return as_card(self)
 
     def __contains__(self, stat: object) -> bool:
         return stat in self.stats
@@ -130,9 +141,11 @@ class History:
             times = np.array(db.execute("SELECT step, epoch FROM steps ORDER BY step").fetchall(), int).reshape(-1, 2)
             values = np.full((len(times), len(ids)), np.nan)
             present = np.zeros(values.shape, bool)
-            for step, data in db.execute("SELECT step, data FROM stats WHERE stat = ?", (stat,)):
-                at = times[:, 0].searchsorted(step)
-                values[at], present[at] = schema.unpack_column(data, len(ids)).take(ids)
+            stored = db.execute("SELECT step, data FROM stats WHERE stat = ?", (stat,))
+            while some := stored.fetchmany(_BLOBS_AT_ONCE):
+                steps, blobs = zip(*some, strict=True)
+                at, columns = times[:, 0].searchsorted(steps), schema.unpack_columns(blobs, len(ids))
+                values[at], present[at] = columns.values[:, ids], columns.present[:, ids]
         seen = present.any(axis=0)
         if not seen.any():
             raise NotRecordedError(_why_missing(stat, len(times)))
@@ -164,6 +177,11 @@ def as_history(history: object) -> History:
         got = type(history).__name__
         raise TypeError(f"`history` must be a History, such as `watch.history`, or its path, but got a {got}.")
     return history
+
+
+def describe_extent(steps: Sequence[int], layer_count: int) -> str:
+    span = f" ({steps[0]:,} to {steps[-1]:,})" if steps else ""
+    return f"{counted(len(steps), 'measured step')}{span}, {counted(layer_count, 'layer')}"
 
 
 def read_steps(history: History) -> list[int]:

@@ -2,6 +2,8 @@
 
 import sqlite3
 import zlib
+from collections.abc import Iterable
+from itertools import groupby
 
 import numpy as np
 
@@ -70,6 +72,23 @@ def unpack_column(data: bytes, layer_count: int) -> Column:
     values = np.full(layer_count, np.nan)
     values[present] = np.frombuffer(data, "<f8", offset=4 + mask_bytes)
     return Column(values, present)
+
+
+def unpack_columns(blobs: Iterable[bytes], layer_count: int) -> Column:
+    """Steps by layers. Neighbours that have the same layers are unpacked at once."""
+
+    def head(data: bytes) -> bytes:
+        return data[: 4 + (int.from_bytes(data[:4], "little") + 7) // 8]
+
+    values, present = [], []
+    for start, group in groupby(blobs, head):
+        alike = list(group)
+        mask = unpack_column(alike[0], layer_count).present
+        stored = np.frombuffer(b"".join([data[len(start) :] for data in alike]), "<f8")
+        values.append(np.full((len(alike), layer_count), np.nan))
+        values[-1][:, mask] = stored.reshape(len(alike), mask.sum())
+        present.append(np.broadcast_to(mask, values[-1].shape))
+    return Column(np.concatenate(values), np.concatenate(present))
 
 
 def pack_histograms(counts: np.ndarray) -> bytes:

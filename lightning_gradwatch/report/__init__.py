@@ -1,1 +1,1 @@
-"""A history as a terminal table or an offline page."""
+"""A history as a terminal table, an offline page or a TensorBoard tab."""

@@ -1,19 +1,24 @@
-"""What the terminal and the page both say about a run."""
+"""What the terminal, the page and a notebook all say about a run. It is read in bounded time."""
 
 import math
+from collections import defaultdict
 from dataclasses import dataclass
 
 import numpy as np
 
-from lightning_gradwatch.diagnosis.diagnoser import diagnose
-from lightning_gradwatch.diagnosis.evidence import FEWEST_ROWS, SHORTEST_SPAN
+from lightning_gradwatch.diagnosis.diagnoser import diagnosis_of
 from lightning_gradwatch.records.events import Finding, Incident
-from lightning_gradwatch.records.grid import Grid
-from lightning_gradwatch.records.history import History, read_layers, read_steps
+from lightning_gradwatch.records.files import run_name
+from lightning_gradwatch.records.history import History, describe_extent, read_layers, read_rows, read_steps
+from lightning_gradwatch.records.notebook import card
+from lightning_gradwatch.records.row import Column
+from lightning_gradwatch.records.tally import tally_of_samples
 from lightning_gradwatch.records.wording import counted
 
 COLUMNS = ("grad_l2", "act_rms", "weight_update_ratio", "act_dead", "act_saturated")
-_TREND_LENGTH = 16
+_TREND_LENGTH = 12
+# Of a longer run, the table reads evenly spaced steps and the last ones.
+_SPACED_ROWS, _LAST_ROWS = 20 * _TREND_LENGTH, 60
 _BARS = "▁▂▃▄▅▆▇█"
 # A trend spans at least a factor of ten, so that the noise of a steady layer looks flat.
 _LEAST_DECADES = 1.0
@@ -31,55 +36,110 @@ class LayerLine:
 
 @dataclass(frozen=True)
 class Digest:
+    name: str
     steps: list[int]
     findings: list[Finding]
+    unchecked: dict[str, str]
     incidents: list[Incident]
     columns: list[str]
     layers: list[LayerLine]
 
     @classmethod
     def of(cls, history: History) -> "Digest":
-        findings, recorded = diagnose(history), history.stats
+        (findings, unchecked), recorded, steps = diagnosis_of(history), history.stats, read_steps(history)
         columns = [stat for stat in COLUMNS if stat in recorded] or recorded[:1]
-        lines = {
-            layer.name: LayerLine(layer.name, layer.type, {}, {}, [f.kind for f in findings if layer.name in f.layers])
+        lines = [
+            LayerLine(layer.name, layer.type, {}, {}, [found.kind for found in findings if layer.name in found.layers])
             for layer in read_layers(history)
-        }
-        for stat in columns:
-            grid = Grid.of(history, stat)
-            coarse = grid.thinned(_TREND_LENGTH)
-            last = len(grid.times) - 1 - grid.present[::-1].argmax(axis=0)
-            for at, name in enumerate(grid.layers):
-                if name in lines:  # a running fit may just have added it
-                    lines[name].latest[stat] = float(grid.values[last[at], at])
-                    lines[name].trends[stat] = _sparkline(coarse.values[:, at], coarse.present[:, at])
-        return cls(read_steps(history), findings, history.incidents, columns, list(lines.values()))
+        ]
+        _fill(lines, history, columns, steps)
+        return cls(run_name(history.path), steps, findings, unchecked, history.incidents, columns, lines)
 
     @property
     def extent(self) -> str:
-        span = f" ({self.steps[0]:,} to {self.steps[-1]:,})" if self.steps else ""
-        return f"{counted(len(self.steps), 'measured step')}{span}, {counted(len(self.layers), 'layer')}"
+        return describe_extent(self.steps, len(self.layers))
+
+    @property
+    def trended(self) -> list[str]:
+        """The columns that are shown with their trend."""
+        return self.columns[:2]
+
+    @property
+    def needs_attention(self) -> bool:
+        return bool(self.findings or self.incidents)
 
     @property
     def verdict(self) -> str:
         parts = [finding.kind.replace("_", " ") for finding in self.findings]
         if self.incidents:
-            last = self.incidents[-1]
-            ended = f", and the run ended at step {last.step}" if last.action in ("raised", "stopped") else ""
+            ended = f", and the run ended at step {self.incidents[-1].step}" if self.has_ended_badly else ""
             parts.append(counted(len(self.incidents), "incident") + ended)
-        if parts:
-            return f"Needs attention: {'; '.join(parts)}."
-        if len(self.steps) < FEWEST_ROWS or self.steps[-1] - self.steps[0] < SHORTEST_SPAN:
-            return f"No incidents. A diagnosis needs {FEWEST_ROWS} measured steps that span {SHORTEST_SPAN} steps."
-        return "No findings and no incidents."
+        verdict = f"Needs attention: {'; '.join(parts)}." if parts else "No findings and no incidents."
+        if self.unchecked:
+            verdict += f" {counted(len(self.unchecked), 'kind')} of finding could not be checked."
+        return verdict
 
-    def trend_of(self, line: LayerLine) -> str:
-        """That of the first column that the layer has."""
-        return next((line.trends[stat] for stat in self.columns if stat in line.trends), "")
+    @property
+    def has_ended_badly(self) -> bool:
+        return any(incident.action in ("raised", "stopped") for incident in self.incidents[-1:])
+
+    @property
+    def main_incident(self) -> Incident | None:
+        """The one that ended the run, or else the first."""
+        return self.incidents[-1 if self.has_ended_badly else 0] if self.incidents else None
+
+    @property
+    def samples(self) -> str | None:
+        return tally_of_samples(self.incidents)
+
+    @property
+    def unchecked_by_reason(self) -> list[str]:
+        kinds = defaultdict(list)
+        for kind, reason in self.unchecked.items():
+            kinds[reason].append(kind)
+        return [f"{', '.join(names)}: {reason.rstrip('.')}." for reason, names in kinds.items()]
+
+
+def as_card(history: History) -> str:
+    digest = Digest.of(history)
+    texts = [digest.verdict, digest.samples, *digest.findings, digest.main_incident]
+    return card(f"{digest.name}: {digest.extent}", [str(text) for text in texts if text], digest.needs_attention)
 
 
 def cell(value: float | None) -> str:
     return "" if value is None else "NaN" if math.isnan(value) else f"{value:.3g}"
+
+
+def _fill(lines: list[LayerLine], history: History, stats: list[str], steps: list[int]) -> None:
+    spaced = steps[:: max(len(steps) // _SPACED_ROWS, 1) | 1]  # an odd stride meets optimizers that take turns
+    rows = list(read_rows(history, stats, steps=sorted({*spaced, *steps[-_LAST_ROWS:]})))
+    in_trend = np.isin([row.step for row in rows], spaced)
+    places = {line.name: at for at, line in enumerate(lines)}
+    # A running fit may just have added a layer. It goes to a last column that nobody reads.
+    orders = {layers: [places.get(layer.name, -1) for layer in layers] for layers in {row.layers for row in rows}}
+    for stat in stats:
+        values = np.full((len(rows), len(lines) + 1), np.nan)
+        present = np.zeros(values.shape, bool)
+        for at, row in enumerate(rows):
+            if stat in row.stats:
+                order = orders[row.layers]
+                values[at, order], present[at, order] = row.stats[stat]
+        if not present.any():
+            continue
+        trend = _medians(values[in_trend], present[in_trend])
+        for at in np.flatnonzero(present[:, :-1].any(axis=0)).tolist():
+            lines[at].latest[stat] = float(values[present[:, at], at][-1])
+            lines[at].trends[stat] = _sparkline(trend.values[:, at], trend.present[:, at])
+
+
+def _medians(values: np.ndarray, present: np.ndarray) -> Column:
+    """For each stretch of the run. It is not finite only where most values are not."""
+    stretches = np.array_split(np.arange(len(values)), min(len(values), _TREND_LENGTH))
+    counts = np.array([present[rows].sum(axis=0) for rows in stretches])
+    ordered = [np.sort(np.abs(values[rows]), axis=0) for rows in stretches]  # NaN sorts last
+    middles = np.maximum(counts - 1, 0) // 2
+    medians = [np.take_along_axis(each, at[None], 0)[0] for each, at in zip(ordered, middles, strict=True)]
+    return Column(np.array(medians), counts > 0)
 
 
 def _sparkline(values: np.ndarray, present: np.ndarray) -> str:
@@ -87,6 +147,7 @@ def _sparkline(values: np.ndarray, present: np.ndarray) -> str:
     drawn = np.isfinite(values) & (values != 0)
     logs = np.log10(np.abs(np.where(drawn, values, 1)))
     low, high = (logs[drawn].min(), logs[drawn].max()) if drawn.any() else (0, 0)
-    levels = ((logs - (low + high) / 2) / max(high - low, _LEAST_DECADES) + 0.5) * len(_BARS)
+    # The middle of the range lies within a bar, so that noise does not flip between two.
+    levels = (logs - (low + high) / 2) / max(high - low, _LEAST_DECADES) * (len(_BARS) - 1) + len(_BARS) / 2 - 0.25
     bars = np.array(list(_BARS))[levels.astype(int).clip(0, len(_BARS) - 1)]
     return "".join(np.select([~present, drawn, values == 0], [" ", bars, "0"], "!"))

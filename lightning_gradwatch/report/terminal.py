@@ -8,23 +8,24 @@ from dataclasses import asdict
 from pathlib import Path
 
 from lightning_gradwatch.records.events import incident_to_json
-from lightning_gradwatch.records.grid import without_common_prefix
-from lightning_gradwatch.records.wording import printable
+from lightning_gradwatch.records.history import History, describe_extent, read_layers, read_steps
+from lightning_gradwatch.records.stats import shown_name
+from lightning_gradwatch.records.tally import failing_samples
+from lightning_gradwatch.records.wording import listing, printable, shortened
 from lightning_gradwatch.report.digest import Digest, cell
+from lightning_gradwatch.views.comparison import Difference
 
 _MOST_INCIDENTS = 5
 _WIDTH = 100
+_LONGEST_NAME, _LONGEST_TYPE = 48, 20
 _HEADINGS = {"weight_update_ratio": "update", "act_dead": "dead", "act_saturated": "saturated"}
 
 
 def as_text(digest: Digest, file: Path | None) -> str:
     lines = [f"{file}: {digest.extent}", "", digest.verdict]
+    lines += textwrap.wrap(digest.samples or "", _WIDTH)
     for finding in digest.findings:
-        lines += [
-            "",
-            f"[{finding.kind}]",
-            *textwrap.wrap(finding.message, _WIDTH, initial_indent="  ", subsequent_indent="  "),
-        ]
+        lines += ["", f"[{finding.kind}]", *_indented(finding.message)]
     left_out = len(digest.incidents) - _MOST_INCIDENTS
     for at, incident in enumerate(digest.incidents):
         if at < _MOST_INCIDENTS - 1 or at == len(digest.incidents) - 1:
@@ -35,6 +36,8 @@ def as_text(digest: Digest, file: Path | None) -> str:
             ]
         elif at == _MOST_INCIDENTS - 1:
             lines += ["", f"({left_out:,} more between these; --json has all)"]
+    if digest.unchecked:
+        lines += ["", "[not checked]", *(line for text in digest.unchecked_by_reason for line in _indented(text))]
     if digest.columns:
         lines += ["", *_table(digest)]
     return "\n".join(printable(line).rstrip() for line in lines)
@@ -57,25 +60,50 @@ def as_json(digest: Digest, file: Path | None) -> str:
         "last_step": max(digest.steps, default=None),
         "findings": [asdict(finding) for finding in digest.findings],
         "incidents": [incident_to_json(incident) for incident in digest.incidents],
+        "unchecked": digest.unchecked,
+        "samples": [{"sample": sample, "times": n} for sample, n in failing_samples(digest.incidents).most_common()],
         "layers": layers,
     }
     return json.dumps(content, indent=2, allow_nan=False)
 
 
+def comparison_as_text(a: History, b: History, difference: Difference | None) -> str:
+    runs = {"first": a, "second": b}
+    names = {which: [layer.name for layer in read_layers(run)] for which, run in runs.items()}
+    lines = [
+        f"{which:6} {run.path}: {describe_extent(read_steps(run), len(names[which]))}" for which, run in runs.items()
+    ]
+    lines += ["", *textwrap.wrap(str(difference or "The runs do not part by more than their noise."), _WIDTH)]
+    shared = set(names["first"]) & set(names["second"])
+    for which in runs:
+        if own := [shown_name(name) for name in names[which] if name not in shared]:
+            lines += textwrap.wrap(f"Not compared, because only the {which} run has them: {listing(own)}.", _WIDTH)
+    return "\n".join(map(printable, lines))
+
+
+def comparison_as_json(a: History, b: History, difference: Difference | None) -> str:
+    return json.dumps({"paths": [str(a.path), str(b.path)], "difference": difference and asdict(difference)}, indent=2)
+
+
+def _indented(text: str) -> list[str]:
+    return textwrap.wrap(text, _WIDTH, initial_indent="  ", subsequent_indent="  ")
+
+
 def _table(digest: Digest) -> Iterator[str]:
     shown = [line for line in digest.layers if line.latest]
-    prefix, names = without_common_prefix([line.name for line in shown])
-    table = [
-        [f"layer {prefix}*" if prefix else "layer", "type", *(_HEADINGS.get(c, c) for c in digest.columns), "trend", ""]
+    columns = [
+        (str.ljust, "layer", [shortened(printable(shown_name(line.name)), _LONGEST_NAME) for line in shown]),
+        (str.ljust, "type", [shortened(printable(line.type), _LONGEST_TYPE) for line in shown]),
     ]
-    for name, line in zip(names, shown, strict=True):
-        values = (cell(line.latest.get(stat)) for stat in digest.columns)
-        table.append([printable(name), line.type, *values, digest.trend_of(line), " ".join(line.findings)])
-    widths = [max(map(len, column)) for column in zip(*table, strict=True)]
-    numeric = range(2, 2 + len(digest.columns))
-    for row in table:
-        yield "  ".join(
-            text.rjust(widths[at]) if at in numeric else text.ljust(widths[at]) for at, text in enumerate(row)
-        )
+    for stat in digest.columns:
+        columns.append((str.rjust, _HEADINGS.get(stat, stat), [cell(line.latest.get(stat)) for line in shown]))
+        if stat in digest.trended:
+            columns.append((str.ljust, "its trend", [line.trends.get(stat, "") for line in shown]))
+    columns.append((str.ljust, "", [" ".join(line.findings) for line in shown]))
+    padded = []
+    for pad, heading, texts in columns:
+        width = max(map(len, [heading, *texts]))
+        padded.append([pad(text, width) for text in (heading, *texts)])
+    yield from map("  ".join, zip(*padded, strict=True))
     yield ""
-    yield "Values are the last measured. The trend is that of a row's first value, on a log scale; ! is non-finite."
+    yield "Values are the last measured. A trend shows medians over the run, on a log scale; ! is non-finite."

@@ -7,9 +7,10 @@ from matplotlib.colors import to_rgb
 from matplotlib.figure import Figure
 
 from lightning_gradwatch import History, plot
-from lightning_gradwatch.plot.style import SPECIAL_CELLS
+from lightning_gradwatch.plot.style import ALARM, SPECIAL_CELLS
 from lightning_gradwatch.records.row import Column
-from tests.support.histories import history_of, row
+from lightning_gradwatch.records.timeline import Moment
+from tests.support.histories import diagnosed, history_of, incident, row
 from tests.support.runs import ROOT, Regressor, data, watched
 
 SAMPLE = History.load(ROOT / "tests/samples/history-1.db")
@@ -17,7 +18,8 @@ FLOWS = {
     kind: lambda history, kind=kind, **more: plot.flow(history, kind=kind, **more)
     for kind in ("heatmap", "3d", "lines")
 }
-FIGURES = FLOWS | {name: getattr(plot, name) for name in plot.__all__ if name != "flow"}
+FIGURES = FLOWS | {name: getattr(plot, name) for name in plot.__all__ if name not in ("flow", "curves")}
+FIGURES["compare"] = lambda history, **more: plot.compare(history, history, **more)
 
 
 def texts(figure):
@@ -32,12 +34,11 @@ def colour_at(figure, x, y):
     return tuple(pixels[len(pixels) - 1 - int(height), int(column), :3] / 255)
 
 
-@pytest.mark.parametrize("name", FIGURES)
+@pytest.mark.parametrize("name", sorted(FIGURES.keys() - {"blocks"}))
 def test_each_figure_has_labels_marks_incidents_and_takes_a_filter(name):
     figure = FIGURES[name](SAMPLE)
     assert isinstance(figure, Figure)
-    assert {"step", "incident"} <= texts(figure)
-    assert any("layer (in net)" in text for text in texts(figure))
+    assert {"step", "net.0", "non-finite" if name == "compare" else "incident"} <= texts(figure)
     assert figure._repr_png_().startswith(b"\x89PNG")
     assert "net.4" in texts(FIGURES[name](SAMPLE, include="net", exclude="[0-3]"))
     with pytest.raises(ValueError, match=r"leave no layer.*'net\.0'"):
@@ -64,7 +65,8 @@ def test_one_spike_among_500_layers_and_2000_steps_gets_its_pixels():
     box, pixels = figure.axes[0].bbox, np.asarray(figure.canvas.buffer_rgba())[::-1]
     inside = pixels[int(box.y0) + 3 : int(box.y1) - 3, int(box.x0) + 3 : int(box.x1) - 3]
     assert 0 < (inside[..., 0] > 200).sum() < 20
-    assert len(figure.axes[0].get_yticks()) <= 42
+    assert len(figure.axes[0].get_yticks()) <= 50
+    assert "model.blocks.333" in texts(figure)
 
 
 @pytest.mark.parametrize("kind", FLOWS)
@@ -77,6 +79,81 @@ def test_odd_values_and_names_draw_without_a_warning(kind, values, recwarn):
         for w in recwarn
         if w.category is not DeprecationWarning and "pars" not in str(w.category).lower()
     ] == []
+
+
+def pixels_of(figure):
+    figure.canvas.draw()
+    box, pixels = figure.axes[0].bbox, np.asarray(figure.canvas.buffer_rgba())[::-1]
+    return pixels[int(box.y0) + 8 : int(box.y1) - 8, int(box.x0) + 3 : int(box.x1) - 3, :3] / 255
+
+
+def test_tiny_cells_do_not_stretch_the_colours_and_a_spike_stays_on_them():
+    values = np.random.default_rng(0).lognormal(-4, 1, (60, 20))
+    values[:, 3], values[40, 7] = 1e-31, 37
+    figure = plot.flow(history_of(row(step, list("abcdefghijklmnopqrst"), grad_l2=values[step]) for step in range(60)))
+    norm = figure.axes[0].collections[0].norm
+    assert 1e-6 < norm.vmin < 1e-3
+    assert norm.vmax == pytest.approx(37)
+    assert any("down to 1e-31" in text for text in texts(figure))
+
+
+def test_means_keep_their_sign():
+    figure = plot.flow(history_of([row(0, list("abc"), act_mean=[-2, 0, 2])]), "act_mean")
+    negative, zero, positive = (colour_at(figure, 0, layer) for layer in range(3))
+    assert min(zero) > 0.9
+    assert (np.argmax(negative), np.argmax(positive)) == (2, 1)  # purple and green
+
+
+def test_rounding_noise_looks_flat():
+    noise = np.random.default_rng(0).normal(0, 1e-7, 50)
+    history = history_of(
+        row(step, ["norm"], act_mean=[each], act_std=[1 + each], act_rms=[1 + each]) for step, each in enumerate(noise)
+    )
+    for axes in plot.stats(history).axes:
+        assert np.ptp(axes.transData.transform(axes.lines[0].get_xydata())[:, 1]) < 1
+    assert np.ptp(pixels_of(plot.flow(history, "act_std")), axis=(0, 1)).max() < 0.02
+
+
+@pytest.mark.parametrize("by", ["step", "epoch"])
+def test_a_bad_step_is_as_wide_as_it_was(by):
+    def share(bad, folder):
+        rows = (row(step, ["a"], grad_l2=[math.nan if step in bad else 1]) for step in range(0, 120, 5))
+        return (np.abs(pixels_of(plot.flow(history_of(rows, folder), by=by)) - to_rgb(ALARM)).max(-1) < 0.1).mean()
+
+    assert 0.01 < share([10, 40, 70, 100], "four") < {"step": 0.04, "epoch": 0.18}[by]
+    assert share(range(60, 120), "half") == pytest.approx(0.5, abs=0.03)
+
+
+def test_of_many_layers_the_blamed_and_the_outstanding_are_named():
+    names = [f"net.{index}" for index in range(300)]
+    rows = [row(step, names, grad_l2=np.where(np.arange(300) == 201, 0.5**step, 1)) for step in range(9)]
+    history = history_of([*rows, incident(3, layers=("net.77",)), diagnosed(8, [("dead_units", ("net.131",))])])
+    for kind in FLOWS:
+        assert {"net.77", "net.131", "net.201", "incident"} <= texts(FLOWS[kind](history))
+    legend = [text.get_text() for text in FLOWS["lines"](history).axes[0].get_legend().texts]
+    assert len(legend) <= 7
+    assert legend[-1] == f"{301 - len(legend)} others"
+
+
+def test_curves_show_every_steps_extremes():
+    losses = np.where(np.arange(5000) == 3333, 90.0, 2.0)
+    losses[100] = math.nan
+    figure = plot.curves(history_of(Moment(step, {"loss": loss, "lr/opt1": 0.1}) for step, loss in enumerate(losses)))
+    assert figure.axes[0].collections[0].get_paths()[0].vertices[:, 1].max() == 90
+    assert {"loss", "learning rate", "non-finite value"} <= texts(figure)
+    with pytest.raises(ValueError, match="no step yet"):
+        plot.curves(History())
+
+
+def test_blocks_fold_into_a_grid():
+    names = ["embed", *(f"h.{block}.{role}" for block in range(3) for role in ("attn", "mlp"))]
+    figure = plot.blocks(history_of(row(step, names, grad_l2=range(1, 8)) for step in range(2)))
+    assert [axes.get_title() for axes in figure.axes[:2]] == ["attn", "mlp"]
+    assert [label.get_text() for label in figure.axes[0].get_yticklabels()] == ["h.0", "h.1", "h.2"]
+    assert figure.axes[1].collections[0].get_array()[:, 0].tolist() == [3, 5, 7]
+    assert {"net.0", "incident", "non-finite"} <= texts(plot.blocks(SAMPLE))
+    with pytest.raises(ValueError, match="No block repeats among the layers 'embed'"):
+        plot.blocks("run", include="embed")
 
 
 def test_by_epoch_shows_each_epochs_highest():

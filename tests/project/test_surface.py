@@ -30,6 +30,8 @@ SIGNATURES = {
     package.find_origin: "compute_loss, module",
     package.reproduce: "path, module, compute_loss=None",
     package.observe: "name, tensor",
+    package.compare: "a, b",
+    package.Difference: "*, step, stat, layers, message",
     package.diagnose: "history",
     package.write_report: "history, path",
     package.History.load: "path",
@@ -40,6 +42,9 @@ SIGNATURES = {
     plot.stats: f"history, source='act', smooth=0.0, {FILTER}",
     plot.distributions: f"history, source='act', {FILTER}",
     plot.near_zero: f"history, source='act', {FILTER}",
+    plot.blocks: f"history, stat='grad_l2', {FILTER}",
+    plot.compare: f"a, b, {FILTER}",
+    plot.curves: "history",
     plot.updates: f"history, {FILTER}",
     plot.overview: f"history, {FILTER}",
 }
@@ -47,9 +52,9 @@ SIGNATURES = {
 
 def test_the_public_names():
     assert " ".join(package.__all__) == (
-        "Finding GradNorms GradWatch GradWatchWarning History HistoryError Incident NonFiniteError Norms Origin "
-        "Rollback Stash TensorCapture Tracker diagnose find_nonfinite find_origin grad_norms observe plot reproduce "
-        "track watch_loop write_report"
+        "Difference Finding GradNorms GradWatch GradWatchWarning History HistoryError Incident NonFiniteError Norms "
+        "Origin Rollback Stash TensorCapture Tracker compare diagnose find_nonfinite find_origin grad_norms observe "
+        "plot reproduce track watch_loop write_report"
     )
     assert all(getattr(package, name).__doc__ for name in package.__all__)
     assert issubclass(package.NonFiniteError, RuntimeError)

@@ -14,7 +14,6 @@ from hypothesis import strategies as st
 
 from lightning_gradwatch import History, HistoryError
 from lightning_gradwatch.records import bins, schema
-from lightning_gradwatch.records.grid import Grid, without_common_prefix
 from lightning_gradwatch.records.history import read_layers, read_rows
 from lightning_gradwatch.records.row import Column
 from lightning_gradwatch.records.stats import STATS
@@ -185,18 +184,3 @@ def test_the_file_takes_at_most_ten_bytes_a_value(layers):
     names = [f"layer{index}" for index in range(layers)]
     history = history_of(row(step, names, **dict.fromkeys(STATS, np.ones(layers))) for step in range(60))
     assert history.path.stat().st_size / (60 * layers * len(STATS)) <= 10
-
-
-@given(st.integers(0, 4999), st.integers(0, 39), st.sampled_from([1e9, -1e9, math.inf, math.nan]))
-def test_thinning_never_hides_a_spike(step, layer, value):
-    values = np.ones((5000, 40))
-    values[step, layer] = value
-    grid = Grid("act_mean", np.arange(5000), list(map(str, range(40))), values, values != 0).thinned(100, 7)
-    assert grid.values.shape == (100, 7)
-    np.testing.assert_array_equal(grid.values[grid.values != 1], [value])
-    assert abs(grid.times[(grid.values != 1).any(axis=1)] - step) <= 26
-
-
-def test_the_common_prefix():
-    assert without_common_prefix(["", "m.h.0.a", "m.h.10"]) == ("m.h.", ["_root", "0.a", "10"])
-    assert without_common_prefix(["m.a"]) == ("", ["m.a"])

@@ -2,12 +2,14 @@ import json
 import os
 import shutil
 import sys
+from importlib.metadata import PackageNotFoundError
 from pathlib import Path
+from unittest.mock import Mock
 
 import pytest
 
 from lightning_gradwatch.cli import main
-from tests.support.histories import history_of, row
+from tests.support.histories import diagnosed, history_of, incident, row
 from tests.support.runs import ROOT, python
 
 SAMPLE = str(ROOT / "tests/samples/history-1.db")
@@ -17,7 +19,7 @@ def test_show_starts_without_torch_or_lightning():
     result = python("-X", "importtime", "-m", "lightning_gradwatch", "show", SAMPLE)
     imported = {line.rpartition("|")[2].strip() for line in result.stderr.splitlines()}
     assert "numpy" in imported
-    assert not imported & {"torch", "lightning", "matplotlib", "pandas", "plotly"}
+    assert not imported & {"torch", "lightning", "matplotlib", "pandas"}
     for words in (
         "6 measured steps (0 to 5), 5 layers",
         "Needs attention: 1 incident.",
@@ -35,6 +37,56 @@ def test_json_is_strict(capsys):
     assert [layer["latest"] for layer in shown["layers"]] == [{"grad_l2": "nan"}, {"grad_l2": 2}]
     main(["show", SAMPLE, "--json"])
     assert json.loads(capsys.readouterr().out)["incidents"][0]["origin"]["phase"] == "input"
+
+
+def shown(capsys, *arguments):
+    assert main(arguments) == 0
+    return capsys.readouterr().out
+
+
+def test_the_verdict_says_what_was_not_checked(capsys):
+    reasons = {"dead_units": "too few steps", "loss_stalled": "too few steps", "target_leak": "`extra_pass` is off"}
+    history_of([row(0, ["a"], grad_l2=[1]), diagnosed(0, **reasons)])
+    text = shown(capsys, "show", "run")
+    assert "No findings and no incidents. 3 kinds of finding could not be checked." in text
+    assert "  dead_units, loss_stalled: too few steps.\n  target_leak: `extra_pass` is off." in text
+    assert json.loads(shown(capsys, "show", "run", "--json"))["unchecked"] == reasons
+    assert "vanishing_gradients" in json.loads(shown(capsys, "show", SAMPLE, "--json"))["unchecked"]
+
+
+def test_incidents_are_summed_up_by_sample(capsys):
+    history_of([*(incident(step, samples=((70,), (7,), (33,))[step % 3]) for step in range(12)), incident(12)])
+    assert "samples 7, 33 and 70 failed 12 times. In 1 other incident, no sample" in shown(capsys, "show", "run")
+    assert {"sample": 7, "times": 4} in json.loads(shown(capsys, "show", "run", "--json"))["samples"]
+
+
+def test_the_table_of_a_long_run_with_a_long_name(capsys):
+    names = ["net.0", "net." + "x" * 500 + ".end"]
+    history_of(
+        row(step, names, grad_l2=[float("nan") if step % 700 == 0 else 1 + step % 2 * 1e-7] * 2, act_rms=[step + 1] * 2)
+        for step in range(2999)
+    )
+    heading, first, second = shown(capsys, "show", "run").split("\n\n")[-2].splitlines()
+    assert heading.split() == ["layer", "type", "grad_l2", "its", "trend", "act_rms", "its", "trend"]
+    name, _, _, steady, latest, rising = first.split()
+    assert (name, len(set(steady)), latest, rising[0] + rising[-1]) == ("net.0", 1, "3e+03", "▁█")
+    assert "x.end" in second
+    assert len(first) == len(second) < 110
+
+
+def test_compare(capsys):
+    history_of((row(step, ["a", "b"], grad_l2=[1, 1]) for step in range(20)), "first")
+    history_of((row(step, ["a", "b", "c"], grad_l2=[1, 1 + 9 * (step > 9), 1]) for step in range(20)), "second")
+    text = shown(capsys, "compare", "first", "second")
+    assert "The runs part at step 10" in text
+    assert "only the second run has them: 'c'" in text
+    assert json.loads(shown(capsys, "compare", "first", "second", "--json"))["difference"]["layers"] == ["b"]
+    assert "do not part" in shown(capsys, "compare", "first", "first")
+
+
+def test_a_checkout_that_is_not_installed(monkeypatch, capsys):
+    monkeypatch.setattr("lightning_gradwatch.cli.version", Mock(side_effect=PackageNotFoundError))
+    assert "1 incident" in shown(capsys, "show", SAMPLE)
 
 
 def test_a_log_folder_gives_its_newest_run_and_names_it(capsys):
@@ -57,6 +109,7 @@ def test_control_characters_stay_text_and_any_terminal_works():
     ("arguments", "message"),
     [
         (["show", "nowhere"], "no history at nowhere"),
+        (["compare", "good.db", "nowhere"], "no history at nowhere"),
         (["show", "empty"], "no history.db in empty"),
         (["report", "damaged.db"], "is damaged"),
         (["report", "good.db", "-o", "empty"], "is a folder"),
@@ -71,8 +124,7 @@ def test_a_mistake_gives_one_line(arguments, message, capsys):
     assert message in line
 
 
-@pytest.mark.parametrize("package", ["plotly", "jinja2"])
-def test_a_missing_extra_gives_the_install_command(package, monkeypatch, capsys):
-    monkeypatch.setitem(sys.modules, package, None)
+def test_a_missing_extra_gives_the_install_command(monkeypatch, capsys):
+    monkeypatch.setitem(sys.modules, "jinja2", None)
     assert main(["report", SAMPLE]) == 1
     assert 'pip install "lightning-gradwatch[report]"' in capsys.readouterr().err

@@ -4,9 +4,11 @@ from pathlib import Path
 
 import numpy as np
 
-from lightning_gradwatch import History
+from lightning_gradwatch import Finding, History, Incident
 from lightning_gradwatch.records.row import Column, Layer, Row
 from lightning_gradwatch.records.store import Store
+from lightning_gradwatch.records.tables import Diagnosed
+from lightning_gradwatch.records.timeline import Diagnosis
 
 
 def row(step, names, **stats):
@@ -20,7 +22,17 @@ def row(step, names, **stats):
 
 def history_of(rows, folder="run"):
     store = Store(Path(folder).absolute())
-    for each in rows:
-        store.append(each)
+    store.append(*rows)
     store.close()
     return History.load(folder)
+
+
+def incident(step, **fields):
+    usual = {"epoch": 0, "batch_idx": step, "rank": 0, "kind": "nonfinite", "action": "skipped", "layers": ()}
+    return Incident(**usual | {"origin": None, "repro": None, "message": f"Bad step {step}."} | fields, step=step)
+
+
+def diagnosed(step, findings=(), **unchecked):
+    """`findings` are pairs of a kind and its layers."""
+    found = [Finding(kind=kind, layers=layers, step=step, message=f"It has {kind}.") for kind, layers in findings]
+    return Diagnosed(step, Diagnosis(found, unchecked))

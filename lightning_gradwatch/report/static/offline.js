@@ -1,0 +1,3 @@
+// Starts the explorer in a report file.
+
+new Explorer(document.querySelector("main")).load();
