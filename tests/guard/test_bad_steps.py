@@ -18,6 +18,7 @@ from tests.guard.test_healthy_runs import RestlessBuffers
 from tests.support.runs import (
     Manual,
     Memory,
+    OwnScaler,
     Regressor,
     States,
     TwoOptimizers,
@@ -87,11 +88,19 @@ def test_with_a_scaler_and_a_fused_optimizer():
     assert_identical(*assert_dropped(Regressor(optimizer=partial(optim.Adam, fused=True)), 3, 2, 3, plugins=scaler()))
 
 
-@pytest.mark.parametrize("settings", [{}, {"clip": "norm"}, {"clip": "value"}, {"raw": True}])
-@pytest.mark.parametrize("scaled", [False, True])
-def test_under_manual_optimization(settings, scaled):
-    plugins = scaler() if scaled and "raw" not in settings else None
-    assert_identical(*assert_dropped(Manual(**settings), 3, 2, 3, plugins=plugins))
+@pytest.mark.parametrize("clip", [None, "norm", "value"])
+@pytest.mark.parametrize("plugins", [list, scaler])
+def test_under_manual_optimization(clip, plugins):
+    assert_identical(*assert_dropped(Manual(clip=clip), 3, 2, 3, plugins=plugins()))
+
+
+def test_with_the_bare_optimizer():
+    assert_identical(*assert_dropped(Manual(raw=True), 3, 2, 3))
+
+
+def test_with_the_bare_optimizer_and_the_users_own_scaler():
+    assert_identical(*assert_dropped(module := OwnScaler(init_scale=256.0), 3, 2, 3))
+    assert module.scaler.state_dict()["_growth_tracker"] > 0
 
 
 def test_manual_accumulation_drops_the_update_that_the_bad_batch_was_for():
@@ -183,10 +192,8 @@ def test_stop_ends_the_fit_normally(minimum):
         )
     assert trainer.state.finished
     assert trainer.global_step == 3
-    assert (trainer.min_epochs, trainer.min_steps) == (
-        minimum.get("min_epochs", trainer.min_epochs),
-        minimum.get("min_steps"),
-    )
+    unwatched = fit(Regressor(), data(4), max_epochs=4, **minimum)
+    assert (trainer.min_epochs, trainer.min_steps) == (unwatched.min_epochs, unwatched.min_steps)
     assert_checkpoints_are_clean()
 
 

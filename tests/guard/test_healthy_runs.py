@@ -17,6 +17,7 @@ from lightning_gradwatch import GradWatch, GradWatchWarning, NonFiniteError
 from tests.support.runs import (
     Manual,
     Memory,
+    OwnScaler,
     Regressor,
     TwoOptimizers,
     assert_identical,
@@ -63,21 +64,6 @@ class Distilled(Regressor):
         with torch.no_grad():
             target = self.teacher(x)
         return self.loss(self(x), target)
-
-
-class OwnScaler(Manual):
-    def __init__(self):
-        super().__init__()
-        self.scaler = torch.amp.GradScaler("cpu", init_scale=2.0**20)
-
-    def training_step(self, batch, batch_idx):
-        optimizer = self.optimizers(use_pl_optimizer=False)
-        with torch.autocast("cpu", torch.float16):
-            loss = self.loss(self(batch[0]), batch[1])
-        self.manual_backward(self.scaler.scale(loss))
-        self.scaler.step(optimizer)
-        self.scaler.update()
-        optimizer.zero_grad()
 
 
 class SometimesNothing(Regressor):
@@ -165,14 +151,17 @@ def test_the_model_can_be_copied_and_saved_in_the_middle_of_a_measured_batch():
 
     class Copier(L.Callback):
         def on_before_backward(self, trainer, module, loss):
-            torch.save(module.net, io.BytesIO())
+            torch.save(module.net, file := io.BytesIO())
+            copies.append(torch.load(io.BytesIO(file.getvalue()), weights_only=False))
             copies.append(copy.deepcopy(module.net))
             copies[-1](torch.full((8, 6), math.nan))
 
     module, watch = Regressor(), GradWatch(every_n_steps=1)
     fit(module, data(2), Copier(), watch)
     assert math.isfinite(watch.history["act_l2"].values.sum())
-    assert_no_hooks(module)
+    assert len(copies) == 4
+    for net in (module, *copies):
+        assert_no_hooks(net)
 
 
 def test_a_scalers_overflow_is_counted_and_has_no_gradient_statistics():

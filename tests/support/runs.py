@@ -61,6 +61,21 @@ class Manual(Regressor):
             optimizer.zero_grad()
 
 
+class OwnScaler(Manual):
+    def __init__(self, init_scale=2.0**20):
+        super().__init__()
+        self.scaler = torch.amp.GradScaler(place.type, init_scale=init_scale)
+
+    def training_step(self, batch, batch_idx):
+        optimizer = self.optimizers(use_pl_optimizer=False)
+        with torch.autocast(place.type, torch.float16):
+            loss = self.loss(self(batch[0]), batch[1])
+        self.manual_backward(self.scaler.scale(loss))
+        self.scaler.step(optimizer)
+        self.scaler.update()
+        optimizer.zero_grad()
+
+
 class TwoOptimizers(L.LightningModule):
     """A GAN's pattern: each network steps on its own loss, and `second` only on every `second_every`-th batch."""
 
