@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
 from lightning_gradwatch.model import private
+from lightning_gradwatch.model.graph import nodes_behind
 from lightning_gradwatch.model.nested import find_tensors, tensors_in
 from lightning_gradwatch.origin.calls import HARMLESS, Call
 from lightning_gradwatch.origin.lockstep import Lockstep, NeedsOtherRanks
@@ -54,7 +55,7 @@ class Shield(private.TorchDispatchMode):
     def backward(self, loss: Any, gradient: Any = None, retain_graph: Any = None, **kwargs: Any) -> None:
         """Stands in for ``loss.backward``. It frees no graph that was there before the replay."""
         if getattr(loss, "requires_grad", False):
-            nodes = list(_graph_of(loss))
+            nodes = list(nodes_behind([loss]))
             self._hide_other_leaves(nodes)
             create_graph = kwargs.get("create_graph", False)
             retains = retain_graph or create_graph or any(map(self.is_the_callers, nodes))
@@ -150,12 +151,3 @@ class Healer(Shield):
 def _write_back(target: Tensor, old: Tensor) -> None:
     if target.shape == old.shape:
         target.data.copy_(old)
-
-
-def _graph_of(loss: Tensor) -> Iterator[Any]:
-    stack, seen = [loss.grad_fn], set()
-    while stack:
-        if (node := stack.pop()) is not None and node not in seen:
-            seen.add(node)
-            stack += [parent for parent, _ in node.next_functions]
-            yield node
