@@ -22,7 +22,7 @@ _MOST_BYTES, _MOST_ITEMS = 2**24, 2**16
 _DEEPEST = 4
 # Their objects are not the user's bookkeeping, and some belong to other threads.
 _FOREIGN = frozenset(
-    {"builtins", "torch", "lightning", "pytorch_lightning", "lightning_fabric", "lightning_gradwatch"}
+    {"builtins", "collections", "torch", "lightning", "pytorch_lightning", "lightning_fabric", "lightning_gradwatch"}
     | {"logging", "threading", "queue", "multiprocessing", "concurrent", "asyncio", "wandb", "mlflow", "comet_ml"}
 )
 
