@@ -16,7 +16,7 @@ from lightning_gradwatch.records.store import Store
 _MOST_RUNS_AT_ONCE = 256
 
 
-def given_folder(dirpath: str | None, loggers: Sequence[Any]) -> Path | None:
+def given_folder(dirpath: str | os.PathLike[str] | None, loggers: Sequence[Any]) -> Path | None:
     """The user's choice, or one inside the first logger's folder for this run, if either exists.
 
     ``trainer.log_dir`` will not do: it can be ``None``, a URL, or a folder that all runs share.

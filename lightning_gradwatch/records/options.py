@@ -1,19 +1,21 @@
 """The checked and frozen arguments of ``GradWatch`` and ``watch_loop``."""
 
+import inspect
 import math
 import os
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, fields
+from difflib import get_close_matches
+from functools import partial
 from numbers import Integral, Real
-from typing import Any, Literal
+from typing import Annotated, Any, Literal, get_args
 
 from lightning_gradwatch.records.events import Finding, Incident
-from lightning_gradwatch.records.selection import as_tuple, clean_patterns, wrong
+from lightning_gradwatch.records.selection import Blocks, Patterns, as_tuple, clean_patterns, wrong
 from lightning_gradwatch.records.stats import SOURCES, STATS
 
 OnNonFinite = Literal["raise", "stop", "skip", "warn"]
 Notify = Callable[[Incident | Finding], object]
-DEFAULT_LOG_STATS = ("grad_l2", "grad_inf", "act_l2", "act_inf")
 
 
 @dataclass(frozen=True)
@@ -46,42 +48,6 @@ class Rollback:
             raise wrong("lr_factor", self.lr_factor, "a number above 0 and at most 1")
 
 
-@dataclass(frozen=True, kw_only=True)
-class Options:
-    every_n_steps: int | None
-    sources: tuple[str, ...]
-    log_stats: tuple[str, ...]
-    histograms: bool
-    include: tuple[Any, ...]
-    exclude: tuple[Any, ...]
-    blocks: tuple[Any, ...]
-    on_nonfinite: OnNonFinite
-    max_skips: int
-    spike_threshold: float | None
-    explain: bool
-    save_repro: bool
-    diagnose: bool
-    log_figures: bool
-    dirpath: str | None
-    rollback: Rollback | None = None
-    extra_pass: bool | None = None
-    notify: Notify | None = None
-
-
-def check_options(given: Mapping[str, Any], stats: Sequence[str] = ()) -> Options:
-    """Picks the options from a function's arguments. Raises ``ValueError`` with the name, the value and the choices.
-
-    ``stats`` are those that the probes declare.
-    """
-    checks: dict[str, Any] = _CHECKS | {
-        "log_stats": lambda name, value: _names(name, value, list(dict.fromkeys([*STATS, *stats])))
-    }
-    options = Options(**{name: check(name, given[name]) for name, check in checks.items()})
-    if options.rollback is not None and options.on_nonfinite != "skip":
-        raise ValueError(f'`rollback` needs on_nonfinite="skip", but that is {options.on_nonfinite!r}.')
-    return options
-
-
 def check_choice(name: str, value: object, choices: Sequence[str]) -> Any:
     if not isinstance(value, str) or value not in choices:
         raise wrong(name, value, "one of " + ", ".join(map(repr, choices)))
@@ -98,6 +64,10 @@ def check_flag(name: str, value: object) -> bool:
     if not isinstance(value, bool):
         raise wrong(name, value, "True or False")
     return value
+
+
+def _flag_or_none(name: str, value: object) -> bool | None:
+    return None if value is None else check_flag(name, value)
 
 
 def _interval(name: str, value: object) -> int | None:
@@ -126,13 +96,13 @@ def _folder(name: str, value: object) -> str | None:
     return os.path.expanduser(value)
 
 
-def _rollback(name: str, value: object) -> Rollback | None:
-    keys = [field.name for field in fields(Rollback)]
+def _rollback(name: str, value: object) -> bool | Rollback:
+    keys = [each.name for each in fields(Rollback)]
     if isinstance(value, Mapping) and set(value) <= set(keys):  # as a YAML file gives it
         return Rollback(**value)
     if value is not None and not isinstance(value, bool | Rollback):
         raise wrong(name, value, f"True, False, a Rollback, or a dict with its arguments ({', '.join(keys)})")
-    return Rollback() if value is True else value or None
+    return Rollback() if value is True else value or False
 
 
 def _function(name: str, value: Any) -> Any:
@@ -141,22 +111,58 @@ def _function(name: str, value: Any) -> Any:
     return value
 
 
-_CHECKS: dict[str, Any] = {
-    "every_n_steps": _interval,
-    "sources": lambda name, value: _names(name, value, SOURCES),
-    "histograms": check_flag,
-    "include": clean_patterns,
-    "exclude": clean_patterns,
-    "blocks": lambda name, value: clean_patterns(name, value, classes=True),
-    "on_nonfinite": lambda name, value: check_choice(name, value, ("raise", "stop", "skip", "warn")),
-    "max_skips": check_count,
-    "spike_threshold": _threshold,
-    "explain": check_flag,
-    "save_repro": check_flag,
-    "diagnose": check_flag,
-    "log_figures": check_flag,
-    "dirpath": _folder,
-    "rollback": _rollback,
-    "extra_pass": lambda name, value: None if value is None else check_flag(name, value),
-    "notify": _function,
-}
+@dataclass(frozen=True, kw_only=True)
+class Options:
+    """The one declaration of each argument: its name, type, check and default. ``GradWatch`` says what they mean.
+
+    A check is given the name and the value, and returns the value in its clean form.
+    """
+
+    every_n_steps: Annotated[int | None, _interval] = None
+    sources: Annotated[str | Sequence[str], partial(_names, choices=SOURCES)] = SOURCES
+    log_stats: Annotated[str | Sequence[str], _names] = ("grad_l2", "grad_inf", "act_l2", "act_inf")
+    histograms: Annotated[bool, check_flag] = False
+    include: Annotated[Patterns, clean_patterns] = None
+    exclude: Annotated[Patterns, clean_patterns] = None
+    blocks: Annotated[Blocks, partial(clean_patterns, classes=True)] = None
+    on_nonfinite: Annotated[OnNonFinite, partial(check_choice, choices=get_args(OnNonFinite))] = "raise"
+    max_skips: Annotated[int, check_count] = 10
+    spike_threshold: Annotated[float | None, _threshold] = None
+    explain: Annotated[bool, check_flag] = True
+    save_repro: Annotated[bool, check_flag] = True
+    diagnose: Annotated[bool, check_flag] = True
+    log_figures: Annotated[bool, check_flag] = True
+    dirpath: Annotated[str | os.PathLike | None, _folder] = None
+    rollback: Annotated[bool | Rollback, _rollback] = False
+    extra_pass: Annotated[bool | None, _flag_or_none] = None
+    notify: Annotated[Notify | None, _function] = None
+
+
+def check_options(given: Mapping[str, Any], stats: Sequence[str] = ()) -> Options:
+    """The options in their clean form. Raises ``ValueError`` with the name, the value and the choices.
+
+    ``stats`` are those that the probes declare.
+    """
+    checks = {each.name: get_args(each.type)[1] for each in fields(Options)}
+    checks["log_stats"] = partial(checks["log_stats"], choices=list(dict.fromkeys([*STATS, *stats])))
+    for name in given.keys() - checks.keys():
+        guess = "".join(f" Did you mean `{close}`?" for close in get_close_matches(name, checks, n=1))
+        raise TypeError(f"Got an unexpected keyword argument {name!r}.{guess}")
+    options = Options(**{name: check(name, given.get(name, getattr(Options, name))) for name, check in checks.items()})
+    if options.rollback and options.on_nonfinite != "skip":
+        raise ValueError(f'`rollback` needs on_nonfinite="skip", but that is {options.on_nonfinite!r}.')
+    return options
+
+
+def show_options(function: Any, **defaults: Any) -> None:
+    """Spell out a function's ``**options`` in its signature, which ``help`` and LightningCLI read."""
+    signature = inspect.signature(function)
+    own = [each for each in signature.parameters.values() if each.kind not in (each.VAR_POSITIONAL, each.VAR_KEYWORD)]
+    options = [
+        each.replace(default=defaults.get(name, each.default), annotation=get_args(each.annotation)[0])
+        for name, each in inspect.signature(Options).parameters.items()
+    ]
+    function.__signature__ = signature.replace(parameters=own + options)
+    function.__annotations__ = {
+        each.name: each.annotation for each in own + options if each.annotation is not each.empty
+    }

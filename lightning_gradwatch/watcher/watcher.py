@@ -14,10 +14,11 @@ from lightning_gradwatch.model.layers import Layers
 from lightning_gradwatch.origin.investigator import Investigator
 from lightning_gradwatch.origin.window import Window
 from lightning_gradwatch.records.events import Incident, NonFiniteError
-from lightning_gradwatch.records.options import Options
+from lightning_gradwatch.records.options import Options, Rollback
 from lightning_gradwatch.records.outcome import Fate, StepOutcome
 from lightning_gradwatch.records.problems import Failures
 from lightning_gradwatch.records.row import Note, Position
+from lightning_gradwatch.records.selection import as_tuple
 from lightning_gradwatch.watcher.extra_pass import ExtraPass
 from lightning_gradwatch.watcher.judge import Judge, Request
 from lightning_gradwatch.watcher.notices import notices
@@ -56,12 +57,13 @@ class Watcher:
         self._host, self._options, self._every, self._sink = host, options, every, sink
         self.policy = policy = Policy(options, state.get("policy"))
         self._failures = failures = Failures()
-        self._layers = layers = Layers(host.module, options.include, options.exclude, options.blocks)
+        self._layers = layers = Layers(host.module, *map(as_tuple, (options.include, options.exclude, options.blocks)))
         self._state = StateCheck(layers, host.layout, failures)
         self._extra = ExtraPass(host, options, failures)
         self._recording = Recording(host, layers, options, every, self._extra, failures)
         self._undo = (Undo if policy.protects else NoUndo)(host, layers, failures)
-        self.rollbacks = Rollbacks(host, layers, options.rollback, state.get("rollback", {}), failures)
+        rollback = options.rollback if isinstance(options.rollback, Rollback) else None
+        self.rollbacks = Rollbacks(host, layers, rollback, state.get("rollback", {}), failures)
         self._window = window = Window(host.layout.ranks.device, copies=options.explain or options.save_repro)
         investigator = Investigator(host, options, window, self._undo.rewound, self._state.from_start, failures, folder)
         self._response = Response(

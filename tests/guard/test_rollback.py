@@ -270,7 +270,7 @@ def test_wrong_arguments(make, message):
 
 
 @pytest.mark.parametrize(
-    ("text", "expected"), [("true", Rollback()), ("{max_times: 5}", Rollback(max_times=5)), ("false", None)]
+    ("text", "expected"), [("true", Rollback()), ("{max_times: 5}", Rollback(max_times=5)), ("false", False)]
 )
 def test_from_yaml(text, expected):
     parser = LightningArgumentParser(exit_on_error=False)

@@ -324,3 +324,8 @@ def test_validating_and_testing_are_left_alone():
     watch = GradWatch()
     assert trainer_for(watch).validate(Evaluated(), data(bad=[0]), verbose=False)[0]["loss"] != 0
     assert (os.listdir(), watch.incidents) == ([], [])
+
+
+def test_a_misspelt_argument_gets_a_suggestion():
+    with pytest.raises(TypeError, match=r"'every_n_step'\. Did you mean `every_n_steps`"):
+        GradWatch(every_n_step=5)

@@ -1,10 +1,9 @@
 """The callback."""
 
-import os
-from collections.abc import Sequence
+from collections.abc import Callable
 from multiprocessing.context import get_spawning_popen
 from pathlib import Path
-from typing import Any
+from typing import Any, Concatenate, ParamSpec
 
 import torch
 from typing_extensions import override
@@ -15,8 +14,19 @@ from lightning_gradwatch.integrations.lightning.sampling import SampleListener
 from lightning_gradwatch.measure.probes import declared_stats
 from lightning_gradwatch.outputs.folders import given_folder, new_version
 from lightning_gradwatch.outputs.results import HasResults, Mailbox, Results
-from lightning_gradwatch.records.options import DEFAULT_LOG_STATS, Notify, OnNonFinite, Rollback, check_options
-from lightning_gradwatch.records.stats import SOURCES
+from lightning_gradwatch.records.options import Options, check_options, show_options
+
+P = ParamSpec("P")
+
+
+def _takes(_: Callable[P, Options]) -> Callable[[Callable[..., None]], Callable[Concatenate[Any, P], None]]:
+    """Gives a method the options as its arguments, for type checkers and at run time."""
+
+    def decorate(method: Any) -> Any:
+        show_options(method)
+        return method
+
+    return decorate
 
 
 class GradWatch(HasResults, internals.BothCallbacks):
@@ -65,29 +75,9 @@ class GradWatch(HasResults, internals.BothCallbacks):
 
     _listener: SampleListener | None = None
 
-    def __init__(
-        self,
-        *,
-        every_n_steps: int | None = None,
-        sources: str | Sequence[str] = SOURCES,
-        log_stats: str | Sequence[str] = DEFAULT_LOG_STATS,
-        histograms: bool = False,
-        include: str | Sequence[str] | None = None,
-        exclude: str | Sequence[str] | None = None,
-        blocks: str | type | Sequence[str | type] | None = None,
-        on_nonfinite: OnNonFinite = "raise",
-        max_skips: int = 10,
-        spike_threshold: float | None = None,
-        explain: bool = True,
-        save_repro: bool = True,
-        diagnose: bool = True,
-        log_figures: bool = True,
-        dirpath: str | os.PathLike | None = None,
-        rollback: bool | Rollback = False,
-        extra_pass: bool | None = None,
-        notify: Notify | None = None,
-    ) -> None:
-        self._options = check_options(locals(), declared_stats())
+    @_takes(Options)
+    def __init__(self, **options: Any) -> None:
+        self._options = check_options(options, declared_stats())
         self._results = Results()
         self._state: dict[str, Any] = {}
         self._mailbox = Mailbox()

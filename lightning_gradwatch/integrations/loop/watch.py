@@ -1,9 +1,8 @@
 """``watch_loop``, and what it returns."""
 
-import os
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
-from typing import Any, ParamSpec, TypeVar
+from typing import Any, ParamSpec, Protocol, TypeVar
 
 from torch import nn
 
@@ -16,16 +15,8 @@ from lightning_gradwatch.measure.probes import declared_stats
 from lightning_gradwatch.model.names import is_a, require_module
 from lightning_gradwatch.outputs.folders import given_folder, new_version
 from lightning_gradwatch.outputs.results import HasResults, Results
-from lightning_gradwatch.records.options import (
-    DEFAULT_LOG_STATS,
-    Notify,
-    Options,
-    Rollback,
-    check_choice,
-    check_options,
-)
-from lightning_gradwatch.records.selection import Blocks, Patterns, as_tuple, wrong
-from lightning_gradwatch.records.stats import SOURCES
+from lightning_gradwatch.records.options import Options, check_choice, check_options, show_options
+from lightning_gradwatch.records.selection import as_tuple, wrong
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -91,31 +82,24 @@ class LoopWatch(HasResults):
         return compute_loss(*args, **kwargs) if self._steps is None else self._steps.call(compute_loss, args, kwargs)
 
 
-def watch_loop(
-    module: nn.Module,
-    optimizer: Any,
-    logger: Any = None,
-    scaler: Any = None,
-    *,
-    every_n_steps: int | None = _DEFAULT_INTERVAL,
-    sources: str | Sequence[str] = SOURCES,
-    log_stats: str | Sequence[str] = DEFAULT_LOG_STATS,
-    histograms: bool = False,
-    include: Patterns = None,
-    exclude: Patterns = None,
-    blocks: Blocks = None,
-    on_nonfinite: str = "raise",
-    max_skips: int = 10,
-    spike_threshold: float | None = None,
-    explain: bool = True,
-    save_repro: bool = True,
-    diagnose: bool = True,
-    log_figures: bool = True,
-    dirpath: str | os.PathLike[str] | None = None,
-    rollback: bool | Rollback = False,
-    extra_pass: bool | None = None,
-    notify: Notify | None = None,
-) -> LoopWatch:
+class _WatchLoop(Protocol[P]):
+    def __call__(
+        self, module: nn.Module, optimizer: Any, logger: Any = None, scaler: Any = None, *_: P.args, **options: P.kwargs
+    ) -> LoopWatch: ...
+
+
+def _takes(_: Callable[P, Options]) -> Callable[[Callable[..., LoopWatch]], _WatchLoop[P]]:
+    """Gives ``watch_loop`` the options as its further arguments, for type checkers and at run time."""
+
+    def decorate(function: Any) -> Any:
+        show_options(function, every_n_steps=_DEFAULT_INTERVAL)
+        return function
+
+    return decorate
+
+
+@_takes(Options)
+def watch_loop(module: nn.Module, optimizer: Any, logger: Any = None, scaler: Any = None, **options: Any) -> LoopWatch:
     """Watch an unchanged training loop, for the length of a ``with`` block.
 
     A step ends with ``optimizer.step()`` or ``scaler.step(optimizer)``. Gradients are recorded as the last backward
@@ -139,8 +123,8 @@ def watch_loop(
                 watch.call(compute_loss, model, batch).backward()
                 optimizer.step()
     """
-    check_choice("on_nonfinite", on_nonfinite, ("raise", "skip", "warn"))
-    options = check_options(locals(), declared_stats())
+    check_choice("on_nonfinite", options.get("on_nonfinite", "raise"), ("raise", "skip", "warn"))
+    checked = check_options(options, declared_stats())
     optimizers = as_tuple(optimizer)
     if not optimizers or not all(hasattr(each, "param_groups") and hasattr(each, "step") for each in optimizers):
         raise wrong("optimizer", optimizer, "one torch optimizer, or a list of them")
@@ -150,4 +134,4 @@ def watch_loop(
     if not all(hasattr(each, "log_metrics") for each in loggers):
         raise wrong("logger", logger, "None, a Lightning logger or a SummaryWriter, or a list of them")
     host = LoopHost(require_module(module), list({id(each): each for each in optimizers}.values()), scaler)
-    return LoopWatch(host, options, loggers)
+    return LoopWatch(host, checked, loggers)
