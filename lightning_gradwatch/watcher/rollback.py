@@ -92,7 +92,7 @@ class Rollbacks:
         """After a finite step. Returns the incident, if the run has diverged and can go back."""
         if not self._keeps_states or loss is None or not math.isfinite(loss):
             return None
-        if (course := self._monitor.note(loss)) == "normal":
+        if (course := self._monitor.note(position.step, loss)) == "normal":
             return None
         self._discard_candidate()
         if course == "raised":
@@ -138,7 +138,7 @@ class Rollbacks:
                 optimizer_state(optimizer).clear()
             self._host.layout.clear_gradients(self._host.layout.parameters(optimizer))
         self._discard_candidate()
-        self._monitor.go_back()
+        self._monitor.go_back(self._good.step)
         self._times, self.lr_factor = self._times + 1, self.lr_factor * self._settings.lr_factor
 
     def _discard_candidate(self) -> None:

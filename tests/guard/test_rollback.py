@@ -176,13 +176,14 @@ class TinyTransformer(L.LightningModule):
         return [optimizer], [{"scheduler": schedule, "interval": "step"}]
 
 
-@pytest.mark.parametrize(("seed", "ramp"), [(0, 1), (1, 120)])
-def test_a_transformer_whose_rate_is_raised_until_it_diverges_ends_well(seed, ramp):
+# Half of a rate that has crept up to divergence is at its very edge, where the outcome differs between processors.
+@pytest.mark.parametrize(("seed", "ramp", "rollback"), [(0, 1, True), (1, 120, Rollback(lr_factor=0.2))])
+def test_a_transformer_whose_rate_is_raised_until_it_diverges_ends_well(seed, ramp, rollback):
     def final_loss(*callbacks):
         fit(module := TinyTransformer(0.08, seed, ramp), range(550), *callbacks)
         return np.median(module.losses[-20:])
 
-    watch = GradWatch(on_nonfinite="skip", rollback=True, diagnose=False)
+    watch = GradWatch(on_nonfinite="skip", rollback=rollback, diagnose=False)
     assert final_loss(watch) < 0.8 < 2 < final_loss()
     assert {(incident.kind, incident.action) for incident in watch.incidents} == {("divergence", "rolled_back")}
     assert re.match(r"Divergence at step \d+.* had fallen to .*\nRolled back from", watch.incidents[0].message)
@@ -216,12 +217,12 @@ HEALTHY_LOSSES = {
 def test_healthy_losses_are_no_divergence(name):
     for seed in range(5):
         monitor, losses = LossMonitor(False), HEALTHY_LOSSES[name](np.random.default_rng(seed).normal(size=1500))
-        assert "diverged" not in map(monitor.note, losses.tolist())
+        assert "diverged" not in map(monitor.note, STEPS, losses.tolist())
 
 
 @pytest.mark.parametrize(("adversarial", "level", "found"), [(False, 2.3, True), (True, 2.3, False), (True, 50, True)])
 def test_where_networks_compete_a_loss_may_return_to_its_start(adversarial, level, found):
-    assert ("diverged" in map(LossMonitor(adversarial).note, [*FALLING[:500], *[level] * 40])) == found
+    assert ("diverged" in map(LossMonitor(adversarial).note, STEPS, [*FALLING[:500], *[level] * 40])) == found
 
 
 @pytest.mark.parametrize(
@@ -277,3 +278,14 @@ def test_from_yaml(text, expected):
     parser.add_argument("--watch", type=L.Callback)
     yaml = f"watch: {{class_path: lightning_gradwatch.GradWatch, init_args: {{on_nonfinite: skip, rollback: {text}}}}}"
     assert parser.instantiate_classes(parser.parse_string(yaml)).watch._options.rollback == expected
+
+
+@pytest.mark.parametrize(
+    ("back_to", "losses", "found"),
+    [(0, 0.2 + 2 * np.exp(-STEPS / 180), False), (0, [2.2] * 180, True), (0, [50] * 40, True), (300, [2.2] * 40, True)],
+)
+def test_a_run_that_went_back_to_before_it_had_learnt_gets_the_time_to_learn_again(back_to, losses, found):
+    monitor = LossMonitor(False)
+    assert "diverged" in map(monitor.note, STEPS, [*FALLING[:500], *[5.0] * 40])
+    monitor.go_back(back_to)
+    assert ("diverged" in map(monitor.note, STEPS + 540, losses)) == found
