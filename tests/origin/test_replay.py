@@ -242,8 +242,9 @@ def test_loading_runs_no_code_and_names_what_is_wrong():
         reproduce(folder, Regressor())
 
 
-def test_the_sample_of_format_1_reproduces():
-    origin = reproduce(ROOT / "tests/samples/repro-1", Regressor())
+@pytest.mark.parametrize("version", [1, 2])
+def test_the_sample_of_each_format_reproduces(version):
+    origin = reproduce(ROOT / f"tests/samples/repro-{version}", Regressor())
     assert (origin.phase, origin.reason) == (
         "input",
         "batch[0] held NaN (1 of 48 values, first at row 2, index [2, 1])",
