@@ -203,13 +203,14 @@ def _samples(suspects: Suspects) -> Iterator[str]:
 
 def _numbers(indices: list[int]) -> str:
     """``3, 8 to 15 and 40``."""
-    parts = []
-    for _, run in groupby(enumerate(sorted(indices)), lambda pair: pair[1] - pair[0]):
-        first, *rest = (str(index) for _, index in run)
-        parts += [f"{first} to {rest[-1]}"] if len(rest) > 1 else [first, *rest]
-    if len(parts) > _MOST_LISTED_SAMPLES:
-        parts[_MOST_LISTED_SAMPLES:] = ["more"]
-    return " and ".join(filter(None, [", ".join(parts[:-1]), parts[-1]]))
+    parts: list[list[int]] = []
+    for _, pairs in groupby(enumerate(sorted(indices)), lambda pair: pair[1] - pair[0]):
+        run = [index for _, index in pairs]
+        parts += [run] if len(run) > 2 else [[index] for index in run]
+    words = [f"{part[0]} to {part[-1]}" if part[1:] else str(part[0]) for part in parts[:_MOST_LISTED_SAMPLES]]
+    if left_out := sum(map(len, parts[_MOST_LISTED_SAMPLES:])):
+        words.append(f"{left_out:,} more")
+    return " and ".join(filter(None, [", ".join(words[:-1]), words[-1]]))
 
 
 def _victims(symptoms: Symptoms, account: Account) -> Iterator[str]:

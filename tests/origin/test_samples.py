@@ -111,3 +111,10 @@ def test_an_iterable_data_set_has_no_indices():
 
     (incident,) = incidents(Regressor(), DataLoader(Stream(), 8))
     assert (incident.samples, "data set" in incident.message) == ((), False)
+
+
+def test_a_long_list_of_samples_says_how_many_it_leaves_out():
+    loader = DataLoader(rows(bad=[]), batch_sampler=[[0, 1, 2, *range(4, 100, 2)]])
+    (incident,) = incidents(Regressor(loss=lambda output, _: output[:0].mean()), loader)
+    assert "The batch held samples 0 to 2, 4, 6, " in incident.message
+    assert " 64 and 17 more of the data set." in incident.message
