@@ -6,7 +6,7 @@ DEVICE ?= cpu
 
 .PHONY: demo test test-all gpu lint format bench notebooks
 
-demo: .venv/.dev
+demo: .venv/.demo
 	$(BIN)/python examples/demo.py
 
 test: lint
@@ -44,9 +44,13 @@ notebooks: .venv/.dev
 	PATH="$(CURDIR)/$(BIN):$$PATH" $(BIN)/jupyter execute --inplace notebooks/*.ipynb
 	rm -rf notebooks/lightning_logs
 
-.venv/.dev: pyproject.toml
+.venv/.demo: pyproject.toml
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet $(TORCH)
+	$(BIN)/pip install --quiet $(TORCH) --editable . scikit-learn
+	touch $@
+
+.venv/.dev: .venv/.demo
 	$(BIN)/pip install --quiet $(TORCH) --editable ".[dev]"
 	touch $@
 
