@@ -81,7 +81,7 @@ class ValidationCheck:
         return output
 
     def _account(self) -> Account:
-        host, moments = self._host, self._window.microbatches
+        host, microbatches = self._host, self._window.microbatches
         obstacles = {
             "explain=False": not self._explains,
             "a sharded model's validation is not replayed": is_sharded(host.module) or host.layout.hides_weights,
@@ -92,9 +92,9 @@ class ValidationCheck:
         }
         if obstacle := next((reason for reason, holds in obstacles.items() if reason and holds), None):
             return Account(why_unknown=obstacle)
-        account = attempt(lambda: Replayer(host.module, self._window.device, self._replaying).trace(moments))
+        account = attempt(lambda: Replayer(host.module, self._window.device, self._replaying).trace(microbatches))
         if account.trace is not None:
-            account.suspects = RowFinder().from_trace(moments, account.trace, passes=lambda _: False)
+            account.suspects = RowFinder().from_trace(microbatches, account.trace, passes=lambda _: False)
         return account
 
     @contextmanager
