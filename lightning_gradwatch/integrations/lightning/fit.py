@@ -22,6 +22,7 @@ from lightning_gradwatch.outputs.results import Results
 from lightning_gradwatch.records.options import Options
 from lightning_gradwatch.records.problems import Failures
 from lightning_gradwatch.records.row import Note
+from lightning_gradwatch.records.stats import SUMMARY
 from lightning_gradwatch.watcher.judge import Request
 
 STATE_FORMAT = 2
@@ -80,6 +81,7 @@ class Fit:
 
     def start(self) -> None:
         self._announce()
+        self._show_skipped_steps(self._watcher.policy.counters.skipped_steps)
         self._watcher.start()
         meet(self._host, self._watcher, self._results)
 
@@ -215,7 +217,13 @@ class Fit:
     def _publish(self, summary: dict[str, float]) -> None:
         values = {key: torch.tensor(value, dtype=torch.float64) for key, value in summary.items()}
         self._trainer.callback_metrics.update(values)
+        self._show_skipped_steps(summary[f"{SUMMARY}skipped_steps"])
         self._announce()
+
+    def _show_skipped_steps(self, count: float) -> None:
+        """The warnings grow rare and scroll away. The progress bar stays in sight."""
+        if count:
+            self._trainer.progress_bar_metrics["skipped_steps"] = int(count)
 
     def _on_note(self, note: Note) -> None:
         self._recorder.on_note(note)
