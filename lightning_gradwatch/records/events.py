@@ -4,6 +4,8 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any, Literal
 
+from lightning_gradwatch.records.notebook import Shown
+
 Phase = Literal["input", "forward", "backward", "optimizer", "setup", "transfer"]
 Action = Literal["raised", "stopped", "skipped", "warned", "rolled_back"]
 
@@ -30,8 +32,8 @@ class Origin:
     reason: str
 
 
-@dataclass(frozen=True, kw_only=True)
-class Incident:
+@dataclass(frozen=True, kw_only=True, repr=False)
+class Incident(Shown):
     """A non-finite step, a gradient spike, or a divergence that was rolled back. It is the same on every rank.
 
     Attributes:
@@ -61,9 +63,12 @@ class Incident:
     def __str__(self) -> str:
         return self.message
 
+    def _heading(self) -> str:
+        return f"{self.kind} at step {self.step}, {self.action}"
 
-@dataclass(frozen=True, kw_only=True)
-class Finding:
+
+@dataclass(frozen=True, kw_only=True, repr=False)
+class Finding(Shown):
     """One reason why a run does not learn.
 
     Attributes:
@@ -84,6 +89,9 @@ class Finding:
 
     def __str__(self) -> str:
         return self.message
+
+    def _heading(self) -> str:
+        return f"{self.kind} from step {self.step}"
 
 
 class NonFiniteError(RuntimeError):

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from lightning_gradwatch import GradWatch, GradWatchWarning
+from lightning_gradwatch import Finding, GradWatch, GradWatchWarning
 from lightning_gradwatch.records.files import run_name
 from tests.support.histories import history_of, incident, row
 from tests.support.runs import Regressor, data, watched
@@ -18,6 +18,13 @@ def test_a_watch_before_and_after_its_run():
     assert repr(watch) == f"<GradWatch: 0 findings, 1 incident, in {watch.dirpath}>"
     assert repr(watch.history) == "<History of baseline: 6 measured steps (0 to 5), 5 layers>"
     assert "Needs attention: 1 incident." in watch._repr_html_()
+
+
+def test_an_incident_and_a_finding_are_one_line_and_a_card():
+    bad = incident(3, message="x < y")
+    found = Finding(kind="dead_units", layers=("a",), step=5, message="x < y")
+    assert repr([bad, found]) == "[<Incident: nonfinite at step 3, skipped>, <Finding: dead_units from step 5>]"
+    assert all("x &lt; y" in each._repr_html_() and str(each) == "x < y" for each in (bad, found))
 
 
 def test_markup_stays_text_and_a_lost_file_still_has_a_repr():
