@@ -14,11 +14,13 @@ from lightning_gradwatch.views.pairs import NONFINITE, ZERO, Pair, curve_pairs, 
 
 # All of these are natural logarithms of ratios.
 _SEED_GAP = np.log(3)  # what another seed alone can do to a layer, beyond its noise from step to step
+_DRIFT_GAP = np.log(10)  # the same for a few layers of many, if they get there slowly
 _TWIN_GAP = np.log(1.2)  # the same for runs that had been equal until just then
 _SPIKE_GAP = np.log(30)  # what counts without lasting
 _EQUAL = 1e-4
 # A difference lasts if most of this many compared steps show it.
 _WINDOW, _MOST, _FEWEST = 9, 0.75, 3
+_FEW_LAYERS = 0.25
 
 
 @dataclass(frozen=True, kw_only=True, repr=False)
@@ -104,6 +106,15 @@ def _noise(levels: np.ndarray) -> np.ndarray:
     return np.ma.median(wiggles[:: -(-len(wiggles) // 1000)], axis=0).filled(0) * 1.4826 / 6**0.5
 
 
+def _drift(gap: np.ndarray, noise: np.ndarray) -> np.ndarray:
+    """How far apart a layer may have wandered by chance: its gap just before, unless many layers are apart."""
+    so_far = np.pad(np.nan_to_num(gap).clip(-_DRIFT_GAP, _DRIFT_GAP).cumsum(axis=0), ((2 * _WINDOW, 0), (0, 0)))
+    # The mean of the window before the last, so that a change has shown that it lasts before it enters here.
+    before = (so_far[_WINDOW:-_WINDOW] - so_far[: -2 * _WINDOW]) / _WINDOW
+    are_few = (np.abs(gap) > _SEED_GAP + noise).mean(axis=1, keepdims=True) < _FEW_LAYERS
+    return (before * np.sign(np.nan_to_num(gap))).clip(0, _DRIFT_GAP - _SEED_GAP) * are_few
+
+
 def _parting(pair: Pair, equal_until: int | None, has_scaler: bool) -> _Parting | None:
     gap, count = pair.gap, len(pair.steps)
     noise = np.hypot(_noise(pair.first), _noise(pair.second))
@@ -111,7 +122,7 @@ def _parting(pair: Pair, equal_until: int | None, has_scaler: bool) -> _Parting 
     gap = np.where(np.isnan(pair.first) == np.isnan(pair.second), gap, np.where(np.isnan(pair.first), NONFINITE, ZERO))
     if has_scaler:
         gap[(pair.first == NONFINITE) | (pair.second == NONFINITE)] = np.nan
-    limit = np.tile(_SEED_GAP + noise, (count, 1))
+    limit = _SEED_GAP + noise + _drift(gap, noise)
     if equal_until is not None:
         just_then = pair.steps.searchsorted(equal_until, "right") + _WINDOW
         limit[:just_then] = _TWIN_GAP + noise * np.where(pair.exact[:just_then, None], 0.5, 1.5)

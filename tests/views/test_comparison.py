@@ -34,6 +34,20 @@ def test_other_intervals_and_partly_other_layers(factor, value):
     assert value in str(difference)
 
 
+@pytest.mark.parametrize(
+    ("layers", "factor", "parts"),
+    [
+        ("c", lambda step: 6 ** (step / 300), False),
+        ("c", lambda step: 100 ** (step / 300), True),
+        ("c", lambda step: 8 ** (step >= 150), True),
+        ("abcdefgh", lambda step: 6 ** min(step / 150, 1), True),
+    ],
+)
+def test_one_layer_of_many_may_wander_off_slowly_as_it_does_with_another_seed(layers, factor, parts):
+    b = noisy("b", 1, 3, "abcdefgh", lambda step, name: factor(step) if name in layers else 1)
+    assert (compare(noisy("a", 0, 3, "abcdefgh"), b) is not None) == parts
+
+
 def test_one_large_spike_counts_only_where_both_runs_looked():
     spiky = noisy("b", 1, change=lambda step, name: 1000 if (step, name) == (100, "c") else 1)
     assert (compare(noisy("a", 0, 10), spiky).step, compare(noisy("c", 0, 3), spiky)) == (100, None)
