@@ -1,12 +1,15 @@
 """The figures of statistics over time."""
 
+import textwrap
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 from matplotlib.figure import Figure
 
+from lightning_gradwatch.diagnosis.diagnoser import diagnosis_of
 from lightning_gradwatch.plot import panels, style
+from lightning_gradwatch.records.files import run_name
 from lightning_gradwatch.records.history import History, NotRecordedError, as_history
 from lightning_gradwatch.records.options import check_choice
 from lightning_gradwatch.records.selection import Patterns, wrong
@@ -14,9 +17,11 @@ from lightning_gradwatch.records.stats import SOURCES, meaning_of
 from lightning_gradwatch.views.envelope import by_title
 from lightning_gradwatch.views.grid import Grid
 from lightning_gradwatch.views.notable import Events
+from lightning_gradwatch.views.verdict import verdict_of
 
 USUAL_UPDATE = 1e-3
-_OVERVIEW = ("grad_l2", "act_rms", "weight_update_ratio", "act_near_zero")
+# The overview shows the first four of these that a run has.
+_OVERVIEW = ("grad_l2", "act_rms", "weight_update_ratio", "attn_logit_max", "act_near_zero")
 
 
 def flow(
@@ -128,10 +133,10 @@ def updates(history: History, *, include: Patterns = None, exclude: Patterns = N
 
 
 def overview(history: History, *, include: Patterns = None, exclude: Patterns = None) -> Figure:
-    """One page: the loss, the total gradient norm, and a heatmap each of gradients, activations and updates."""
+    """One page: the verdict, the loss, the total norm, and a heatmap each of gradients, activations and updates."""
     history = as_history(history)
     recorded = history.stats
-    chosen = [stat for stat in _OVERVIEW if stat in recorded] or recorded[:1] or _OVERVIEW[:1]
+    chosen = [stat for stat in _OVERVIEW if stat in recorded][:4] or recorded[:1] or _OVERVIEW[:1]
     grids = []
     for stat in chosen:
         try:
@@ -147,13 +152,21 @@ def overview(history: History, *, include: Patterns = None, exclude: Patterns = 
         axes = figure.add_subplot(cells[0, at], title=title, xlabel="step")
         if title in charts:
             marks |= panels.curves(axes, title, charts[title], events)
-            axes.margins(x=0)
+            axes.set_ylabel("")
         else:
             axes.text(0.5, 0.5, "not recorded", ha="center", transform=axes.transAxes)
     for at, grid in enumerate(grids):
         axes = figure.add_subplot(cells[1 + at // 2, at % 2])
         marks |= panels.heatmap(axes, grid, "step", (250, 250), 24, events)
         axes.set_title(grid.stat, pad=10)
+    curve_steps = [curve.steps for named in charts.values() for curve in named.values()]
+    steps = np.concatenate([*curve_steps, *(grid.times for grid in grids), events.incidents, events.findings])
+    for axes in figure.axes:
+        if axes.get_xlabel() == "step":
+            axes.set_xlim(steps.min() - 0.5, steps.max() + 0.5)
+    findings, unchecked = diagnosis_of(history)
+    verdict = f"{run_name(history.path)}. {verdict_of(findings, history.incidents, unchecked)}"
+    figure.suptitle("\n".join(map(style.literal, textwrap.wrap(verdict, 140, max_lines=3))), fontweight="bold")
     style.add_key(figure, marks)
     return figure
 

@@ -107,7 +107,8 @@ def curves(axes: Any, title: str, named: Mapping[str, Curve], events: Events) ->
     for at, curve in enumerate(named.values()):
         colour, (steps, *values, nonfinite) = style.LINE_COLOURS[at % len(style.LINE_COLOURS)], Envelope.of(curve, 500)
         mean, low, high = (each.clip(scale.low, scale.high) for each in values)
-        handles += axes.plot(steps, mean, color=colour, lw=1.2, marker="." if len(steps) <= 30 else "")
+        width = 1.2 if at == len(named) - 1 else 2.4  # an equal curve that comes later does not hide it
+        handles += axes.plot(steps, mean, color=colour, lw=width, marker="." if len(steps) <= 30 else "")
         if (low < high).any():
             axes.fill_between(steps, low, high, color=colour, alpha=0.3, lw=0.8)
         marks |= style.mark_edge(axes, "non-finite value", nonfinite, at_top=True)
@@ -140,10 +141,7 @@ def surface(axes: Any, grid: Grid, by: str, events: Events) -> set[str]:
     if len(bad := _bad_times(grid)):
         axes.plot(bad, np.full(len(bad), back), np.full(len(bad), 0.93), "x", color=style.ALARM, zorder=5)
         marks.add("non-finite value")
-    for time in events.incidents[:20]:
-        look = {"ls": "dashed", "lw": 1, "marker": "v", "markevery": [1], "mec": "black", "mew": 0.5, "zorder": 0}
-        axes.plot([time] * 2, [back] * 2, [0, 1], color=style.ALARM, **look)
-        marks.add("incident")
+    marks |= style.mark_events_behind(axes, events, back)
     notable = notable_layers(grid, events.layers)
     style.label_layers(axes.yaxis, grid.layers, 12, notable, events.layers, ha="left", va="center")
     axes.set(xlabel=by, ylabel="", zlim=(0, 1), ylim=(-0.5, back))

@@ -42,8 +42,9 @@ def compare(a: History, b: History, *, include: Patterns = None, exclude: Patter
     figure = style.new_figure(11, sum(heights) + 1.8)
     column = figure.subplots(max(len(heights), 1), sharex=True, squeeze=False, height_ratios=heights or None)[:, 0]
     marks: set[str] = set()
+    incidents = sorted({incident.step for history in (a, b) for incident in history.incidents})
     for axes, (title, named) in zip(column, charts.items(), strict=False):
-        marks |= panels.curves(axes, title, named, Events([], [], []))
+        marks |= panels.curves(axes, title, named, Events(incidents) if axes is column[0] else Events())
         if axes is not column[0] and axes.get_legend():
             axes.get_legend().remove()
     if pair:

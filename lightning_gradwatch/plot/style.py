@@ -1,7 +1,7 @@
 """What all figures share: the canvas, the colours, and how layers and events are marked."""
 
 import io
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -10,7 +10,7 @@ from matplotlib.colors import LogNorm, Normalize, SymLogNorm
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.patches import Patch
-from matplotlib.ticker import MaxNLocator, NullFormatter
+from matplotlib.ticker import LogLocator, MaxNLocator, NullFormatter
 
 from lightning_gradwatch.records.stats import shown_name
 from lightning_gradwatch.records.wording import printable, shortened
@@ -23,7 +23,7 @@ LINE_COLOURS = ("#0072B2", "#E69F00", "#009E73", "#CC79A7", "#56B4E9", "#000000"
 ALARM, NOTICE, BACKGROUND_LINE = "#D55E00", "#9B3FB5", "#C4C4C4"
 SPECIAL_CELLS = {"zero": "#FFFFFF", "absent": "#BBBBBB", "non-finite": ALARM}
 
-_LONGEST_NAME = 48
+_LONGEST_NAME, _LONGEST_KEY = 48, 80
 # More lines than this would hide the data.
 _MOST_EVENT_LINES = 20
 _MARKERS = {
@@ -98,8 +98,10 @@ def set_value_axis(axes: Any, scale: Scale) -> None:
     if scale.kind == "log":
         margin = (scale.high / scale.low) ** 0.04
         axes.set(yscale="log", ylim=(scale.low / margin, scale.high * margin))
-        if scale.high > 20 * scale.low:
-            axes.yaxis.set_minor_formatter(NullFormatter())
+        axes.yaxis.set_minor_formatter(NullFormatter())
+        if scale.high < 100 * scale.low:  # it may hold one power of ten, which would not tell the size of anything
+            axes.yaxis.set_major_locator(LogLocator(subs=(1, 3), numticks=9))
+            axes.yaxis.set_major_formatter("{x:g}")
     elif scale.kind == "signed" and scale.high > 100 * scale.knee:
         axes.set_yscale("symlog", linthresh=_power_of_ten(scale.knee))
         axes.set_ylim(1.5 * scale.low, 1.5 * scale.high)
@@ -121,18 +123,35 @@ def mark_edge(axes: Any, name: str, times: np.ndarray, at_top: bool) -> set[str]
 def mark_events(axes: Any, events: Events, lines: bool = True) -> set[str]:
     """A marker above the axes for each incident and finding, and a line through them. Returns names for the key."""
     marks, top = set(), axes.get_xaxis_transform()
-    for name, times in (("finding", events.findings), ("incident", events.incidents)):
-        if times:
-            colour, marker, dashes = _EVENTS[name]
-            low, high = axes.get_xlim()
-            few = len(times) <= _MOST_EVENT_LINES
-            look = {"marker": marker, "mec": "black", "mew": 0.5} if few else {"marker": "|", "mew": 0.5}
-            axes.plot(times, [1] * len(times), ls="none", color=colour, transform=top, clip_on=False, zorder=5, **look)
-            if few and lines:
-                axes.vlines(times, 0, 1, colour, dashes, linewidth=1, transform=top)
-            axes.set_xlim(min(low, times[0] - 0.5), max(high, times[-1] + 0.5))
-            marks.add(name)
+    for name, times, (colour, marker, dashes) in _present(events):
+        low, high = axes.get_xlim()
+        few = len(times) <= _MOST_EVENT_LINES
+        look = {"marker": marker, "mec": "black", "mew": 0.5} if few else {"marker": "|", "mew": 0.5}
+        axes.plot(times, [1] * len(times), ls="none", color=colour, transform=top, clip_on=False, zorder=5, **look)
+        if few and lines:
+            axes.vlines(times, 0, 1, colour, dashes, linewidth=1, transform=top)
+        axes.set_xlim(min(low, times[0] - 0.5), max(high, times[-1] + 0.5))
+        marks.add(name)
     return marks
+
+
+def mark_events_behind(axes: Any, events: Events, back: float) -> set[str]:
+    """The same on the back wall of 3-D axes."""
+    marks = set()
+    for name, times, (colour, marker, dashes) in _present(events):
+        for time in times[:: -(-len(times) // _MOST_EVENT_LINES)]:
+            look = {"ls": dashes, "lw": 1, "marker": marker, "markevery": [1], "mec": "black", "mew": 0.5}
+            axes.plot([time] * 2, [back] * 2, [0, 1], color=colour, zorder=0, **look)
+        marks.add(name)
+    return marks
+
+
+def _present(events: Events) -> Iterator[tuple[str, Sequence[int], tuple[str, str, str]]]:
+    """Each sort of event that the run has, with its name in the key, its times and its look."""
+    if events.findings:
+        yield f"finding: {', '.join(events.kinds)}", events.findings, _EVENTS["finding"]
+    if events.incidents:
+        yield "incident", events.incidents, _EVENTS["incident"]
 
 
 def add_key(figure: Figure, marks: set[str]) -> None:
@@ -141,8 +160,10 @@ def add_key(figure: Figure, marks: set[str]) -> None:
     handles += [Line2D([], [], ls="none", label=name, **look) for name, look in _MARKERS.items()]  # type: ignore[arg-type]
     for name, (colour, marker, dashes) in _EVENTS.items():
         handles.append(Line2D([], [], color=colour, ls=dashes, marker=marker, mec="black", mew=0.5, label=name))  # type: ignore[arg-type]
-    if handles := [handle for handle in handles if handle.get_label() in marks]:
-        figure.legend(handles=handles, loc="outside lower center", ncols=len(handles), frameon=False, fontsize=9)
+    by_name = {mark.partition(":")[0]: literal(shortened(mark, _LONGEST_KEY)) for mark in marks}
+    if handles := [handle for handle in handles if handle.get_label() in by_name]:
+        labels = [by_name[handle.get_label()] for handle in handles]
+        figure.legend(handles, labels, loc="outside lower center", ncols=len(handles), frameon=False, fontsize=9)
 
 
 def _power_of_ten(value: float) -> float:

@@ -13,9 +13,9 @@ from lightning_gradwatch.records.history import History, describe_extent, read_l
 from lightning_gradwatch.records.notebook import card
 from lightning_gradwatch.records.row import Column
 from lightning_gradwatch.records.tally import tally_of_samples
-from lightning_gradwatch.records.wording import counted
+from lightning_gradwatch.views.verdict import has_ended_badly, verdict_of
 
-COLUMNS = ("grad_l2", "act_rms", "weight_update_ratio", "act_dead", "act_saturated")
+COLUMNS = ("grad_l2", "act_rms", "weight_update_ratio", "act_dead", "act_saturated", "attn_logit_max")
 _TREND_LENGTH = 12
 # Of a longer run, the table reads evenly spaced steps and the last ones.
 _SPACED_ROWS, _LAST_ROWS = 20 * _TREND_LENGTH, 60
@@ -70,23 +70,12 @@ class Digest:
 
     @property
     def verdict(self) -> str:
-        parts = [finding.kind.replace("_", " ") for finding in self.findings]
-        if self.incidents:
-            ended = f", and the run ended at step {self.incidents[-1].step}" if self.has_ended_badly else ""
-            parts.append(counted(len(self.incidents), "incident") + ended)
-        verdict = f"Needs attention: {'; '.join(parts)}." if parts else "No findings and no incidents."
-        if self.unchecked:
-            verdict += f" {counted(len(self.unchecked), 'kind')} of finding could not be checked."
-        return verdict
-
-    @property
-    def has_ended_badly(self) -> bool:
-        return any(incident.action in ("raised", "stopped") for incident in self.incidents[-1:])
+        return verdict_of(self.findings, self.incidents, self.unchecked)
 
     @property
     def main_incident(self) -> Incident | None:
         """The one that ended the run, or else the first."""
-        return self.incidents[-1 if self.has_ended_badly else 0] if self.incidents else None
+        return self.incidents[-1 if has_ended_badly(self.incidents) else 0] if self.incidents else None
 
     @property
     def samples(self) -> str | None:

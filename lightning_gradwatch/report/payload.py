@@ -16,6 +16,7 @@ from lightning_gradwatch.views.grid import Grid
 from lightning_gradwatch.views.histograms import Spread, read_spreads, telling_steps
 from lightning_gradwatch.views.notable import blamed_layers, notable_layers
 from lightning_gradwatch.views.scale import Scale
+from lightning_gradwatch.views.verdict import kind_in_words
 
 # At four bytes a cell and one a bin, both in base64, the page stays under 15 MB.
 _MOST_CELLS, _MOST_BINS = 1_800_000, 2_000_000
@@ -66,7 +67,7 @@ def _opening_stat(digest: Digest, recorded: list[str]) -> str | None:
 
 def _events(digest: Digest) -> list[dict[str, Any]]:
     findings = [
-        {"type": "finding", "id": at, "step": max(finding.step, 0), "text": finding.kind.replace("_", " ")}
+        {"type": "finding", "id": at, "step": max(finding.step, 0), "text": kind_in_words(finding)}
         for at, finding in enumerate(digest.findings)
     ]
     return findings + [

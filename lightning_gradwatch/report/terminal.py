@@ -18,7 +18,12 @@ from lightning_gradwatch.views.comparison import Difference
 _MOST_INCIDENTS = 5
 _WIDTH = 100
 _LONGEST_NAME, _LONGEST_TYPE = 48, 20
-_HEADINGS = {"weight_update_ratio": "update", "act_dead": "dead", "act_saturated": "saturated"}
+_HEADINGS = {
+    "weight_update_ratio": "update",
+    "act_dead": "dead",
+    "act_saturated": "saturated",
+    "attn_logit_max": "logit",
+}
 
 
 def as_text(digest: Digest, file: Path | None) -> str:

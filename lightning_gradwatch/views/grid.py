@@ -6,9 +6,9 @@ import numpy as np
 
 from lightning_gradwatch.records.history import History, Series, read_rows
 from lightning_gradwatch.records.selection import Patterns, clean_patterns, is_selected
-from lightning_gradwatch.records.stats import SIGNED, source_of
+from lightning_gradwatch.records.stats import source_of
 from lightning_gradwatch.records.wording import listing
-from lightning_gradwatch.views.scale import Scale
+from lightning_gradwatch.views.scale import Scale, is_mean
 
 _MOST_PATCHES = 4000
 # A mean that is this small beside the values themselves may be rounding noise.
@@ -109,7 +109,7 @@ def selected(series: Series, stat: str, include: Patterns, exclude: Patterns) ->
 
 
 def _least_mean(history: History, stat: str, series: Series) -> float:
-    if stat in SIGNED:
+    if is_mean(stat):
         for row in read_rows(history, [rms := f"{source_of(stat)}_rms"], steps=series.steps[:1].tolist()):
             if rms in row.stats:
                 sizes = row.stats[rms].values[np.isin([layer.name for layer in row.layers], series.layers)]

@@ -9,6 +9,7 @@ from lightning_gradwatch.records.events import Finding, Incident
 from lightning_gradwatch.records.history import History
 from lightning_gradwatch.records.timeline import read_diagnosis
 from lightning_gradwatch.views.grid import Grid
+from lightning_gradwatch.views.verdict import kind_in_words
 
 # An event that names more layers than this is about the whole network.
 _MOST_BLAMED = 4
@@ -17,9 +18,11 @@ _MOST_BLAMED = 4
 class Events(NamedTuple):
     """When the incidents and findings were, and the layers that they single out."""
 
-    incidents: list[int]
-    findings: list[int]
-    layers: list[str]
+    incidents: Sequence[int] = ()
+    findings: Sequence[int] = ()
+    kinds: Sequence[str] = ()
+    """Those of the findings, in words and in the order of their steps."""
+    layers: Sequence[str] = ()
 
     @classmethod
     def of(cls, history: History, by: str = "step") -> "Events":
@@ -28,6 +31,7 @@ class Events(NamedTuple):
         return cls(
             sorted({getattr(incident, by) for incident in incidents}),
             sorted({max(finding.step, 0) for finding in findings if by == "step"}),
+            [kind_in_words(finding) for finding in sorted(findings, key=lambda finding: finding.step)],
             blamed_layers(findings, incidents),
         )
 

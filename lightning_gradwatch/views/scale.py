@@ -40,7 +40,7 @@ class Scale(NamedTuple):
         if not (sizes := sizes[sizes > 0]).size:
             sizes = np.array([least_reach or 1.0])
         low, high = _without_outliers(sizes)
-        if stat in SIGNED or least < 0:
+        if is_mean(stat) or least < 0:
             reach = max(float(10**high), least_reach)
             knee = max(float(np.median(_sample(sizes))), reach / 10**_MOST_SIGNED_SPAN, least_reach)
             return cls("signed", -reach, reach, least, most, min(knee, reach))
@@ -62,6 +62,11 @@ class Scale(NamedTuple):
         """What lies outside the range, in words."""
         ends = [f"down to {self.least:.2g}"] * (self.least < self.low * (0.99 if self.low > 0 else 1.01))
         return " and ".join(ends + [f"up to {self.most:.2g}"] * (self.most > self.high * 1.01))
+
+
+def is_mean(stat: str) -> bool:
+    """A mean is drawn around zero even where it keeps to one side, since its sign is part of what it says."""
+    return stat in SIGNED and stat.endswith("_mean")
 
 
 def _sample(values: np.ndarray) -> np.ndarray:

@@ -129,7 +129,7 @@ def test_of_many_layers_the_blamed_and_the_outstanding_are_named():
     rows = [row(step, names, grad_l2=np.where(np.arange(300) == 201, 0.5**step, 1)) for step in range(9)]
     history = history_of([*rows, incident(3, layers=("net.77",)), diagnosed(8, [("dead_units", ("net.131",))])])
     for kind in FLOWS:
-        assert {"net.77", "net.131", "net.201", "incident"} <= texts(FLOWS[kind](history))
+        assert {"net.77", "net.131", "net.201", "incident", "finding: dead units"} <= texts(FLOWS[kind](history))
     legend = [text.get_text() for text in FLOWS["lines"](history).axes[0].get_legend().texts]
     assert len(legend) <= 7
     assert legend[-1] == f"{301 - len(legend)} others"
@@ -143,6 +143,20 @@ def test_curves_show_every_steps_extremes():
     assert {"loss", "learning rate", "non-finite value"} <= texts(figure)
     with pytest.raises(ValueError, match="no step yet"):
         plot.curves(History())
+
+
+def test_a_short_log_axis_has_more_than_one_number():
+    axes = plot.curves(history_of(Moment(step, {"loss": loss}) for step, loss in enumerate([0.15, 8]))).axes[0]
+    assert {"0.3", "1", "3"} <= {label.get_text() for label in axes.get_yticklabels()}
+
+
+def test_the_overview_opens_with_the_verdict_and_shows_attention_on_a_log_scale():
+    rows = [row(step, ["a"], grad_l2=[1], attn_logit_max=[10**step]) for step in range(4)]
+    figure = plot.overview(history_of([*rows, incident(7), diagnosed(3, [("dead_units", ("a",))])], "$hot$"))
+    assert figure.get_suptitle() == r"\$hot\$. Needs attention: dead units; 1 incident."
+    panels = {axes.get_title(): axes for axes in figure.axes if axes.get_title()}
+    assert {axes.get_xlim() for axes in panels.values()} == {(-0.5, 7.5)}
+    assert panels["attn_logit_max"].collections[0].norm(10) == pytest.approx(1 / 3)
 
 
 def test_blocks_fold_into_a_grid():

@@ -80,7 +80,7 @@ function drawHeatmap(parent, view, stat, layers, look) {
   const height = Math.round(tall * layers.length + 0.49) + EVENT_STRIP + STEP_STRIP;
   const chart = new Chart(parent, view, { height, top: EVENT_STRIP, bottom: STEP_STRIP });
   drawCells(chart, stat, layers, look);
-  chart.events({ lines: false });
+  chart.events();
   chart.stepAxis();
   chart.zoomsLayers = true;
   const rows = labelledRows(layers, tall, [view.opened, ...stat.notable]);
