@@ -21,7 +21,7 @@ from lightning_gradwatch.records.wording import counted, listing, printable
 _PARTS = {"weight": "weights", "buffer": "buffers", "optimizer": "optimizer state"}
 BROKEN = "FSDP cannot go on after a replay that was left in its middle. Resume with explain=False."
 _MOST_LISTED_SAMPLES = 32
-_LONGEST_ERROR = 200
+_LONGEST_ERROR, _LONGEST_LISTING = 200, 140
 
 
 def nonfinite_message(symptoms: Symptoms, account: Account) -> str:
@@ -216,8 +216,8 @@ def _numbers(indices: list[int]) -> str:
 def _victims(symptoms: Symptoms, account: Account) -> Iterator[str]:
     """Gradients that are bad because the weights were are left out."""
     if symptoms.bad_parameters and not (symptoms.poison and account.trace is None):
-        layers = f"in {listing(filter(None, symptoms.bad_layers))}, " if any(symptoms.bad_layers) else ""
-        yield f"Bad gradients: {layers}for {listing(symptoms.bad_parameters)}."
+        layers = f"in {_briefly(list(filter(None, symptoms.bad_layers)))}, " if any(symptoms.bad_layers) else ""
+        yield f"Bad gradients: {layers}for {_briefly(symptoms.bad_parameters)}."
     if symptoms.spoiled_buffers:
         put_back = "" if symptoms.action == "warned" else " They were put back."
         yield f"Bad buffers: {listing(dict.fromkeys(p.name for p in symptoms.spoiled_buffers))}.{put_back}"
@@ -226,10 +226,16 @@ def _victims(symptoms: Symptoms, account: Account) -> Iterator[str]:
             yield f"Bad {name}: {listing(names)}."
 
 
+def _briefly(names: list[str]) -> str:
+    """Of long names, the first says enough."""
+    return listing(names) if len(listing(names)) <= _LONGEST_LISTING else listing(names, 1)
+
+
 def _context(symptoms: Symptoms, account: Account) -> Iterator[str]:
     if not symptoms.poison:
         loss = [] if symptoms.loss is None else [f"the loss was {symptoms.loss:.4g}".replace("nan", "NaN")]
-        if sentence := ", and ".join([*loss, *_past(symptoms, account)]):
+        clauses = [*loss, *_past(symptoms, account)]
+        if sentence := ", and ".join(filter(None, [", ".join(clauses[:-1]), *clauses[-1:]])):
             yield f"{sentence[0].upper()}{sentence[1:]}."
     if symptoms.rate < 0:
         yield f"The learning rate is negative ({symptoms.rate:.3g}), so each update raises the loss."

@@ -49,7 +49,7 @@ class RowFinder:
     def from_trace(
         self, microbatches: Sequence[Microbatch], trace: Trace, passes: Callable[[Microbatch], bool]
     ) -> Suspects:
-        """A row that was computed counts only if the step ``passes`` once another row stands in for it."""
+        """A row that was computed counts only if the step ``passes`` once other rows stand in for it."""
         microbatch, birth = microbatches[trace.microbatch], trace.birth
         batch, size = microbatch.arguments[0], _size(microbatch)
         rows = _rows_of(birth, size)
@@ -63,13 +63,17 @@ class RowFinder:
             )
         for path in self._bad_rows(batch, size):
             self._is_harmful.setdefault(path, False)
-        found = _suspects(microbatch, rows, is_in_the_batch=False)
-        if found.guilty or found.quotes:
-            innocent = min(set(range(size)) - rows)
-            mended = map_tensors(lambda tensor: _without(tensor, rows, innocent, size), batch, objects=True)
-            if not passes(microbatch._replace(arguments=(mended, *microbatch.arguments[1:]))):
-                return Suspects(present=found.present)
-        return found
+        if microbatch.samples is None and not any(_labels(batch, size, ())):
+            return Suspects()  # no row could be named
+
+        def passes_with(kept: Sequence[int]) -> bool:
+            order = [row if row in kept else kept[row % len(kept)] for row in range(size)]
+            mended = map_tensors(lambda tensor: _reordered(tensor, order), batch, objects=True)
+            return passes(microbatch._replace(arguments=(mended, *microbatch.arguments[1:])))
+
+        if not (0 < len(rows) < size and passes_with([row for row in range(size) if row not in rows])):
+            rows = _bisected(range(size), passes_with)
+        return _suspects(microbatch, rows, is_in_the_batch=False)
 
     def from_batches(self, microbatches: Sequence[Microbatch], only_guilty: bool = False) -> Suspects:
         """Without a replay, the guilty rows are those that hold a non-finite value."""
@@ -117,6 +121,24 @@ def _rows_of(birth: Birth, size: int) -> set[int]:
     return set()
 
 
+def _bisected(rows: range, passes_with: Callable[[Sequence[int]], bool]) -> set[int]:
+    """The one row without which the step passes, for a value that was born in a sum or in a selection of the rows."""
+    if len(rows) < 2:
+        return set()
+    failing = [half for half in _halves(rows) if not passes_with(half)]
+    if len(failing) != 1:
+        return set()
+    (suspects,) = failing
+    while len(suspects) > 1:
+        first, second = _halves(suspects)
+        suspects = second if passes_with([row for row in rows if row not in second]) else first
+    return set(suspects) if passes_with([row for row in rows if row not in suspects]) else set()
+
+
+def _halves(rows: range) -> tuple[range, range]:
+    return rows[: len(rows) // 2], rows[len(rows) // 2 :]
+
+
 def _suspects(microbatch: Microbatch, rows: set[int], is_in_the_batch: bool) -> Suspects:
     """Rows that make up the whole batch are singled out only if the bad values were already in it."""
     size, (indices, is_order_known) = _size(microbatch), microbatch.samples or ((), True)
@@ -159,8 +181,8 @@ def _shortened(label: Any) -> str:
     return text if len(text) <= _LONGEST_QUOTE else f"{text[:40]}...{text[43 - _LONGEST_QUOTE :]}"
 
 
-def _without(tensor: Tensor, rows: set[int], innocent: int, size: int) -> Tensor:
-    if tensor.layout is not torch.strided or (axis := _batch_axis(tensor.shape, size)) is None:
+def _reordered(tensor: Tensor, order: list[int]) -> Tensor:
+    if tensor.layout is not torch.strided or (axis := _batch_axis(tensor.shape, len(order))) is None:
         return tensor
-    order = torch.tensor([innocent if row in rows else row for row in range(size)], device=tensor.device)
-    return tensor.detach().index_select(axis, order).requires_grad_(tensor.requires_grad)
+    chosen = tensor.detach().index_select(axis, torch.tensor(order, device=tensor.device))
+    return chosen.requires_grad_(tensor.requires_grad)

@@ -118,3 +118,19 @@ def test_a_long_list_of_samples_says_how_many_it_leaves_out():
     (incident,) = incidents(Regressor(loss=lambda output, _: output[:0].mean()), loader)
     assert "The batch held samples 0 to 2, 4, 6, " in incident.message
     assert " 64 and 17 more of the data set." in incident.message
+
+
+@pytest.mark.parametrize("index", [16, 21, 31])
+@pytest.mark.parametrize("loss", [F.mse_loss, lambda output, y: (output - y)[y[:, 1] > 0].square().mean()])
+def test_a_row_that_fails_in_a_sum_or_in_a_selection_is_found_by_halving(index, loss):
+    dataset = rows(bad=[])
+    dataset.tensors[1][index] = 1e30
+    (incident,) = incidents(Regressor(loss=loss), DataLoader(dataset, 16))
+    assert incident.samples == (index,)
+
+
+def test_long_names_do_not_fill_the_message():
+    net = nn.Sequential()
+    net.add_module("a_rather_long_name_of_an_encoder", nn.Sequential(*(nn.Linear(6, 6) for _ in range(5))))
+    (incident,) = incidents(Regressor(net.append(nn.Linear(6, 3))), DataLoader(rows(bad=[3]), 80))
+    assert "for 'net.a_rather_long_name_of_an_encoder.0.weight' and 11 more." in incident.message
