@@ -1,4 +1,4 @@
-"""Writes a sample of each current stored format. Samples of released formats are never written again.
+"""Writes a sample of each current stored format. A sample that exists is never written again.
 
 python -m tests.samples.make_samples
 """
@@ -8,39 +8,65 @@ import os
 import shutil
 import sqlite3
 import tempfile
-from contextlib import closing
+from contextlib import closing, suppress
 from pathlib import Path
 
 import torch
 
-from lightning_gradwatch import Rollback
+from lightning_gradwatch import NonFiniteError, Rollback, watch_loop
 from lightning_gradwatch.integrations.lightning.fit import STATE_FORMAT
 from lightning_gradwatch.origin import repro
 from lightning_gradwatch.records import schema
-from tests.support.runs import Regressor, data, watched
+from tests.support.runs import ROOT, Regressor, data, watched
 
 SAMPLES = Path(__file__).parent.absolute()
 
 
-def main():
-    history, state = SAMPLES / f"history-{schema.FORMAT}.db", SAMPLES / f"callback-state-{STATE_FORMAT}.pt"
-    with tempfile.TemporaryDirectory() as scratch:
-        os.chdir(scratch)
-        watch = watched(Regressor(), data(bad=[3]), on_nonfinite="skip", histograms=True, dirpath="run")
-        if not history.exists():
-            shutil.copy(watch.history.path, history)
-            with closing(sqlite3.connect(history)) as db:
-                db.execute(
-                    "UPDATE incidents SET data = replace(data, ?, '')", (json.dumps(os.getcwd() + os.sep)[1:-1],)
-                )
-                db.commit()
-                db.execute("VACUUM")
-        if not state.exists():
-            rolled = watched(Regressor(), data(bad=[5]), on_nonfinite="skip", max_skips=0, rollback=Rollback(2))
-            torch.save(rolled.state_dict() | {"history": "run/history.db"}, state)
-        if not (folder := SAMPLES / f"repro-{repro.FORMAT}").exists():
-            shutil.copytree(watch.incidents[0].repro, folder)
+def history(file):
+    """Its optimizer lacks the first layer, and sample 26 holds a NaN."""
+    x, y = (torch.cat(part) for part in zip(*data(60, bad=[3]), strict=True))
+    loader = torch.utils.data.DataLoader(torch.utils.data.TensorDataset(x, y), 8)
+    module = Regressor(optimizer=lambda parameters: torch.optim.Adam(list(parameters)[2:]))
+    watch = watched(module, loader, every_n_steps=10, on_nonfinite="skip", histograms=True, dirpath="run")
+    shutil.copy(watch.history.path, file)
+    with closing(sqlite3.connect(file)) as db:
+        for table in ("incidents", "notes", "diagnoses"):
+            for folder in (Path.cwd(), ROOT):
+                db.execute(f"UPDATE {table} SET data = replace(data, ?, '')", (json.dumps(f"{folder}{os.sep}")[1:-1],))
+        db.commit()
+        db.execute("VACUUM")
 
+
+def callback_state(file):
+    watch = watched(Regressor(), data(bad=[5]), on_nonfinite="skip", max_skips=0, rollback=Rollback(2))
+    torch.save(watch.state_dict() | {"history": "run/history.db"}, file)
+
+
+def trainer_repro(folder):
+    shutil.copytree(watched(Regressor(), data(bad=[3]), on_nonfinite="skip").incidents[0].repro, folder)
+
+
+def loop_repro(folder):
+    module = Regressor()
+    optimizer = module.configure_optimizers()
+    with suppress(NonFiniteError), watch_loop(module, optimizer) as watch:
+        for index, batch in enumerate(data(bad=[3])):
+            optimizer.zero_grad()
+            watch.call(module.training_step, batch, index).backward()
+            optimizer.step()
+    shutil.copytree(watch.incidents[0].repro, folder)
+
+
+MAKERS = {
+    f"history-{schema.FORMAT}.db": history,
+    f"callback-state-{STATE_FORMAT}.pt": callback_state,
+    f"repro-{repro.FORMAT}": trainer_repro,
+    f"repro-{repro.FORMAT}-loop": loop_repro,
+}
 
 if __name__ == "__main__":
-    main()
+    with tempfile.TemporaryDirectory() as scratch:
+        os.chdir(scratch)
+        for name, make in MAKERS.items():
+            if not (SAMPLES / name).exists():
+                make(SAMPLES / name)
