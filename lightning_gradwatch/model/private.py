@@ -4,6 +4,7 @@ import gc
 from collections import OrderedDict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from functools import partial
 from operator import attrgetter
 from types import FrameType
 from typing import Any
@@ -207,9 +208,10 @@ def node_number(node: Any) -> int:
     return int(node._sequence_nr())
 
 
-def node_shape(node: Any) -> list[int]:
-    """The shape of the first result of a node's operator."""
-    return node._input_metadata[0].shape
+def node_shape(node: Any, index: int = 0) -> tuple[int, ...]:
+    """The shape of a result of a node's operator. It is empty for a nested tensor."""
+    results = node._input_metadata
+    return tuple(results[index].shape) if index < len(results) and not results[index].is_nested_tensor else ()
 
 
 class Unreadable(Exception):
@@ -252,3 +254,52 @@ def is_module_call(frame: FrameType) -> bool:
 
 def is_backward_call(frame: FrameType) -> bool:
     return frame.f_code.co_name == "_engine_run_backward"
+
+
+@contextmanager
+def around_node_stacks(around: Callable[[Callable[[], list[str]]], list[str]]) -> Iterator[None]:
+    """In anomaly mode, each new autograd node keeps ``around(format_stack)`` in place of the formatted stack."""
+    from torch.fx import traceback
+
+    with replaced(traceback, "format_stack", partial(around, traceback.format_stack)):
+        yield
+
+
+def recorded_stack(node: Any) -> Any:
+    return node.metadata.get("traceback_")
+
+
+def node_dtype(node: Any, index: int) -> torch.dtype:
+    return node._input_metadata[index].dtype
+
+
+def saved_shapes(node: Any) -> list[tuple[int, ...]]:
+    """Those of a binary operator's saved operands. Unpacking one could run a checkpointed forward again."""
+    saved = [getattr(getattr(node, f"_raw_saved_{name}", None), "data", None) for name in ("self", "other")]
+    return [tuple(tensor.shape) for tensor in saved if isinstance(tensor, Tensor)]
+
+
+def left_out_by_ddp(root: nn.Module) -> set[int]:
+    """The ``id`` of each parameter that DDP was told not to keep the same on all ranks."""
+    ignored = {
+        id(parameter)
+        for module in root.modules()
+        if (names := vars(module).get("_ddp_params_and_buffers_to_ignore"))
+        for name, parameter in module.named_parameters()
+        if name in names
+    }
+    return ignored | {id(parameter) for parameter in root.parameters() if getattr(parameter, "_ddp_ignored", False)}
+
+
+def warm_up_length(scheduler: Any) -> float | None:
+    """How often the scheduler must move to end its warm-up, if it is one of torch's or transformers' and has one."""
+    kinds = torch.optim.lr_scheduler
+    if isinstance(scheduler, kinds.SequentialLR | kinds.ChainedScheduler):
+        length = warm_up_length(scheduler._schedulers[0])
+        return length and min(length, *getattr(scheduler, "_milestones", ())[:1], length)
+    if isinstance(scheduler, kinds.LinearLR) and scheduler.start_factor < scheduler.end_factor:
+        return scheduler.total_iters
+    if isinstance(scheduler, kinds.OneCycleLR):
+        return scheduler._schedule_phases[0]["end_step"]
+    factors = getattr(scheduler, "lr_lambdas", None) or [None]
+    return getattr(factors[0], "keywords", {}).get("num_warmup_steps")

@@ -4,7 +4,7 @@ import os
 import sys
 import sysconfig
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from functools import cache
 from traceback import walk_tb
 from types import FrameType
@@ -81,7 +81,7 @@ class Sites(TorchFunctionMode):
         """Frames from ``boundary`` outwards, such as the line that called ``fit``, are never a site."""
         self._boundary = boundary
         try:
-            with replaced(torch.overrides, "has_torch_function", _has_subclass), self:
+            with keeping_fused_kernels(), self:
                 yield
         finally:
             self._boundary = None
@@ -114,7 +114,7 @@ class Sites(TorchFunctionMode):
             if private.is_module_call(frame):
                 past_a_call = True
                 layer = self._names.get(id(frame.f_locals["self"])) if layer is None else layer
-            elif not past_engine and _is_users(frame):
+            elif not past_engine and is_users(frame):
                 here = Line(code.co_filename, frame.f_lineno)
                 line, outer_line = line or here, outer_line or here
                 own_line = own_line or (None if _is_installed(here.file) else here)
@@ -137,7 +137,12 @@ def _has_public_twin(name: str) -> bool:
 def failing_line(error: BaseException) -> Line | None:
     """The innermost of the user's lines that an exception passed through."""
     frames = walk_tb(error.__traceback__)
-    return next((Line(f.f_code.co_filename, number) for f, number in reversed(list(frames)) if _is_users(f)), None)
+    return next((Line(f.f_code.co_filename, number) for f, number in reversed(list(frames)) if is_users(f)), None)
+
+
+def keeping_fused_kernels() -> AbstractContextManager[None]:
+    """Around a function mode, which would make torch's attention layers take their slow path."""
+    return replaced(torch.overrides, "has_torch_function", _has_subclass)
 
 
 def _has_subclass(values: Iterable[Any]) -> bool:
@@ -145,7 +150,7 @@ def _has_subclass(values: Iterable[Any]) -> bool:
     return any(type(value) not in (Tensor, nn.Parameter) and hasattr(value, "__torch_function__") for value in values)
 
 
-def _is_users(frame: FrameType) -> bool:
+def is_users(frame: FrameType) -> bool:
     return _is_users_file(frame.f_globals.get("__name__") or "", frame.f_code.co_filename)
 
 

@@ -50,7 +50,7 @@ def test_what_a_node_has_saved():
     node = (result := x.softmax(-1)).grad_fn
     assert (private.saved(node, "dim"), private.saved(node, "scale", default=1)) == (-1, 1)
     assert private.saved(node, "result").equal(result)
-    assert private.node_shape(node) == [2, 3]
+    assert private.node_shape(node) == (2, 3)
     with pytest.raises(private.Unreadable):
         private.saved(checkpoint(torch.softmax, x, 0, use_reentrant=False).grad_fn, "result")
 
@@ -127,3 +127,23 @@ def test_what_a_replay_reads_from_autograd_and_the_stack():
     assert (seen, private.node_number(output.grad_fn)) == ([True, True], number)
     with torch.device("meta"), private.outside_function_modes():
         assert torch.ones(1).is_cpu
+
+
+def test_what_the_checks_read_from_a_graph():
+    with private.around_node_stacks(lambda _: ["ours"]), torch.autograd.set_detect_anomaly(True, False):
+        node = (torch.ones(3, 1, dtype=torch.float64, requires_grad=True) * torch.ones(2)).grad_fn
+    assert private.recorded_stack(node) == ["ours"]
+    assert (private.node_dtype(node, 0), private.saved_shapes(node)) == (torch.float64, [(2,)])
+
+
+def test_the_parameters_that_ddp_is_told_to_leave_alone():
+    layer = nn.Linear(1, 1)
+    nn.parallel.DistributedDataParallel._set_params_and_buffers_to_ignore_for_model(layer, ["bias"])
+    assert private.left_out_by_ddp(layer) == {id(layer.bias)}
+
+
+def test_the_length_of_a_warm_up():
+    optimizer, kinds = torch.optim.SGD(nn.Linear(1, 1).parameters(), momentum=0.9), torch.optim.lr_scheduler
+    rising, falling = kinds.LinearLR(optimizer, total_iters=9), kinds.StepLR(optimizer, 1)
+    others = kinds.SequentialLR(optimizer, [rising, falling], [7]), kinds.OneCycleLR(optimizer, 1, 20)
+    assert list(map(private.warm_up_length, (rising, falling, *others))) == [9, None, 7, 5]
