@@ -38,6 +38,14 @@ class Samples(NamedTuple):
     """False if the user's own ``collate_fn`` made the batch, which may have sorted its rows."""
 
 
+class Plan(NamedTuple):
+    """How long a run is meant to be, as far as that is known, and each scheduler with its interval."""
+
+    steps: int | None
+    epochs: int | None
+    schedules: Sequence[tuple[Any, str]]
+
+
 class Host(Protocol):
     module: nn.Module
     layout: Layout
@@ -69,6 +77,9 @@ class Host(Protocol):
         """What cannot work in this run, to be said at its start."""
 
     def position(self) -> Position: ...
+
+    def plan(self) -> Plan | None:
+        """``None`` if the host knows nothing of it."""
 
     def samples(self) -> Samples | None:
         """Those of the present batch, if they are known."""

@@ -15,7 +15,7 @@ from lightning_gradwatch.integrations import internals
 from lightning_gradwatch.integrations.gate import active_scaler, scale_of
 from lightning_gradwatch.integrations.lightning.logged import LoggedValues
 from lightning_gradwatch.integrations.lightning.sampling import present_samples
-from lightning_gradwatch.model.host import NoReplay, Replay, Rerun, Samples
+from lightning_gradwatch.model.host import NoReplay, Plan, Replay, Rerun, Samples
 from lightning_gradwatch.model.layout import Layout, is_sharded, layout_of
 from lightning_gradwatch.model.names import is_a
 from lightning_gradwatch.model.patching import replaced, silenced
@@ -92,6 +92,15 @@ class TrainerHost:
 
     def position(self) -> Position:
         return Position(internals.logging_step(self.trainer), self.trainer.current_epoch, self.batch_idx)
+
+    def plan(self) -> Plan:
+        trainer = self.trainer
+        per_epoch = trainer.num_training_batches / trainer.accumulate_grad_batches
+        steps = trainer.estimated_stepping_batches
+        steps = int(steps) if 0 < steps < math.inf else None
+        epochs = math.ceil(steps / math.ceil(per_epoch)) if steps and 0 < per_epoch < math.inf else None
+        configs = [] if self.gathers_by_hand else trainer.lr_scheduler_configs  # then the user steps them
+        return Plan(steps, epochs, [(config.scheduler, config.interval) for config in configs])
 
     def samples(self) -> Samples | None:
         return present_samples(self.trainer)

@@ -55,6 +55,9 @@ class LoopHost:
     def position(self) -> Position:
         return Position(self.step, epoch=0, batch_idx=-1)
 
+    def plan(self) -> None:
+        return None
+
     def samples(self) -> None:
         return None
 

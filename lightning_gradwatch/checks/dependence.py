@@ -1,0 +1,65 @@
+"""What the outputs depend on, which takes an extra pass to learn."""
+
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+
+from lightning_gradwatch.checks.check import Feed, SetupCheck
+from lightning_gradwatch.checks.influence import Influence
+from lightning_gradwatch.checks.leaks import find_leak
+from lightning_gradwatch.checks.loss_graph import LossGraph
+from lightning_gradwatch.checks.mixing import find_mixing, sample_counts
+from lightning_gradwatch.checks.node_sites import NodeSites
+
+_NO_AXIS = "no axis could be told to run over two or more samples, from the model's input to its output"
+# As from `x.numpy()` or `x.requires_grad = True` in a forward.
+_REFUSAL = re.compile(r"requires.grad|leaf variable")
+
+
+class DependenceCheck(SetupCheck):
+    kinds = ("samples_mixed", "target_leak")
+
+    def begin(self) -> None:
+        self._influence: Influence | None = None
+        self._counts: list[int] = []
+        self._found: dict[str, dict[str, Any]] = {}
+        self._obstacle = "the first step had no loss"
+
+    @contextmanager
+    def following(self, feed: Feed) -> Iterator[None]:
+        """Around the extra pass."""
+        samples, self._influence = self.host.samples(), Influence(self.host.module)
+        self._counts = sample_counts(feed.tensors, samples and len(samples.indices))
+        try:
+            with self._influence.following(), NodeSites(self.host.module).recording():
+                yield
+        except RuntimeError as error:
+            if not _REFUSAL.search(str(error)):
+                raise
+            self._obstacle = "the model cannot run on inputs that want gradients"
+        finally:
+            self._influence = None
+
+    def in_pass(self, graph: LossGraph) -> None:
+        """In place of each backward pass."""
+        assert self._influence is not None
+        self._obstacle = _NO_AXIS
+        with torch.autocast(self.ranks.device.type, enabled=False):
+            facts = self._found.get("samples_mixed") or find_mixing(
+                graph, self._influence, self.host.module, self._counts
+            )
+            if facts is not None:
+                self._found["samples_mixed"] = facts
+            if not self._found.get("target_leak"):
+                self._found["target_leak"] = find_leak(graph, self._influence)
+
+    def after_pass(self, why_none: str | None) -> None:
+        self.is_done = True
+        for kind in self.kinds:
+            if kind in self._found:
+                self.note(kind, **self._found[kind])
+            else:
+                self.cannot_judge(kind, why_none or self._obstacle)

@@ -1,0 +1,108 @@
+"""What enters the model's first layers: how large it is, and whether it differs between samples."""
+
+import math
+from collections import Counter
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.utils import parametrize
+
+from lightning_gradwatch.checks.check import FIRST_BATCHES, Feed, SetupCheck
+from lightning_gradwatch.checks.excerpts import excerpt
+from lightning_gradwatch.model.hooks import Hooks
+from lightning_gradwatch.model.nested import tensors_in
+from lightning_gradwatch.state.values import is_plain
+
+_BATCHES, _MOST_LAYERS, _MOST_TENSORS, _VALUES = 4, 6, 8, 4096
+
+
+class InputCheck(SetupCheck):
+    """Looks at the layers whose input needs no gradient, so that the model's own scaling of its batch counts."""
+
+    kinds = ("inputs_constant", "inputs_not_scaled")
+
+    def begin(self) -> None:
+        self._names: dict[int, str] = {}
+        self._first_layers: dict[int, nn.Module] = {}
+        self._squares: dict[str, list[Tensor]] = {}
+        """The mean square of each batch, for the layers that no norm layer protects."""
+        self._previous = ""
+        self._calls = Counter[str]()
+        self._batch: dict[int, Tensor] = {}
+        """By their number of values: whether a tensor of the present batch is the same for every sample."""
+        self._same: list[Tensor] = []
+        self._varies: list[Tensor] = []
+        self._from_batch: list[Tensor] = []
+        self._batches = self._first_step = 0
+
+    def on_batch(self, feed: Feed, hooks: Hooks) -> None:
+        if feed.number + 1 >= FIRST_BATCHES:
+            return self.on_run_end()
+        if self._batches == _BATCHES:
+            return
+        self._batches, self._batch = self._batches + 1, {}
+        flags = [(tensor.numel(), _is_same(tensor)) for tensor in feed.tensors[:_MOST_TENSORS]]
+        for count, flag in flags:
+            self._batch[count] = self._batch.get(count, False) | flag.to(self.ranks.device)
+        self._varies += [~flag for _, flag in flags]
+        if self._batches == 1:
+            targets = {
+                name: t.usual for name, t in self.layers.targets.items() if t.usual is not None and _is_layer(t.usual)
+            }
+            self._names, self._first_step = {id(module): name for name, module in targets.items()}, self.step
+            modules = list(targets.values())
+        else:
+            modules = list(self._first_layers.values())
+        hooks.before(modules, lambda *call: self.attempt(self._before_layer, *call))
+
+    def on_run_end(self) -> None:
+        self.is_done = True
+        if not self._first_layers:
+            hidden = "the first layers are compiled" if self.layers.opaque else "no layer was seen to take the batch"
+            for kind in self.kinds if self._batches else ():
+                self.cannot_judge(kind, hidden)
+            return
+        lists = [self._same, self._varies, self._from_batch, *self._squares.values()]
+        values = iter(torch.stack([v.float().to(self.ranks.device) for each in lists for v in each]).tolist())
+        same, varies, from_batch, *squares = ([next(values) for _ in each] for each in lists)
+        is_looped = max(self._calls.values()) > self._batches  # a decoder's first token is always the same
+        if all(same) and any(varies) and any(from_batch) and not is_looped:
+            first = self._names[next(iter(self._first_layers))]
+            self.note("inputs_constant", self._first_step, layers=[first], batches=self._batches)
+        self.note("inputs_constant")
+        sizes = {name: math.sqrt(sum(each) / len(each)) for name, each in zip(self._squares, squares, strict=True)}
+        self.note("inputs_not_scaled", self._first_step, rms={n: rms for n, rms in sizes.items() if math.isfinite(rms)})
+
+    def _before_layer(self, module: nn.Module, args: Any, kwargs: Any) -> None:
+        name, is_norm = self._names[id(module)], "Norm" in type(module).__name__
+        if self._batches == 1:
+            if is_norm:
+                self._squares.pop(self._previous, None)
+            self._previous = name
+        if not (found := tensors_in((args, kwargs))) or found[0].requires_grad or not is_plain(values := found[0]):
+            return
+        if id(module) not in self._first_layers:
+            parameters = list(module.parameters())
+            if not parameters or len(self._first_layers) == _MOST_LAYERS:
+                return
+            self._first_layers[id(module)] = module
+            if values.is_floating_point() and not is_norm and any(p.requires_grad for p in parameters):
+                self._squares[name] = []
+        self._calls[name] += 1
+        if self._calls[name] > self._batches:
+            return
+        self._same.append(_is_same(values))
+        if (in_batch := self._batch.get(values.numel())) is not None:  # positions are the same for every sample too
+            self._from_batch.append(in_batch | values.is_floating_point())
+        if name in self._squares:
+            self._squares[name].append(excerpt(values, _VALUES).square().mean())
+
+
+def _is_layer(module: nn.Module) -> bool:
+    """A module that has parts may scale its input before any of them gets it."""
+    return next(module.children(), None) is None or parametrize.is_parametrized(module)
+
+
+def _is_same(tensor: Tensor) -> Tensor:
+    return (tensor == tensor[:1]).all() if tensor.ndim else torch.ones((), dtype=torch.bool, device=tensor.device)

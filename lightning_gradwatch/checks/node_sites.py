@@ -1,0 +1,122 @@
+"""Where each node of an autograd graph was made."""
+
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from types import FrameType
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from lightning_gradwatch.model import private
+from lightning_gradwatch.model.names import called_modules
+from lightning_gradwatch.origin.sites import Line, is_users
+
+_LOSSES = frozenset(
+    {"cross_entropy", "nll_loss", "kl_div", "binary_cross_entropy", "binary_cross_entropy_with_logits"}
+    | {"mse_loss", "l1_loss", "smooth_l1_loss", "huber_loss"}
+)
+# The forward runs below these, so nothing further out can be its line.
+_HOSTS = ("lightning.pytorch.strategies", "pytorch_lightning.strategies", "lightning_gradwatch.integrations")
+
+
+class LossCall(NamedTuple):
+    """A call of one of torch's loss functions, with its operands until they are released."""
+
+    name: str
+    operands: list[Tensor]
+
+
+class NodeSite(NamedTuple):
+    line: Line | None = None
+    layer: str = ""
+    call: LossCall | None = None
+    is_derivative: bool = False
+    """Whether a backward pass made the node, as ``create_graph=True`` does."""
+
+    def facts(self) -> dict[str, Any]:
+        return {"file": self.line.file, "line": self.line.number} if self.line else {}
+
+
+class _Stack(list[str]):
+    """What autograd keeps with a node, and prints if its backward raises."""
+
+    site: NodeSite
+
+
+def site_of(node: Any) -> NodeSite:
+    return getattr(private.recorded_stack(node), "site", NodeSite())
+
+
+class NodeSites:
+    """Uses anomaly mode without its checks, which changes no operator. A node costs one short walk up the stack.
+
+    Attributes:
+        saw_compile: Whether ``torch.compile`` traced something meanwhile.
+    """
+
+    def __init__(self, root: nn.Module) -> None:
+        self.saw_compile = False
+        self._names = {id(chain[-1]): name for name, chain in called_modules(root).items()}
+        self._calls: list[LossCall] = []
+        self._is_ours = self._is_compiling = False
+
+    @contextmanager
+    def recording(self) -> Iterator[None]:
+        checks_nan, self._is_ours = torch.is_anomaly_check_nan_enabled(), not torch.is_anomaly_enabled()
+        with (
+            private.around_node_stacks(torch.compiler.disable(self._stack)),
+            private.around_compiles(self._before_compile, self._after_compile),
+        ):
+            if self._is_ours:
+                torch.set_anomaly_enabled(True, False)
+            try:
+                yield
+            finally:
+                if self._is_as_we_set_it():  # the step may have turned it on for good
+                    torch.set_anomaly_enabled(False, checks_nan)
+                while self._calls:
+                    self._calls.pop().operands.clear()
+
+    def here(self) -> NodeSite:
+        line = layer = call = None
+        frame: FrameType | None = sys._getframe()
+        while frame is not None and (line is None or layer is None):
+            if private.is_module_call(frame):
+                layer = self._names.get(id(frame.f_locals["self"])) if layer is None else layer
+            elif frame.f_globals is vars(F) and frame.f_code.co_name in _LOSSES:
+                call = call or self._call_in(frame)
+            elif (frame.f_globals.get("__name__") or "").startswith(_HOSTS):
+                break
+            elif line is None and is_users(frame):
+                line = Line(frame.f_code.co_filename, frame.f_lineno)
+            frame = frame.f_back
+        return NodeSite(line, layer or "", call, private.in_backward())
+
+    def _stack(self, format_stack: Callable[[], list[str]]) -> list[str]:
+        if self._is_compiling:
+            return format_stack()
+        site = self.here()
+        if self._is_as_we_set_it():
+            stack = _Stack([f'  File "{site.line.file}", line {site.line.number}\n'] if site.line else [])
+        else:
+            stack = _Stack(format_stack())
+        stack.site = site
+        return stack
+
+    def _call_in(self, frame: FrameType) -> LossCall:
+        name, operands = frame.f_code.co_name, [frame.f_locals["input"], frame.f_locals["target"]]
+        if not self._calls or list(map(id, self._calls[-1].operands)) != list(map(id, operands)):
+            self._calls.append(LossCall(name, operands))
+        return self._calls[-1]
+
+    def _is_as_we_set_it(self) -> bool:
+        return self._is_ours and torch.is_anomaly_enabled() and not torch.is_anomaly_check_nan_enabled()
+
+    def _before_compile(self, *_: object) -> None:
+        self.saw_compile = self._is_compiling = True
+
+    def _after_compile(self, *_: object) -> None:
+        self._is_compiling = False

@@ -1,0 +1,136 @@
+"""The learning rate against the planned length of the run."""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+from torch.optim import lr_scheduler
+
+from lightning_gradwatch.checks.check import SetupCheck
+from lightning_gradwatch.model import private
+from lightning_gradwatch.model.host import Plan
+from lightning_gradwatch.model.layout import learning_rate
+
+# A shorter run is a trial, which nobody expects a schedule to fit.
+_SHORTEST_RUN = 50
+# The rate is gone at this share of its peak. That is too soon within this share of the run, or of a run whose length
+# was not planned. A rate that comes back within twice the time that it took to fall belongs to a cycle.
+_GONE, _TOO_SOON, _TOO_SOON_UNPLANNED, _SHORTEST_WAIT = 0.01, 0.25, 0.1, 20
+# A schedule that moves once an epoch may be planned for a run that stops early, so it is judged for so many epochs.
+_FIRST_EPOCHS = 3
+# A warm-up never ends if the run's last rate is under this share of the configured one. A run that was stopped
+# before this share of its plan does not show that.
+_STILL_COLD, _WHOLE = 0.25, 0.9
+# A linear decay that is a step or two too short does no harm.
+_NEGATIVE, _NEGATIVE_STEPS = 0.05, 10
+
+
+@dataclass
+class _Course:
+    """What an optimizer's highest rate has done so far."""
+
+    configured: float
+    first: float
+    last: float = math.nan
+    peak: float = 0.0
+    has_fallen: bool = False
+    gone_since: int | None = None
+    negative_since: int | None = None
+
+    def is_cold(self, from_the_start: bool) -> bool:
+        """Whether it is still warming up, and far below the configured rate."""
+        is_rising = self.last > self.first or (self.last == 0 and from_the_start)
+        return is_rising and not self.has_fallen and self.last < _STILL_COLD * self.configured
+
+
+class ScheduleCheck(SetupCheck):
+    """Follows the rates on the host for the whole run. It never calls a scheduler, which would run the user's code."""
+
+    kinds = ("schedule_misfit",)
+    needs_batches = False
+
+    def begin(self) -> None:
+        self._courses: dict[int, _Course] = {}
+        self._plan: Plan | None = None
+        self._first_step: int | None = None
+        if self.host.is_dev_run:
+            self.is_done = True
+            self.cannot_judge(self.kinds[0], "a fast_dev_run does not show how long the real run is")
+        else:
+            self._at_start = [_configured(optimizer) for optimizer in self.host.optimizers()]
+
+    def on_update(self, optimizer: int) -> None:
+        holder = self.host.optimizers()[optimizer]
+        rates = [learning_rate(group) for group in holder.param_groups]
+        if not rates or math.isnan(rate := max(rates)):
+            return
+        if (course := self._courses.get(optimizer)) is None:
+            configured = self._at_start[optimizer] if optimizer < len(self._at_start) else rate
+            course = self._courses[optimizer] = _Course(configured, rate)
+            self._read_plan(holder, course)
+        course.has_fallen |= rate < course.last
+        course.last, course.peak = rate, max(course.peak, rate)
+        is_gone, lowest = course.peak > 0 and rate <= _GONE * course.peak, min(rates)
+        course.gone_since = _since(course.gone_since, self.step) if is_gone else None
+        course.negative_since = _since(course.negative_since, self.step) if lowest < 0 < course.configured else None
+        if (since := course.negative_since) is not None:
+            if lowest < -_NEGATIVE * course.peak or self.step - since >= _NEGATIVE_STEPS:
+                self._report(since, how="negative", rate=lowest, at=self.step)
+        elif is_gone and self._plan and self._plan.steps:
+            self._judge_decay(course, _TOO_SOON * self._plan.steps)
+
+    def on_step_end(self) -> None:
+        if self._first_step is not None and self.step == self._first_step + _SHORTEST_RUN - 1:
+            self.note(self.kinds[0])
+
+    def on_run_end(self) -> None:
+        if self._first_step is None:
+            return self.cannot_judge(self.kinds[0], "no learning rate was seen on the host")
+        if self.step + 1 - self._first_step < _SHORTEST_RUN:
+            return self.cannot_judge(self.kinds[0], f"too few steps: it needs {_SHORTEST_RUN}")
+        planned = self._plan and self._plan.steps
+        for course in self._courses.values():
+            if not planned:
+                self._judge_decay(course, _TOO_SOON_UNPLANNED * self.step)
+            elif self.step + 1 >= _WHOLE * planned and course.is_cold(from_the_start=self._first_step == 0):
+                self._report(self._first_step, how="cold", rate=course.last, configured=course.configured)
+
+    def _read_plan(self, optimizer: Any, course: _Course) -> None:
+        """The schedulers of torch and transformers say how long they are, so their misfit is known at once."""
+        self._first_step, self._plan = _since(self._first_step, self.step), self.host.plan()
+        if (plan := self._plan) is None or (plan.steps or 0) < _SHORTEST_RUN:
+            return
+        for scheduler, interval in plan.schedules:
+            moves = plan.steps if interval == "step" else plan.epochs
+            if getattr(scheduler, "optimizer", None) is not optimizer or not moves or course.configured <= 0:
+                continue
+            start, length = course.first / course.configured, private.warm_up_length(scheduler)
+            if length and start + (1 - start) * moves / length < _STILL_COLD:
+                self._report(self.step, how="warm-up", length=length, moves=moves, interval=interval)
+            cosine = scheduler.T_max if type(scheduler) is lr_scheduler.CosineAnnealingLR else math.inf
+            if cosine == plan.epochs and cosine <= _TOO_SOON_UNPLANNED * moves:
+                self._report(self.step, how="cosine", length=cosine)
+
+    def _judge_decay(self, course: _Course, too_soon: float) -> None:
+        since, plan = course.gone_since, self._plan
+        if since is None or since > too_soon or self._first_step or self.step - since < max(2 * since, _SHORTEST_WAIT):
+            return
+        by_step = bool(plan) and any(interval == "step" for _, interval in plan.schedules)  # type: ignore[union-attr]
+        if by_step or not (plan and plan.steps and plan.epochs) or since <= _FIRST_EPOCHS * plan.steps / plan.epochs:
+            self._report(since, how="gone", peak=course.peak, rate=course.last, at=self.step, by_step=by_step)
+
+    def _report(self, step: int, **facts: Any) -> None:
+        if not self.is_done:
+            self.is_done = True
+            self.note(self.kinds[0], step, planned=self._plan and self._plan.steps, **facts)
+
+
+def _configured(optimizer: Any) -> float:
+    """The highest rate that its groups were given, before any schedule."""
+    groups = optimizer.param_groups
+    rates = [learning_rate(g, next((key for key in ("max_lr", "initial_lr") if key in g), "lr")) for g in groups]
+    return max(rates, default=math.nan)
+
+
+def _since(since: int | None, step: int) -> int:
+    return step if since is None else since

@@ -1,0 +1,92 @@
+"""Probabilities where logits or log-probabilities belong."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+from lightning_gradwatch.checks.loss_graph import VIEWS, LossGraph, behind, op_of, operands
+from lightning_gradwatch.checks.node_sites import NodeSite, site_of
+
+# Probabilities are still probabilities after these.
+_KEEPING = VIEWS | {"Clamp", "ClampMin", "ClampMax"}
+_LOGARITHMS = ("Log", "Log1P", "Log2", "BinaryCrossEntropy")
+_WANTING_LOGITS = {
+    "LogSoftmax": "log_softmax",
+    "LogSigmoid": "logsigmoid",
+    "BinaryCrossEntropyWithLogits": "binary_cross_entropy_with_logits",
+}
+_WANTING_LOGARITHMS = {
+    "NllLoss": "nll_loss",
+    "NllLoss2D": "nll_loss",
+    "CtcLoss": "ctc_loss",
+    "CudnnCtcLoss": "ctc_loss",
+}
+_ROWS = 8
+
+
+def find_squashing(graph: LossGraph) -> dict[str, Any]:
+    """The facts of the first place where it happens, or none."""
+    for node in graph.head:
+        for operand, taker, wanted in _wants(graph, node):
+            if maker := _probabilities(source := behind(operand, _KEEPING)):
+                return _facts(site_of(source), maker=maker, taker=taker, wanted=wanted)
+    for call, node in graph.calls:
+        is_judged = call.name in ("cross_entropy", "kl_div") or (
+            call.name == "nll_loss" and not _is_logged(graph, node)
+        )
+        if is_judged and _sums_to_one(call.operands[0]):
+            wanted = "logits" if call.name == "cross_entropy" else "log-probabilities"
+            return _facts(site_of(node)._replace(layer=""), maker=None, taker=call.name, wanted=wanted)
+    return {}
+
+
+def _wants(graph: LossGraph, node: Any) -> Iterator[tuple[Any, str, str]]:
+    """The operand of the node that must hold no probabilities, the function's name, and what it expects."""
+    op, call = op_of(node), site_of(node).call
+    if op in _WANTING_LOGITS:
+        yield operands(node)[0], call.name if call else _WANTING_LOGITS[op], "logits"
+    elif op in _WANTING_LOGARITHMS and not _is_logged(graph, node):  # people also use it to pick a probability
+        yield operands(node)[0], _WANTING_LOGARITHMS[op], "log-probabilities"
+    elif op in ("Mul", "Sub") and call and call.name == "kl_div" and call.operands:
+        yield call.operands[0].grad_fn, "kl_div", "log-probabilities"
+    elif op == "Logsumexp" and any(op_of(user) in ("Sub", "Add") for user in graph.head[node]):
+        yield operands(node)[0], "logsumexp", "logits"
+    elif op in _LOGARITHMS:
+        inner = behind(operands(node)[0], _KEEPING | {"Gather"})
+        if op_of(inner) == "Add" and operands(inner)[1] is None:  # an epsilon
+            inner = behind(operands(inner)[0], _KEEPING | {"Gather"})
+        if op_of(inner) in ("Softmax", "Sigmoid"):
+            yield operands(inner)[0], f"a second {op_of(inner).lower()}", "logits"
+
+
+def _probabilities(node: Any) -> str | None:
+    """The function that makes the node's result a probability, if one does."""
+    op = op_of(node)
+    if op in ("Softmax", "Sigmoid"):
+        return op.lower()
+    if op == "Exp" and op_of(behind(operands(node)[0])) == "LogSoftmax":
+        return "softmax"
+    if op == "Div" and len(operands(node)) == 2:
+        top, bottom = map(behind, operands(node))
+        if op_of(top) == "Exp" and op_of(bottom) == "Sum" and op_of(behind(operands(bottom)[0])) == "Exp":
+            return "softmax"
+    return None
+
+
+def _is_logged(graph: LossGraph, node: Any) -> bool:
+    return any(op_of(later) in _LOGARITHMS for later in graph.after(node))
+
+
+def _sums_to_one(scores: Any) -> bool:
+    """This sees into compiled code, and through any spelling. It takes one read."""
+    if type(scores) is not torch.Tensor or scores.ndim < 2 or scores.shape[1] < 2 or scores.numel() < _ROWS:
+        return False
+    rows = scores.detach()[:_ROWS]
+    tolerance = max(4 * torch.finfo(rows.dtype).eps, 1e-4)
+    sums_to_one = ((rows.sum(1, dtype=torch.float32) - 1).abs() <= tolerance).all()
+    return bool(sums_to_one & (rows.amin() >= 0) & (rows.amax() > rows.amin()))  # a layer may start at a constant
+
+
+def _facts(site: NodeSite, **facts: Any) -> dict[str, Any]:
+    return facts | site.facts() | {"layers": [site.layer] if site.layer else []}
