@@ -9,6 +9,13 @@ from lightning_gradwatch.records.row import Note, Row
 from lightning_gradwatch.records.stats import shown_name
 from lightning_gradwatch.records.wording import listing, printable
 
+SETUP = (
+    *("optimizer_never_steps", "gradients_not_cleared", "schedule_misfit", "wrong_mode", "unregistered_parameters"),
+    *("squashed_twice", "loss_broadcasts", "samples_mixed"),
+    *("batches_sorted", "inputs_constant", "inputs_not_scaled"),
+)
+"""The mistakes in a set-up that can keep a loss from falling."""
+
 
 class Sign(NamedTuple):
     """What a rule has found.
@@ -34,7 +41,7 @@ class Needs(NamedTuple):
         sources: The sources that must have been measured.
         stats: The statistics that it reads of rows, as far as they are there. Each has a window in ``Evidence``.
         curves: The curves that it follows, without an optimizer's suffix.
-        topics: The notes that it reads. The first is the one that it cannot do without.
+        topics: The notes that it reads. A rule without statistics cannot do without the first.
         steps: How many steps the rows or curves must span.
     """
 
@@ -88,7 +95,7 @@ class Rule:
         for name in (*needs.topics[:1], *needs.sources):
             if reason := seen.obstacles.get(name):
                 return reason
-        if needs.topics and needs.topics[0] not in seen.topics:
+        if needs.topics and not needs.stats and needs.topics[0] not in seen.topics:
             return seen.obstacles.get("checks") or "the run holds no check of it"
         if needs.stats and not seen.rows:
             return "no step was measured"

@@ -20,6 +20,7 @@ from lightning_gradwatch.records.problems import Failures
 from lightning_gradwatch.records.row import Note, Position
 from lightning_gradwatch.records.selection import as_tuple
 from lightning_gradwatch.watcher.extra_pass import ExtraPass
+from lightning_gradwatch.watcher.inspection import Inspection
 from lightning_gradwatch.watcher.judge import Judge, Request
 from lightning_gradwatch.watcher.notices import notices
 from lightning_gradwatch.watcher.recording import Recording
@@ -60,6 +61,7 @@ class Watcher:
         self._layers = layers = Layers(host.module, *map(as_tuple, (options.include, options.exclude, options.blocks)))
         self._state = StateCheck(layers, host.layout, failures)
         self._extra = ExtraPass(host, options, failures)
+        self.inspection = Inspection(host, layers, options, self._extra, failures, sink.on_note)
         self._recording = Recording(host, layers, options, every, self._extra, failures)
         self._undo = (Undo if policy.protects else NoUndo)(host, layers, failures)
         rollback = options.rollback if isinstance(options.rollback, Rollback) else None
@@ -81,6 +83,7 @@ class Watcher:
 
     def start(self) -> None:
         """Take stock of the model, and say what the user should know before training."""
+        self.inspection.start()
         with_nan = self._state.excuse_present_values(self._host.optimizers())
         for notice in notices(self._host, self._layers, self._options, self._every, with_nan, self._extra.why_not):
             self._sink.tell(notice)
@@ -129,6 +132,7 @@ class Watcher:
                 self._window.keep(
                     self._layers.modules, arguments, step.position.batch_idx, toggled, self._host.samples()
                 )
+        self.inspection.begin_forward(step.position, arguments)
         self._recording.begin_forward(arguments)
 
     def look_into(self, error: Exception, can_go_on: bool) -> Incident | None:
@@ -160,6 +164,7 @@ class Watcher:
     def backward(self, root: Tensor) -> AbstractContextManager[None]:
         self._open_step().backwards += 1
         self._undo.before_batch()
+        self.inspection.before_backward(root)
         return self._recording.backward(root)
 
     def forget_backwards(self, calls_since: int) -> None:
@@ -173,6 +178,7 @@ class Watcher:
     def end_forward(self) -> None:
         """The training step and its backward are over."""
         self._recording.end_forward()
+        self.inspection.end_forward()
         if self._step is not None and self._step.is_dropped:
             self._undo.drop()  # it may have gone on after the update that was dropped
 
@@ -207,6 +213,7 @@ class Watcher:
                 return True
         self._judge.doomed.discard(optimizer)
         step.updates[optimizer].was_refused = True
+        self.inspection.note_refusal(optimizer)
         self._host.layout.clear_gradients(self._judge.parameters(optimizer))
         return False
 
@@ -215,6 +222,7 @@ class Watcher:
             update.under_way, update.is_done = None, True
             self._state.note_optimizer_done(optimizer, parameters)
             self._recording.after_update()
+            self.inspection.note_update(self._step.position, optimizer)
 
     def close_step(self) -> None:
         if (step := self._step) is None:
@@ -237,6 +245,7 @@ class Watcher:
             self.check_state()
         if step.incident is None and keeps_state:
             self.rollbacks.advance(step.position.step)
+        self.inspection.end_step()
         self._conclude(step)
 
     def end_batch(self) -> bool:
@@ -285,12 +294,18 @@ class Watcher:
         """Whether this rank's weights and buffers are. No collective."""
         return not (self._state.weights_from_start or self._state.local([]))
 
+    def finish(self) -> None:
+        """The run has come to its end without an error."""
+        self.check_state()
+        self.inspection.finish()
+
     def abandon(self) -> None:
         """Let go of the open step, as when training is interrupted. No collective.
 
         After an error of the device every operator raises, and that must not replace the user's exception.
         """
         self._recording.discard()
+        self.inspection.end_forward()
         with self._failures.contained("check the model after the error"):
             self.protect_buffers()
             if self._step is not None and self._step.incident is not None:
@@ -328,6 +343,7 @@ class Watcher:
     def _conclude(self, step: Step) -> None:
         self._last, self._was_dropped = step.position, step is self._step and step.is_dropped
         self._close()
+        step.notes += self.inspection.take_notes()
         curves = self._recording.curves.close(step, self.rollbacks.lr_factor)
         if step.incident is not None and step.incident.action == "rolled_back":
             self._response.go_back()
@@ -342,3 +358,4 @@ class Watcher:
     def _close(self) -> None:
         self._step, self._response.put_back = None, []
         self._window.close()
+        self.inspection.end_forward()

@@ -36,6 +36,9 @@ def test_the_labelled_runs(name, every):
     findings = findings_of(
         case.module, case.loader, {"every_n_steps": every}, **case.trainer_kwargs | {"max_steps": 200}
     )
+    if name in ("relus_die", "tanh_saturated"):
+        assert findings.pop(0).kind == "inputs_not_scaled"
+        assert findings[0].message.endswith("(inputs_not_scaled). Try: fix that first.")
     assert [finding.kind for finding in findings] == ([case.finding] if case.finding else [])
     assert all(case.layers & set(finding.layers) for finding in findings)
 
@@ -217,6 +220,8 @@ def test_other_runs(name):
     torch.manual_seed(0)
     net, optimizer, loss, *expected = OTHERS[name]()
     findings = findings_of(Regressor(net, optimizer, loss), batches(*digits(), size=32))
+    if name in ("transformer with warm-up", "a decay to nothing", "a head that starts at zero"):
+        assert findings.pop(0).kind == "schedule_misfit"  # and its small updates are no finding of their own
     assert [finding.kind for finding in findings] == expected[:1], [finding.message for finding in findings]
     assert all(f"net.{expected[1]}" in finding.layers for finding in findings)
 

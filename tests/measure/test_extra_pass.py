@@ -37,7 +37,8 @@ def test_true_activations_from_the_same_graphs_and_with_the_same_results(make):
         for source in HOOKED:
             del reference.seen[source][0]
     reference.check(watch.history, HOOKED)
-    assert not any("compiled" in reason for reason in watch.history.unchecked.values())
+    hidden = {kind for kind, reason in watch.history.unchecked.items() if "compiled" in reason}
+    assert hidden <= {"inputs_constant", "inputs_not_scaled"}
 
 
 def stateful(backend):
@@ -128,7 +129,7 @@ def test_out_of_memory_warns_once_and_ends_the_passes():
     assert_identical(result, outcome(make, "eager"))
     assert len(tries) == sum(w.category is GradWatchWarning for w in warned) == 1
     assert watch.history["act_l2"].layers == ["net.0", "net.2"]
-    assert watch.history["act_l2"].present.all(axis=1).tolist() == [False] + [True] * 11
+    assert watch.history["act_l2"].present.all(axis=1).tolist() == [True] * 12
     assert "ran out of memory" in watch.history.unchecked["dead_units"]
 
 

@@ -4,12 +4,37 @@ A false alarm is worse than a miss, so each bound lies far from the healthy runs
 """
 
 from lightning_gradwatch.diagnosis.rule import Rule
-from lightning_gradwatch.diagnosis.rules import gradients, nonfinite, units, updates, wiring
+from lightning_gradwatch.diagnosis.rules import (
+    data,
+    dependence,
+    gradients,
+    loops,
+    losses,
+    nonfinite,
+    schedules,
+    units,
+    updates,
+    wiring,
+)
 
 # Findings are listed in this order. A rule stands below every kind in its `caused_by` and `follows_from`.
 _IN_ORDER: tuple[type[Rule], ...] = (
     nonfinite.OverflowsHideNan,
     nonfinite.NonfiniteInValidation,
+    loops.OptimizerNeverSteps,
+    loops.GradientsNotCleared,
+    loops.ReplicasDiffer,
+    schedules.ScheduleMisfit,
+    losses.UnregisteredParameters,
+    losses.SquashedTwice,
+    losses.LossBroadcasts,
+    dependence.SamplesMixed,
+    dependence.TargetLeak,
+    loops.WrongMode,
+    data.BatchesRepeat,
+    data.BatchesSorted,
+    data.InputsConstant,
+    data.InputsNotScaled,
     wiring.NotInOptimizer,
     gradients.ExplodingGradients,
     updates.UpdateTooLarge,

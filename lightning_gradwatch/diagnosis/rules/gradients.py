@@ -25,6 +25,7 @@ class VanishingGradients(Rule):
     title = "Vanishing gradients"
     remedy = "use ReLU or GELU with a matching initialisation, and add normalisation layers or residual connections."
     needs = Needs(sources=("grad",), stats=("grad_rms",))
+    caused_by = ("wrong_mode", "inputs_constant", "inputs_not_scaled")
     follows_from = ("dead_units", "saturated_units")
 
     def check(self) -> Sign | None:
@@ -57,6 +58,7 @@ class ExplodingGradients(Rule):
     title = "Exploding gradients"
     remedy = "use a smaller initialisation or learning rate, add normalisation layers, and clip the gradients."
     needs = Needs(stats=("grad_l2", "act_grad_l2", "act_grad_rms", "act_grad_abs_mean"))
+    caused_by = ("gradients_not_cleared", "schedule_misfit", "wrong_mode", "inputs_not_scaled")
 
     def __init__(self, seen: Evidence) -> None:
         super().__init__(seen)

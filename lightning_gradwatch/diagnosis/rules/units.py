@@ -11,6 +11,10 @@ from lightning_gradwatch.records.row import Row
 DEAD = 0.9
 # A GAN's output tanh is healthy at 0.4.
 SATURATED = 0.8
+_CAUSES = (
+    *("gradients_not_cleared", "schedule_misfit", "squashed_twice", "loss_broadcasts"),
+    *("batches_sorted", "inputs_constant", "inputs_not_scaled"),
+)
 
 
 class DeadRelus(Rule):
@@ -18,6 +22,7 @@ class DeadRelus(Rule):
     title = "Dead units"
     remedy = "centre and scale the inputs, lower the learning rate, or use LeakyReLU or GELU."
     needs = Needs(sources=("act",), stats=("act_dead", "act_mean", "act_abs_mean", stats.LONG_DEAD))
+    caused_by = _CAUSES
 
     def check(self) -> Sign | None:
         seen = self.seen
@@ -41,6 +46,7 @@ class SaturatedUnits(Rule):
         "scale the inputs to about unit variance, use a smaller initialisation, or normalise before the activation."
     )
     needs = Needs(sources=("act",), stats=("act_saturated",))
+    caused_by = _CAUSES
 
     def __init__(self, seen: Evidence) -> None:
         super().__init__(seen)

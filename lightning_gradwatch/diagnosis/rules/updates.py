@@ -38,6 +38,7 @@ class UpdateTooLarge(Rule):
     title = "Updates too large"
     remedy = "lower the learning rate tenfold or more."
     needs = Needs(sources=("weight",), stats=("weight_update_ratio", "weight_rms"))
+    caused_by = ("gradients_not_cleared", "schedule_misfit", "inputs_not_scaled")
 
     def __init__(self, seen: Evidence) -> None:
         super().__init__(seen)
@@ -80,6 +81,7 @@ class UpdateTooSmall(Rule):
     needs = Needs(
         sources=("weight",), stats=("weight_update_ratio", "grad_l2", stats.LEARNING_RATE), steps=STILL_FOR_STEPS
     )
+    caused_by = ("optimizer_never_steps", "schedule_misfit", "inputs_constant", "inputs_not_scaled")
     follows_from = ("dead_units", "saturated_units", "vanishing_gradients")
 
     def __init__(self, seen: Evidence) -> None:

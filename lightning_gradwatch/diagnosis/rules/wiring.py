@@ -5,18 +5,28 @@ import re
 import numpy as np
 
 from lightning_gradwatch.diagnosis.evidence import SHORTEST_SPAN, Evidence, has
-from lightning_gradwatch.diagnosis.rule import Needs, Rule, Sign
+from lightning_gradwatch.diagnosis.rule import Needs, Rule, Sign, sign_of
 from lightning_gradwatch.records import stats
-from lightning_gradwatch.records.row import Flag, Row
+from lightning_gradwatch.records.row import Flag, Note, Row
 
 
-class NoGradient(Rule):
+class _AlsoFromOneStep(Rule):
+    """It is judged from many measured steps, or from the note that the check before a long run makes of one."""
+
+    _note: Note | None = None
+
+    def on_note(self, note: Note) -> None:
+        self._note = note
+
+
+class NoGradient(_AlsoFromOneStep):
     kind = "no_gradient"
     title = "No gradient"
     remedy = (
         "look for a detach(), no_grad() or round() on the way to the loss. If it is meant, set requires_grad=False."
     )
-    needs = Needs(sources=("grad",), stats=("grad_l2", "grad_l2_peak", "weight_l2"))
+    needs = Needs(sources=("grad",), stats=("grad_l2", "grad_l2_peak", "weight_l2"), topics=(kind,))
+    caused_by = ("optimizer_never_steps", "inputs_constant")
     follows_from = ("dead_units", "saturated_units")
 
     def __init__(self, seen: Evidence) -> None:
@@ -33,6 +43,9 @@ class NoGradient(Rule):
 
     def check(self) -> Sign | None:
         seen = self.seen
+        if self._note and (facts := self._note.facts):
+            why = "is rounded on its way to the loss" if facts["is_rounded"] else "is not connected to the loss"
+            return sign_of(self._note.step, facts, f"They run and are trainable, but their output {why}.")
         highest, since = self._highest.values, seen.trained_since.values
         if not seen.recent("grad_l2"):
             return None
@@ -55,14 +68,16 @@ class NoGradient(Rule):
         )
 
 
-class NotInOptimizer(Rule):
+class NotInOptimizer(_AlsoFromOneStep):
     kind = "not_in_optimizer"
     title = "Parameters that no optimizer holds"
     remedy = "add them in configure_optimizers, or set requires_grad=False if they are meant to stay fixed."
-    needs = Needs(stats=(stats.FLAGS, "weight_l2"))
+    needs = Needs(stats=(stats.FLAGS, "weight_l2"), topics=(kind,))
 
     def check(self) -> Sign | None:
         seen = self.seen
+        if self._note and (facts := self._note.facts):
+            return sign_of(self._note.step, facts, "They get gradients, and no optimizer applies them.")
         if not (recent := seen.recent(stats.FLAGS)):
             return None
         left_out = has(recent.values, Flag.LEFT_OUT)

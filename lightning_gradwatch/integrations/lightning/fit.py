@@ -129,9 +129,11 @@ class Fit:
     def finish(self) -> None:
         self._batch_undo.close()
         self._watcher.abandon()
-        self._watcher.check_state()
+        self._watcher.finish()
         self._recorder.close()
         self._announce()
+        if verdict := self._watcher.inspection.verdict(self._results.findings):
+            self._trainer.print(verdict)
 
     def interrupt(self) -> None:
         """The loggers are finalized next. Checkpoints may still be written, so those stay watched until teardown."""
@@ -165,7 +167,8 @@ class Fit:
         if not self._is_watched():
             return run()
         self._watcher.pause()
-        return run() if self._validation is None else self._validation.run(run)
+        with wrapped(self._trainer.strategy, "validation_step", self._watcher.inspection.validate):
+            return run() if self._validation is None else self._validation.run(run)
 
     def _gate_optimizers(self, hook: Callable[..., None], *args: Any) -> None:
         """The strategy's hook is the last before the step, so the module has had its chance to replace them."""

@@ -45,7 +45,7 @@ class LoopWatch(HasResults):
             watcher.start()
             attendance = Attendance(host, options, lambda: meet(host, watcher, results), recorder.tell)
             attendance.sign_in(undo)
-            undo.push(lambda error, *_: None if error else watcher.check_state())
+            undo.push(lambda error, *_: None if error else watcher.finish())
             undo.callback(watcher.abandon)
             undo.callback(attendance.before_leaving)
             self._steps = Steps(host, watcher, attendance, undo)

@@ -1,0 +1,196 @@
+"""Takes the checks of the set-up through a run."""
+
+from collections.abc import Callable
+from contextlib import ExitStack
+from typing import Any
+
+from torch import Tensor
+
+from lightning_gradwatch.checks.check import FIRST_BATCHES, Feed, SetupCheck
+from lightning_gradwatch.checks.clearing import ClearingCheck
+from lightning_gradwatch.checks.dependence import DependenceCheck
+from lightning_gradwatch.checks.inputs import InputCheck
+from lightning_gradwatch.checks.loss import LossCheck
+from lightning_gradwatch.checks.loss_graph import LossGraph
+from lightning_gradwatch.checks.modes import ModeCheck
+from lightning_gradwatch.checks.node_sites import NodeSites
+from lightning_gradwatch.checks.order import OrderCheck
+from lightning_gradwatch.checks.registration import RegistrationCheck
+from lightning_gradwatch.checks.repeats import RepeatCheck
+from lightning_gradwatch.checks.replicas import ReplicaCheck
+from lightning_gradwatch.checks.schedule import ScheduleCheck
+from lightning_gradwatch.checks.stepping import SteppingCheck
+from lightning_gradwatch.checks.wiring import WiringCheck
+from lightning_gradwatch.diagnosis.evidence import UNCHECKED
+from lightning_gradwatch.diagnosis.verdict import dev_run_verdict
+from lightning_gradwatch.model.hooks import Hooks, hooks_muted
+from lightning_gradwatch.model.host import Host
+from lightning_gradwatch.model.layers import Layers
+from lightning_gradwatch.records.events import Finding
+from lightning_gradwatch.records.options import Options
+from lightning_gradwatch.records.problems import Failures
+from lightning_gradwatch.records.row import Note, Position
+from lightning_gradwatch.watcher.extra_pass import ExtraPass
+
+_CHECKS = (
+    *(LossCheck, RegistrationCheck, ModeCheck, WiringCheck),
+    *(SteppingCheck, ClearingCheck, ReplicaCheck, ScheduleCheck),
+    *(OrderCheck, RepeatCheck, InputCheck, DependenceCheck),
+)
+_NO_BATCHES = "the loop shows neither its batch nor its loss, which `loss = watch.call(compute_loss, batch)` would"
+
+
+class Inspection:
+    """The watcher calls these methods in the order in which they stand. A check that is done costs nothing more.
+
+    Args:
+        on_note: Is given the notes that cannot wait for the end of a step.
+    """
+
+    def __init__(
+        self,
+        host: Host,
+        layers: Layers,
+        options: Options,
+        extra: ExtraPass,
+        failures: Failures,
+        on_note: Callable[[Note], None],
+    ) -> None:
+        self._host, self._layers, self._extra, self._on_note = host, layers, extra, on_note
+        self._notes: list[Note] = []
+        self._judged: dict[str, bool] = {}
+        self._why_off = None if options.diagnose else "the run had diagnose=False"
+        if options.every_n_steps == 0:
+            self._why_off = "the run had every_n_steps=0, which leaves only the guard"
+        self._checks = {cls: cls(host, layers, failures, self._notes) for cls in _CHECKS}
+        self._open: list[SetupCheck] = []
+        self._forward = ExitStack()
+        self._sites: NodeSites | None = None
+        self._position: Position | None = None
+        self._step = self._batches = 0
+        self._has_loss = self._has_validated = self._is_compiled = self._has_missed_batches = False
+
+    def start(self) -> None:
+        self._step = self._host.position().step
+        if self._why_off:
+            self._notes.append(Note("checks", self._step, {UNCHECKED: self._why_off}))
+        else:
+            self._open = list(self._checks.values())
+            self._each("begin")
+
+    def begin_forward(self, position: Position, arguments: Any) -> None:
+        """Every rank must call it, since it may run the extra pass."""
+        self.end_forward()
+        self._step = position.step
+        if not self._open:
+            return
+        if position == self._position and position.batch_idx >= 0:  # LBFGS runs one batch many times
+            return
+        feed, hooks = Feed(self._batches, position, arguments), Hooks()
+        self._position, self._batches = position, self._batches + 1
+        self._run_extra_pass(feed)
+        self._each("on_batch", feed, hooks)
+        if hooks:
+            self._forward.callback(hooks.close)
+            hooks.keep_fast_paths(self._layers.modules)
+        if not self._has_loss and feed.number < FIRST_BATCHES:
+            self._sites = NodeSites(self._host.module)
+            self._forward.enter_context(self._sites.recording())
+        self._pass_on()
+
+    def before_backward(self, loss: Tensor) -> None:
+        if self._open and getattr(loss, "grad_fn", None) is not None:
+            self._has_loss |= self._batches > 0
+            self._is_compiled |= (graph := LossGraph(loss, self._sites is not None)).is_first and graph.is_compiled
+            self._each("on_loss", graph)
+            for call, _ in graph.calls if graph.is_first else ():
+                call.operands.clear()  # logits would otherwise live through the backward pass
+
+    def end_forward(self) -> None:
+        self._is_compiled |= self._sites is not None and self._sites.saw_compile
+        self._forward.close()
+        self._sites = None
+
+    def note_update(self, position: Position, optimizer: int) -> None:
+        self._step = position.step
+        self._each("on_update", optimizer)
+
+    def note_refusal(self, optimizer: int) -> None:
+        self._each("on_refusal", optimizer)
+
+    def end_step(self) -> None:
+        """Every rank must call it."""
+        self.end_forward()
+        self._miss_batches()
+        self._each("on_step_end")
+
+    def take_notes(self) -> list[Note]:
+        notes, self._notes[:] = list(self._notes), []
+        self._judged |= {note.topic: UNCHECKED not in note.facts for note in notes}
+        return notes
+
+    def validate(self, step: Callable[..., Any], *arguments: Any) -> Any:
+        """Run a validation step, and look into the first. Doing so in compiled code would have it compiled again."""
+        if self._why_off or self._has_validated or self._is_compiled or self._layers.opaque:
+            return step(*arguments)
+        modes: Any = self._checks[ModeCheck]
+        self._has_validated, modes.step = True, self._step
+        with modes.validating():
+            output = step(*arguments)
+        self._pass_on()
+        return output
+
+    def finish(self) -> None:
+        """The run has come to its end without an error. No collective."""
+        self.end_forward()
+        self._miss_batches()
+        self._each("on_run_end")
+        self._open = []
+        self._pass_on()
+
+    def verdict(self, findings: list[Finding]) -> str | None:
+        """The line that ends a check before a long run."""
+        return dev_run_verdict(self._judged, findings) if self._host.is_dev_run and not self._why_off else None
+
+    def _each(self, method: str, *args: Any) -> None:
+        for check in self._open:
+            if check.needs_batches and not self._batches and method != "begin":
+                continue
+            if not check.is_done and getattr(type(check), method) is not getattr(SetupCheck, method):
+                check.step = self._step
+                check.attempt(getattr(check, method), *args)
+        if any(check.is_done for check in self._open):
+            self._open = [check for check in self._open if not check.is_done]
+
+    def _miss_batches(self) -> None:
+        """Say once why the checks that need a batch are waiting."""
+        if not (self._batches or self._has_missed_batches or self._why_off or self._host.sees_batches):
+            self._has_missed_batches = True
+            self._notes.append(Note("checks", self._step, {UNCHECKED: _NO_BATCHES}))
+
+    def _pass_on(self) -> None:
+        if self._notes:
+            for note in self.take_notes():
+                self._on_note(note)
+
+    def _run_extra_pass(self, feed: Feed) -> None:
+        check: Any = self._checks[DependenceCheck]
+        if check.is_done or (self._extra.why_not is None and not self._extra.is_ready):  # lazy modules wait a batch
+            return
+        check.step, losses = self._step, self._checks[LossCheck]
+
+        def backward(loss: Tensor, *args: Any, **kwargs: Any) -> None:
+            if loss.grad_fn is not None:
+                graph = LossGraph(loss, is_first=False)
+                losses.attempt(losses.on_loss, graph)  # here no compiled code hides anything
+                check.in_pass(graph)
+            self._extra.differentiate(loss, *args, **kwargs)
+
+        has_run = False
+        if self._extra.why_not is None and feed.arguments is not None:
+            losses.step = self._step
+            losses.attempt(losses.on_batch, feed, Hooks())
+            with hooks_muted():
+                task = "check how the outputs depend on the inputs"
+                has_run = self._extra.run(task, feed.arguments, lambda: check.following(feed), backward)
+        check.after_pass(None if has_run else self._extra.why_not or "the extra pass failed")
