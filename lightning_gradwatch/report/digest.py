@@ -16,7 +16,7 @@ from lightning_gradwatch.records.tally import tally_of_samples
 from lightning_gradwatch.views.verdict import has_ended_badly, verdict_of
 
 COLUMNS = ("grad_l2", "act_rms", "weight_update_ratio", "act_dead", "act_saturated", "attn_logit_max")
-_TREND_LENGTH = 12
+_TRENDS, _TREND_LENGTH = 2, 12
 # Of a longer run, the table reads evenly spaced steps and the last ones.
 _SPACED_ROWS, _LAST_ROWS = 20 * _TREND_LENGTH, 60
 _BARS = "▁▂▃▄▅▆▇█"
@@ -62,7 +62,7 @@ class Digest:
     @property
     def trended(self) -> list[str]:
         """The columns that are shown with their trend."""
-        return self.columns[:2]
+        return self.columns[:_TRENDS]
 
     @property
     def needs_attention(self) -> bool:
@@ -115,10 +115,11 @@ def _fill(lines: list[LayerLine], history: History, stats: list[str], steps: lis
                 values[at, order], present[at, order] = row.stats[stat]
         if not present.any():
             continue
-        trend = _medians(values[in_trend], present[in_trend])
+        trend = _medians(values[in_trend], present[in_trend]) if stat in stats[:_TRENDS] else None
         for at in np.flatnonzero(present[:, :-1].any(axis=0)).tolist():
             lines[at].latest[stat] = float(values[present[:, at], at][-1])
-            lines[at].trends[stat] = _sparkline(trend.values[:, at], trend.present[:, at])
+            if trend is not None:
+                lines[at].trends[stat] = _sparkline(trend.values[:, at], trend.present[:, at])
 
 
 def _medians(values: np.ndarray, present: np.ndarray) -> Column:
