@@ -63,12 +63,18 @@ def run_in(file: Path) -> str:
 @contextmanager
 def reading(file: Path | None) -> Iterator[sqlite3.Connection]:
     """One consistent view of the file, or of an empty history. It has the tables of the newest format."""
+    with decoding(file), closing(connections.for_reading(file) if file else sqlite3.connect(":memory:")) as db:
+        if file is None:
+            db.executescript(schema.SCHEMA)
+        schema.stand_in_for_newer_tables(db)
+        yield db
+
+
+@contextmanager
+def decoding(file: Path | None) -> Iterator[None]:
+    """Whatever goes wrong with the file's content becomes a ``HistoryError``."""
     try:
-        with closing(connections.for_reading(file) if file else sqlite3.connect(":memory:")) as db:
-            if file is None:
-                db.executescript(schema.SCHEMA)
-            schema.stand_in_for_newer_tables(db)
-            yield db
+        yield
     except sqlite3.OperationalError as error:
         raise HistoryError(f"{file} cannot be read: {error}.") from error
     except (sqlite3.Error, zlib.error, ValueError, TypeError, LookupError) as error:

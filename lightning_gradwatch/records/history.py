@@ -13,9 +13,9 @@ import numpy as np
 from lightning_gradwatch.records import schema
 from lightning_gradwatch.records.curves import Curve, read_curves
 from lightning_gradwatch.records.events import Incident, incident_from_json
-from lightning_gradwatch.records.files import find_file, find_run, reading, run_in, run_name
+from lightning_gradwatch.records.files import decoding, find_file, find_run, reading, run_in, run_name
 from lightning_gradwatch.records.problems import HistoryError, import_extra
-from lightning_gradwatch.records.row import Layer, Row
+from lightning_gradwatch.records.row import Column, Layer, Row
 from lightning_gradwatch.records.stats import STATS, source_of
 from lightning_gradwatch.records.wording import counted, printable
 
@@ -23,7 +23,7 @@ if TYPE_CHECKING:
     import pandas
 
 _ROWS_PER_READ = 32
-_BLOBS_AT_ONCE = 256
+_BLOBS_PER_READ = 512
 _RECORDED_WHEN = {
     "act_dead": " It exists only for ReLU layers, and with 'act_grad' for layers that feed a functional ReLU.",
     "act_saturated": " It exists only for bounded activations, such as Tanh and Sigmoid.",
@@ -139,13 +139,11 @@ class History:
         with reading(self.path) as db:
             layers, ids = _layers(db)
             times = np.array(db.execute("SELECT step, epoch FROM steps ORDER BY step").fetchall(), int).reshape(-1, 2)
-            values = np.full((len(times), len(ids)), np.nan)
-            present = np.zeros(values.shape, bool)
-            stored = db.execute("SELECT step, data FROM stats WHERE stat = ?", (stat,))
-            while some := stored.fetchmany(_BLOBS_AT_ONCE):
-                steps, blobs = zip(*some, strict=True)
-                at, columns = times[:, 0].searchsorted(steps), schema.unpack_columns(blobs, len(ids))
-                values[at], present[at] = columns.values[:, ids], columns.present[:, ids]
+        values = np.full((len(times), len(ids)), np.nan)
+        present = np.zeros(values.shape, bool)
+        for steps, columns in _stretches(self, stat, times[:, 0]):
+            at = times[:, 0].searchsorted(steps)
+            values[at], present[at] = columns.values[:, ids], columns.present[:, ids]
         seen = present.any(axis=0)
         if not seen.any():
             raise NotRecordedError(_why_missing(stat, len(times)))
@@ -204,6 +202,20 @@ def read_rows(
             layers, ids = _layers(db)
             rows = [_row(db, step, layers, ids, stats, histograms) for step in steps[start : start + _ROWS_PER_READ]]
         yield from filter(None, rows)
+
+
+def _stretches(history: History, stat: str, steps: np.ndarray) -> Iterator[tuple[list[int], Column]]:
+    """A statistic at ``steps``, by layer id. A reader's lock keeps a running fit from writing, so each is short."""
+    query = "SELECT step, data FROM stats WHERE stat = ? AND step BETWEEN ? AND ?"
+    for start in range(0, len(steps), _BLOBS_PER_READ):
+        wanted = steps[start : start + _BLOBS_PER_READ].tolist()
+        with reading(file := history.path) as db:
+            (layer_count,) = db.execute("SELECT count(*) FROM layers").fetchone()
+            blobs = dict(db.execute(query, (stat, wanted[0], wanted[-1])))
+        if stored := [step for step in wanted if step in blobs]:
+            with decoding(file):
+                columns = schema.unpack_columns([blobs[step] for step in stored], layer_count)
+            yield stored, columns
 
 
 def _layers(db: sqlite3.Connection) -> tuple[tuple[Layer, ...], np.ndarray]:

@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 
 from lightning_gradwatch import History, HistoryError
 from lightning_gradwatch.records import bins, schema
-from lightning_gradwatch.records.history import read_layers, read_rows
+from lightning_gradwatch.records.history import read_layers, read_rows, read_steps
 from lightning_gradwatch.records.row import Column
 from lightning_gradwatch.records.stats import STATS
 from lightning_gradwatch.records.store import Store
@@ -31,6 +31,23 @@ def test_any_column_survives_its_blob(cells, added):
     restored = schema.unpack_column(schema.pack_column(column), len(cells) + added)
     np.testing.assert_array_equal(restored.values, [*column.values, *[math.nan] * added])
     assert restored.present.tolist() == present.tolist() + [False] * added
+
+
+def test_a_run_can_write_while_a_long_statistic_is_read(monkeypatch):
+    store, unpack = Store(Path("run").absolute()), schema.unpack_columns
+    store.append(*(row(step, ["a"], grad_l2=[step]) for step in range(1200)))
+    history, last_steps = History.load("run"), []
+
+    def unpack_while_training(*arguments):
+        store.append(row(1200 + len(last_steps), ["new", "a"], grad_l2=[-1, -1]))
+        last_steps.append(read_steps(history)[-1])
+        return unpack(*arguments)
+
+    monkeypatch.setattr(schema, "unpack_columns", unpack_while_training)
+    series = history["grad_l2"]
+    store.close()
+    assert (series.layers, series.values[:, 0].tolist()) == (["a"], list(range(1200)))
+    assert last_steps == [1200, 1201, 1202]
 
 
 def test_layers_that_appear_move_and_vanish():
