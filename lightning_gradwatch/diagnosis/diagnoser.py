@@ -10,6 +10,7 @@ from lightning_gradwatch.diagnosis.rule import Rule, Sign
 from lightning_gradwatch.diagnosis.rules import RULES
 from lightning_gradwatch.records.events import Finding
 from lightning_gradwatch.records.history import History, as_history, read_steps
+from lightning_gradwatch.records.stats import shown_name
 from lightning_gradwatch.records.timeline import Diagnosis, Moment, read_diagnosis, read_timeline
 
 # A resumed run reads this many rows of its past, which takes about a second.
@@ -39,6 +40,18 @@ class Diagnoser:
     def unchecked(self) -> dict[str, str]:
         """For each kind that has not been found and could not be judged, why not."""
         return {rule.kind: reason for rule in self._open if (reason := rule.why_unchecked())}
+
+    @property
+    def warning_signs(self) -> str | None:
+        """A sentence for the message of an incident, on the findings so far that foretold it."""
+        rules = {rule.kind: rule for rule in self._rules if rule.is_warning_sign}
+        signs = [
+            f"{_named([rules[found.kind]])}{''.join(f' in {shown_name(name)!r}' for name in found.layers[:1])} "
+            f"from step {found.step}"
+            for found in sorted(self.findings, key=lambda found: found.step)
+            if found.kind in rules
+        ]
+        return f"Warning signs came before this: {'; '.join(signs)}." if signs else None
 
     def update(self, moment: Moment) -> list[Finding]:
         """Returns the findings that are new with this moment."""

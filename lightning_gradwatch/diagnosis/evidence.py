@@ -36,6 +36,11 @@ class Recent(NamedTuple):
         middle = np.take_along_axis(ordered, np.array([np.maximum(count - 1, 0) // 2, count // 2]), axis=0)
         return np.where(count >= FEWEST_ROWS, middle.mean(axis=0), np.nan)
 
+    @property
+    def held(self) -> np.ndarray:
+        """What the last two steps have both reached, which one odd batch cannot raise."""
+        return self.values[-2:].min(axis=0)
+
     def first_step(self, shown: np.ndarray) -> int:
         """The first step at which ``shown`` holds for any layer."""
         return int(self.steps[shown.reshape(len(self.steps), -1).any(axis=1).argmax()])
@@ -62,6 +67,7 @@ class Evidence:
         current: Those of the latest row.
         step: That row's step. ``first_step``, ``first_epoch`` and ``first_loss`` are of the first row that had them.
         sources: The sources that any row had.
+        points: The latest value of each curve.
         curve_spans: The first and the last step of each curve, without an optimizer's suffix.
         topics: The topics of the notes so far.
         obstacles: For a topic or a source, why it cannot be judged.
@@ -78,6 +84,7 @@ class Evidence:
         self.first_step = self.first_epoch = self.step = self.epoch = -1
         self.first_loss: float | None = None
         self.sources: set[str] = set()
+        self.points: dict[str, float] = {}
         self.curve_spans: dict[str, list[int]] = {}
         self.topics: set[str] = set()
         self.obstacles: dict[str, str] = {}
@@ -86,6 +93,16 @@ class Evidence:
         self._windows: dict[str, deque[tuple[int, np.ndarray]]] = {}
         self._per_layer: list[PerLayer] = []
         self._flags, self.trained_since = self.per_layer(), self.per_layer()
+
+    @property
+    def rate(self) -> float:
+        """The latest learning rate of the first optimizer, or NaN."""
+        return self.points.get("lr", self.points.get("lr/opt0", math.nan))
+
+    @property
+    def skill(self) -> float:
+        """How well the outputs last fitted their targets: 0 at chance, 1 for a perfect fit, and NaN if unknown."""
+        return self.points.get(stats.SKILL, math.nan)
 
     def per_layer(self) -> PerLayer:
         """A memory for a rule's own use."""
@@ -119,6 +136,7 @@ class Evidence:
         return moved
 
     def add_curves(self, step: int, curves: Mapping[str, float]) -> None:
+        self.points.update(curves)
         for name in curves:
             self.curve_spans.setdefault(name.partition("/")[0], [step, step])[1] = step
 

@@ -69,6 +69,8 @@ class Rule:
     """The kinds that would explain this one. It is still reported, after them, and its advice points to them."""
     follows_from: ClassVar[tuple[str, ...]] = ()
     """The kinds that make this one a matter of course, so that it is not reported beside them."""
+    is_warning_sign: ClassVar[bool] = False
+    """Whether it foretells bad steps, so that the message of a later incident names it."""
 
     def __init__(self, seen: Evidence) -> None:
         self.seen = seen

@@ -79,6 +79,9 @@ class Recorder:
         if self._leads:
             warn(message)
 
+    def warning_signs(self) -> str | None:
+        return self._diagnoser.warning_signs if self._diagnoser else None
+
     def on_outcome(self, outcome: StepOutcome) -> None:
         step = outcome.position.step
         curves = outcome.curves if step > self._step else {}  # a check of the state can conclude a step again

@@ -59,7 +59,12 @@ class Response:
 
     def to_spike(self, step: Step, spike: Spike, reading: Reading) -> Incident:
         self._undo.drop()
-        return self._investigator.spike(step.position, spike, reading, self._layers)
+        return self.with_warning_signs(self._investigator.spike(step.position, spike, reading, self._layers))
+
+    def with_warning_signs(self, incident: Incident) -> Incident:
+        """For an incident of finite values. The message of any other weighs the signs itself."""
+        sentence = self._host.layout.ranks.share(self._warning_signs())[0]
+        return replace(incident, message=f"{incident.message}\n{sentence}") if sentence else incident
 
     def to_nonfinite(
         self, step: Step, reading: Reading, culprits: tuple[list[str], list[str]], optimizer: int

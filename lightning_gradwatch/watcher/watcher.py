@@ -36,6 +36,9 @@ class Sink(Protocol):
     def tell(self, message: str) -> None:
         """Warn the user."""
 
+    def warning_signs(self) -> str | None:
+        """A sentence on the findings that foretell bad steps. Only rank zero knows it."""
+
     def on_outcome(self, outcome: StepOutcome) -> None: ...
 
     def on_note(self, note: Note) -> None:
@@ -69,7 +72,7 @@ class Watcher:
         self._window = window = Window(host.layout.ranks.device, copies=options.explain or options.save_repro)
         investigator = Investigator(host, options, window, self._undo.rewound, self._state.from_start, failures, folder)
         self._response = Response(
-            host, layers, policy, self._state, self._undo, self.rollbacks, investigator, lambda: None
+            host, layers, policy, self._state, self._undo, self.rollbacks, investigator, sink.warning_signs
         )
         self._judge = Judge(host, layers, policy, self._state, self._recording, self._response, failures, sink.tell)
         self._step: Step | None = None
@@ -236,8 +239,8 @@ class Watcher:
             self._judges_early |= any(self._host.layout.ranks.share(self._undo.has_seen_moves()))
         if step.incident is None and self._options.diagnose:
             step.notes += filter(None, [self._response.to_overflow(step)])
-        if step.incident is None:
-            step.incident = self.rollbacks.note_loss(step.position, step.loss, self._sink.tell)
+        if step.incident is None and (found := self.rollbacks.note_loss(step.position, step.loss, self._sink.tell)):
+            step.incident = self._response.with_warning_signs(found)
         keeps_state = step.fate is Fate.APPLIED and self.rollbacks.is_due(step.position.step)
         if step.incident is None and self._recording.is_due:
             self.check_state(self._recording.exchange(step, self._state.screen(self._host.optimizers())))

@@ -25,7 +25,7 @@ def findings_of(case, **settings):
     return found_in(case.module, case.loader, options, **{"max_epochs": None} | case.trainer_kwargs | settings)
 
 
-@pytest.mark.parametrize("name", [name for name in BROKEN if name != "kl_swamps_reconstruction"])
+@pytest.mark.parametrize("name", BROKEN)
 def test_a_broken_run_gets_its_cause_first(name):
     case = CASES[name]()
     cause, *symptoms = findings_of(case)

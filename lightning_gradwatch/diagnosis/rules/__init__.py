@@ -5,12 +5,16 @@ A false alarm is worse than a miss, so each bound lies far from the healthy runs
 
 from lightning_gradwatch.diagnosis.rule import Rule
 from lightning_gradwatch.diagnosis.rules import (
+    collapse,
     data,
     dependence,
+    float16,
     gradients,
+    growth,
     loops,
     losses,
     nonfinite,
+    progress,
     schedules,
     units,
     updates,
@@ -38,10 +42,16 @@ _IN_ORDER: tuple[type[Rule], ...] = (
     wiring.NotInOptimizer,
     gradients.ExplodingGradients,
     updates.UpdateTooLarge,
+    growth.ActivationsGrowing,
+    growth.AttentionCollapsed,
+    float16.OverflowAhead,
     units.DeadRelus,
     units.SaturatedUnits,
     wiring.NoGradient,
     gradients.VanishingGradients,
     updates.UpdateTooSmall,
+    progress.LossDiverged,
+    collapse.OutputsCollapsed,
+    progress.LossStalled,
 )
 RULES = {rule.kind: rule for rule in _IN_ORDER}

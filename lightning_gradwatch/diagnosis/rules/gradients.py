@@ -18,6 +18,9 @@ HUGE_NORM = 1e3
 HUGE_NORM_OF_ANY_LOSS = 1e6
 # Over the run's calmest window. A healthy norm spans up to three orders of magnitude, but ends low.
 GROWTH = 1e3
+# A loss this many times a mean of errors near 1 has large targets. As the weights grow to meet them, a norm that began
+# within its bound may grow as far as the first loss.
+LARGE_TARGETS = 100
 
 
 class VanishingGradients(Rule):
@@ -25,7 +28,7 @@ class VanishingGradients(Rule):
     title = "Vanishing gradients"
     remedy = "use ReLU or GELU with a matching initialisation, and add normalisation layers or residual connections."
     needs = Needs(sources=("grad",), stats=("grad_rms",))
-    caused_by = ("wrong_mode", "inputs_constant", "inputs_not_scaled")
+    caused_by = ("wrong_mode", "inputs_constant", "inputs_not_scaled", "activations_growing", "attention_collapsed")
     follows_from = ("dead_units", "saturated_units")
 
     def check(self) -> Sign | None:
@@ -59,6 +62,7 @@ class ExplodingGradients(Rule):
     remedy = "use a smaller initialisation or learning rate, add normalisation layers, and clip the gradients."
     needs = Needs(stats=("grad_l2", "act_grad_l2", "act_grad_rms", "act_grad_abs_mean"))
     caused_by = ("gradients_not_cleared", "schedule_misfit", "wrong_mode", "inputs_not_scaled")
+    is_warning_sign = True
 
     def __init__(self, seen: Evidence) -> None:
         super().__init__(seen)
@@ -75,6 +79,8 @@ class ExplodingGradients(Rule):
             return None
         norm, size = float(recent.median[0]), _size_of_loss(seen)
         bound = HUGE_NORM_OF_ANY_LOSS if size is None else HUGE_NORM * size
+        if size and size > LARGE_TARGETS and self._usual <= bound and norm <= abs(seen.first_loss or 0):
+            return None
         if norm > max(GROWTH * self._usual, HUGE_NORM):
             bound, evidence = HUGE_NORM, f"The total gradient norm has grown from {self._usual:.3g} to {norm:.3g}."
         elif norm > bound:
