@@ -29,8 +29,9 @@ from lightning_gradwatch.state.randomness import OwnDraws
 from lightning_gradwatch.state.snapshot import Snapshot
 
 FIGURE_INTERVAL_S = 600
-# After this many incidents, only the 16th, the 32nd and so on are warned about.
+# After this many incidents, only the 16th, the 32nd and so on are warned about, and those that end a run or go back.
 _EVERY_WARNING_UNTIL = 10
+_PLURALS = {"nonfinite": "Non-finite steps", "spike": "Gradient spikes"}
 _DIAGNOSING = "diagnose the run"
 
 
@@ -115,7 +116,7 @@ class Recorder:
         self._results.incidents.append(incident)
         self._notify(incident)
         self._incident_count = count = self._incident_count + 1
-        if incident.action in ("raised", "stopped") or count <= _EVERY_WARNING_UNTIL:
+        if incident.action in ("raised", "stopped", "rolled_back") or count <= _EVERY_WARNING_UNTIL:
             message = incident.message
         elif count.bit_count() == 1:
             message = f"{incident.message}\nThis is incident {count}. The next warning is at {2 * count}."
@@ -187,10 +188,11 @@ class Recorder:
         """Only where that is news: a sample failed again, or not every incident had its warning."""
         incidents, new, self._incident_count = self._results.incidents, self._incident_count, 0
         repeats = max(failing_samples(incidents).values(), default=0)
-        if (new and repeats > 1) or (new > _EVERY_WARNING_UNTIL and repeats):
+        if (new and repeats > 1) or new > _EVERY_WARNING_UNTIL:
             # It begins as the incidents do, so that one warnings filter serves for both.
-            what = "Non-finite steps" if all(each.kind == "nonfinite" for each in incidents) else "Incidents"
-            message = f"{what} in this run: {len(incidents):,}. {tally_of_samples(incidents)}"
+            kinds = {incident.kind for incident in incidents}
+            what = _PLURALS.get(kinds.pop(), "Incidents") if len(kinds) == 1 else "Incidents"
+            message = f"{what} in this run: {len(incidents):,}. {tally_of_samples(incidents) or ''}".rstrip()
             self._log_text("samples", message)
             self.tell(message)
 

@@ -17,7 +17,7 @@ from tests.support.dynamics import HEALTHY, HEALTHY_LLAMAS, UNHEALTHY, UNHEALTHY
 from tests.support.histories import row
 from tests.support.runs import Regressor, TwoOptimizers, data, fit, watched
 
-pytestmark = pytest.mark.filterwarnings(r"ignore:.*(from|at) step \d+")
+pytestmark = pytest.mark.filterwarnings(r"ignore:.*(from|at) step \d+", "ignore:Gradient spike")
 SIGNS = {"activations_growing", "attention_collapsed", "overflow_ahead", "loss_stalled", "loss_diverged"}
 SIGNS |= {"outputs_collapsed"}
 QUICK = {

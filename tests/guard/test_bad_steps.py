@@ -208,7 +208,7 @@ def test_warn_changes_nothing_and_does_not_flood():
     assert watch.incidents[0].origin.phase == "input"
     assert watch.incidents[1].origin is None
     assert "since step 2 was let through" in watch.incidents[1].message
-    assert sum(w.category is GradWatchWarning for w in warned) == 12
+    assert sum(w.category is GradWatchWarning for w in warned) == 13  # ten, the 16th, the 32nd and the count
 
 
 @pytest.mark.parametrize("plugins", [list, scaler])
@@ -370,7 +370,7 @@ def test_a_spike_is_skipped_and_a_lasting_rise_is_not_for_ever():
     loader, states, logger = data(120), States(), Memory()
     for index in (10, 40, *range(50, 120)):
         loader.dataset[index][1].mul_(1e4)
-    watch = GradWatch(spike_threshold=10, every_n_steps=0, max_skips=1)
+    watch = GradWatch(spike_threshold=10, every_n_steps=0, max_skips=1, diagnose=False)
     fit(Regressor(), loader, states, watch, logger=logger)
     steps = [incident.step for incident in watch.incidents]
     assert steps[:2] == [40, 50]
