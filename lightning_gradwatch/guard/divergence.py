@@ -81,7 +81,7 @@ class LossMonitor:
             self._milestones.append((step, level))
         height = self._factor * max(fall, _LEAST_RISE * abs(self._lowest), _LEAST_RISE_IN_DEVIATIONS * deviation)
         self._halfway = self._lowest + _UP * height
-        if level <= self._lowest + _RAISED * height:
+        if height == 0 or level <= self._lowest + _RAISED * height:  # a loss that has only been 0 has no scale yet
             self._raised.clear()
             return "normal"
         self._raised.append(level)

@@ -91,6 +91,11 @@ def test_when_max_skips_runs_out():
     assert_identical(states.after[11], states.after[3])
 
 
+def test_a_rollback_is_warned_about_however_many_incidents_came_before():
+    with pytest.warns(GradWatchWarning, match="Rolled back from step 19"):
+        fit(Regressor(), data(22, bad=range(9, 20)), rolling())
+
+
 @pytest.mark.parametrize(
     ("steps", "why"), [([2], "no state is known to be good yet"), ([9, 11], "max_times=1 have been made")]
 )
@@ -205,6 +210,7 @@ HEALTHY_LOSSES = {
     "noisy": lambda noise: FALLING * np.exp(0.6 * noise),
     "flat": lambda noise: 3 + 0.3 * noise,
     "negative": lambda noise: FALLING - 3 + 0.05 * noise,
+    "exactly 0 at first": lambda noise: abs(noise) * (STEPS > 30),
     "short spikes": lambda noise: FALLING + 30 * (STEPS % 200 > 190),
     "warm restarts": lambda noise: FALLING + 0.6 * np.exp(-(STEPS % 300) / 80) + 0.02 * noise,
     "a new task that is learnt fast": lambda noise: 0.1 + 3 * np.exp(-(STEPS % 400) / 20) + 0.02 * noise,
