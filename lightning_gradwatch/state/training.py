@@ -1,10 +1,8 @@
 """All that training changes, in host memory: what a rollback goes back to."""
 
 import copy
-import os
 from collections.abc import Sequence
 from itertools import chain
-from pathlib import Path
 from typing import Any
 
 from torch import Tensor, nn
@@ -53,19 +51,6 @@ def bytes_of_state(root: nn.Module, optimizers: Sequence[Any]) -> int:
     """What one ``TrainingState`` will take on this rank, if the optimizers keep two values for each weight."""
     tensors = (*_weights(root, optimizers), *filter(is_real, root.buffers()))
     return sum(bytes_to_copy(local_part(tensor)) * (3 if tensor.requires_grad else 1) for tensor in tensors)
-
-
-def free_host_memory() -> float:
-    """In bytes, within the limit of a container or a cluster job. It is infinite where the system does not say."""
-    bounds = [float("inf")]
-    if (info := Path("/proc/meminfo")).exists():
-        bounds += [1024 * int(line.split()[1]) for line in info.read_text().splitlines() if "MemAvailable" in line]
-        own = Path("/sys/fs/cgroup", Path("/proc/self/cgroup").read_text().strip().rpartition(":/")[2])
-        limits = [folder / "memory.max" for folder in (own, *own.parents)]
-        bounds += [int(text) for limit in limits if limit.exists() and (text := limit.read_text().strip()).isdecimal()]
-    elif hasattr(os, "sysconf"):
-        bounds.append(os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"))
-    return min(bounds)
 
 
 def _weights(root: nn.Module, optimizers: Sequence[Any]) -> list[Tensor]:

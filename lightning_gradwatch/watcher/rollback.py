@@ -17,7 +17,8 @@ from lightning_gradwatch.records.options import Rollback
 from lightning_gradwatch.records.problems import Failures
 from lightning_gradwatch.records.row import Position
 from lightning_gradwatch.records.stats import SUMMARY
-from lightning_gradwatch.state.training import TrainingState, bytes_of_state, free_host_memory
+from lightning_gradwatch.state.free_memory import free_host_memory
+from lightning_gradwatch.state.training import TrainingState, bytes_of_state
 
 
 class _Kept(NamedTuple):
