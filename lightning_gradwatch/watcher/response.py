@@ -111,7 +111,7 @@ class Response:
             self._state.forget_filled_placeholders()
         if not self._poison or (action == "warned" and was_known):
             return None
-        if is_open:
+        if is_open and self._policy.protects:
             self._undo.drop()
         return self._investigator.nonfinite(self._with_way_back(self._symptoms(step, action, 0)))
 
@@ -132,7 +132,8 @@ class Response:
     def _drop(self, step: Step, optimizer: int, find_poison: Callable[[Sequence[Any]], list[Poison]]) -> Symptoms:
         """Undo the step, and see what is still spoiled then."""
         moved = self._undo.moved()
-        self._undo.drop()
+        if self._policy.protects:
+            self._undo.drop()
         with self._undo.undone():
             self._poison = find_poison(self._host.optimizers())
         is_under_way = step.updates[optimizer].under_way is not None

@@ -145,10 +145,3 @@ class Undo:
     def _learn(self) -> None:
         for tensors in self._tensors:
             tensors.learn()
-
-
-class NoUndo(Undo):
-    """For a policy that changes nothing. The state is kept only for the replay."""
-
-    def drop(self) -> None:
-        pass

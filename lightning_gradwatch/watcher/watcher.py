@@ -27,7 +27,7 @@ from lightning_gradwatch.watcher.recording import Recording
 from lightning_gradwatch.watcher.response import Response
 from lightning_gradwatch.watcher.rollback import Rollbacks
 from lightning_gradwatch.watcher.step import Step
-from lightning_gradwatch.watcher.undo import NoUndo, Undo
+from lightning_gradwatch.watcher.undo import Undo
 
 _KEEPING = "keep the batch for a replay"
 
@@ -66,7 +66,7 @@ class Watcher:
         self._extra = ExtraPass(host, options, failures)
         self.inspection = Inspection(host, layers, options, self._extra, failures, sink.on_note)
         self._recording = Recording(host, layers, options, every, self._extra, failures)
-        self._undo = (Undo if policy.protects else NoUndo)(host, layers, failures)
+        self._undo = Undo(host, layers, failures)
         rollback = options.rollback if isinstance(options.rollback, Rollback) else None
         self.rollbacks = Rollbacks(host, layers, rollback, state.get("rollback", {}), failures)
         self._window = window = Window(host.layout.ranks.device, copies=options.explain or options.save_repro)

@@ -82,7 +82,8 @@ def test_the_steps_own_value_reaches_the_logger():
     assert [math.isnan(value) for value in logger.series("latest").values()] == [False, False, True, False]
 
 
-def test_a_spike_and_a_callbacks_metric():
+@pytest.mark.parametrize("policy", ["raise", "warn"])
+def test_a_spike_and_a_callbacks_metric(policy):
     class Counting(L.Callback):
         def __init__(self):
             self.seen = torchmetrics.SumMetric()
@@ -92,7 +93,7 @@ def test_a_spike_and_a_callbacks_metric():
 
     loader, counting = data(50), Counting()
     loader.dataset[40][1].mul_(1e4)
-    trainer = fit(Logging(), loader, GradWatch(spike_threshold=10), counting)
+    trainer = fit(Logging(), loader, GradWatch(spike_threshold=10, on_nonfinite=policy), counting)
     assert counting.seen.compute() == 49
     assert trainer.callback_metrics["max"] < 100
 
