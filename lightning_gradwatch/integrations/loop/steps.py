@@ -34,8 +34,7 @@ class Steps:
         self._gate = Gate(self._admit, self._after_update, lambda: watcher.rollbacks.lr_factor)
         self._forward = FirstForward(host.module, self._is_the_loops, self._on_forward)
         self._backwards = Backwards(host, self._is_the_loops, self._backward, self._after_backward, self._adopt)
-        self._take_turns = self._is_in_call = False
-        self._returns_bare_loss = True
+        self._take_turns = self._is_in_call = self._returns_bare_loss = False
         self._open()
         undo.callback(self._forward.close)
         self._gate.install(undo, host.optimizers(), host.scaler)

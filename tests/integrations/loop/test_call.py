@@ -171,6 +171,8 @@ def test_an_exception_with_a_nan_behind_it():
     watch = train(model := small_net(), data(bad=[2]), step, on_nonfinite="skip")
     assert [(incident.step, incident.action) for incident in watch.incidents] == [(2, "skipped")]
     assert model[1].num_batches_tracked == 10
+    with pytest.raises(RuntimeError, match="probability tensor"):  # what the function returns is not known yet
+        train(small_net(), data(bad=[0]), step, on_nonfinite="skip")
 
 
 @pytest.mark.parametrize("looks_at", ["loss", "gradients", "zeroed gradients"])
