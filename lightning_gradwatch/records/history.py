@@ -27,6 +27,7 @@ _BLOBS_PER_READ = 512
 _RECORDED_WHEN = {
     "act_dead": " It exists only for ReLU layers, and with 'act_grad' for layers that feed a functional ReLU.",
     "act_saturated": " It exists only for bounded activations, such as Tanh and Sigmoid.",
+    "attn_logit_max": " It exists only for attention that gets a gradient, and not for other libraries' kernels.",
 }
 
 
