@@ -36,11 +36,24 @@ class _Course:
     has_fallen: bool = False
     gone_since: int | None = None
     negative_since: int | None = None
+    level_for: int = 0
+    pace: int = 0
+    """The most updates that it has taken from one rise to the next."""
+
+    def move_to(self, rate: float) -> None:
+        self.level_for += 1
+        if rate > self.last:
+            self.pace, self.level_for = max(self.pace, self.level_for), 0
+        self.has_fallen |= rate < self.last
+        self.last, self.peak = rate, max(self.peak, rate)
 
     def is_cold(self, from_the_start: bool) -> bool:
-        """Whether it is still warming up, and far below the configured rate."""
-        is_rising = self.last > self.first or (self.last == 0 and from_the_start)
-        return is_rising and not self.has_fallen and self.last < _STILL_COLD * self.configured
+        """Whether it is still warming up, and far below the configured rate.
+
+        A configured rate of 1 or more is no goal. It is the base of a schedule that returns the rate itself.
+        """
+        is_rising = (self.last > self.first and self.level_for <= self.pace) or (self.last == 0 and from_the_start)
+        return is_rising and not self.has_fallen and self.last / _STILL_COLD < self.configured < 1
 
 
 class ScheduleCheck(SetupCheck):
@@ -68,8 +81,7 @@ class ScheduleCheck(SetupCheck):
             configured = self._at_start[optimizer] if optimizer < len(self._at_start) else rate
             course = self._courses[optimizer] = _Course(configured, rate)
             self._read_plan(holder, course)
-        course.has_fallen |= rate < course.last
-        course.last, course.peak = rate, max(course.peak, rate)
+        course.move_to(rate)
         is_gone, lowest = course.peak > 0 and rate <= _GONE * course.peak, min(rates)
         course.gone_since = _since(course.gone_since, self.step) if is_gone else None
         course.negative_since = _since(course.negative_since, self.step) if lowest < 0 < course.configured else None

@@ -166,6 +166,7 @@ SCHEDULES = {
         "step",
         None,
     ),
+    "a warm-up that ends low": (lambda o: schedulers.LambdaLR(o, lambda at: min(at / 300, 0.1)), "step", None),
     "two steps over": (lambda o: schedulers.LambdaLR(o, lambda at: 1 - at / 117), "step", None),
 }
 
@@ -181,6 +182,15 @@ def test_a_schedule_against_the_run(name):
     findings = found_in(Stepper(classify, configure, net=classifier()), batches(*labelled(320)), max_epochs=6)
     assert kinds(findings)[:1] == ["schedule_misfit"] * bool(words)
     assert not words or words in findings[0].message
+
+
+def test_a_base_of_1_is_not_the_goal_of_a_warm_up():
+    def configure(module):
+        optimizer = torch.optim.Adam(module.parameters(), 1.0)
+        schedule = schedulers.LambdaLR(optimizer, lambda at: 0.01 * (at + 1) / 150)
+        return [optimizer], [{"scheduler": schedule, "interval": "step"}]
+
+    assert found_in(Stepper(classify, configure, net=classifier()), batches(*labelled(320)), max_epochs=6) == []
 
 
 def test_a_negative_rate_is_named_long_before_the_nan():
