@@ -12,6 +12,8 @@ from lightning_gradwatch.records.row import Row
 FADING = 1e-3
 # Without a steady fade it must be this low, since a gate that starts at zero also makes one sharp drop.
 CUT_OFF = 1e-6
+# Where any early layer has this share, the gradient does get there. Queries and keys get very little of it at first.
+ARRIVES = 0.03
 # The total norm for a loss that is a mean. Healthy T5 reaches 360.
 HUGE_NORM = 1e3
 # The same without activation gradients, which tell a mean from a sum or from targets in the thousands.
@@ -44,6 +46,7 @@ class VanishingGradients(Rule):
             np.median(usual[part]) for part in (chain[:quarter], chain[quarter:-quarter], chain[-quarter:])
         )
         fades = first < FADING * last and first < middle / 3 and middle < last / 3
+        fades &= np.fmax.reduce(usual[: chain[quarter - 1] + 1]) < ARRIVES * last
         faint = (usual > 0) & (usual < FADING * last) & (np.arange(len(usual)) < chain[-quarter])
         latest = recent.values[-1]
         is_recovering = np.count_nonzero(latest[chain[:quarter]] > 10 * usual[chain[:quarter]]) > quarter / 2
