@@ -55,5 +55,5 @@ notebooks: .venv/.dev
 	touch $@
 
 .venv/.heavy: .venv/.dev
-	$(BIN)/pip install --quiet $(TORCH) transformers accelerate peft deepspeed
+	$(BIN)/pip install --quiet $(TORCH) transformers accelerate peft deepspeed pytorch-forecasting chemprop
 	touch $@

@@ -1,8 +1,10 @@
 """What one step shows of layers that are cut off from the loss, or that no optimizer holds.
 
 A longer run is judged from its measured steps, which are more certain, so this is only for the check before one.
+Of every run it notes which modules are a library's.
 """
 
+import sys
 from typing import Any
 
 import torch
@@ -12,10 +14,13 @@ from lightning_gradwatch.checks.check import Feed, SetupCheck
 from lightning_gradwatch.checks.excerpts import Baseline
 from lightning_gradwatch.checks.loss_graph import LossGraph, op_of, upstream
 from lightning_gradwatch.checks.node_sites import site_of
+from lightning_gradwatch.diagnosis.spare_layers import LIBRARIES, without_spare_layers
 from lightning_gradwatch.model import private
 from lightning_gradwatch.model.hooks import Hooks
 from lightning_gradwatch.model.layers import Entry
 from lightning_gradwatch.model.layout import Layout
+from lightning_gradwatch.model.names import called_modules
+from lightning_gradwatch.origin.sites import is_installed
 
 # Their derivative is zero everywhere.
 _FLAT = ("Round", "Floor", "Ceil", "Trunc", "Sign", "Sgn")
@@ -28,6 +33,9 @@ class WiringCheck(SetupCheck):
 
     def begin(self) -> None:
         self.is_done = not self.host.is_dev_run or type(self.host.layout) is not Layout
+        self._borders = _library_borders(self.host.module)
+        if self._borders:
+            self.note(LIBRARIES, borders=self._borders)
         self._ran: dict[int, bool] = {}
         """The modules that ran, unless in eval mode without gradients, with whether gradients were on."""
         self._reached: set[int] = set()
@@ -69,6 +77,8 @@ class WiringCheck(SetupCheck):
             and any(id(p) in self._stepped for p in entry.parameters)
             and not any(self._is_teacher(entry, student) for student in fed)
         ]
+        kept = without_spare_layers([entry.name for entry in cut_off], [entry.name for entry in fed], self._borders)
+        cut_off = [entry for entry in cut_off if entry.name in kept]
         is_rounded = any(id(p) in self._blocked for entry in cut_off for p in entry.parameters)
         facts: dict[str, Any] = {"layers": [entry.name for entry in cut_off], "is_rounded": is_rounded}
         if cut_off:
@@ -95,6 +105,19 @@ class WiringCheck(SetupCheck):
             return False
         is_same_part = len(ours) > 1 and ours[-1] == theirs[-1] and _without_numbers(ours) != _without_numbers(theirs)
         return is_same_part or (len(ours) == 1 and not self._ran[id(self._target(entry))])
+
+
+def _library_borders(root: nn.Module) -> dict[str, bool]:
+    """The modules at which an installed library's code begins (true) or ends (false). torch's go with a parent."""
+    inside: dict[str, bool] = {}
+    borders = {}
+    for name, chain in called_modules(root).items():
+        inherited, home = inside.get(name.rpartition(".")[0], False), type(chain[-1]).__module__
+        file = getattr(sys.modules.get(home), "__file__", None) or ""
+        inside[name] = inherited if home.partition(".")[0] == "torch" else is_installed(file)
+        if inside[name] != inherited:
+            borders[name] = inside[name]
+    return borders
 
 
 def _shapes(parameters: list[Tensor]) -> list[torch.Size]:

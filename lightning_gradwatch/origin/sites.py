@@ -117,7 +117,7 @@ class Sites(TorchFunctionMode):
             elif not past_engine and is_users(frame):
                 here = Line(code.co_filename, frame.f_lineno)
                 line, outer_line = line or here, outer_line or here
-                own_line = own_line or (None if _is_installed(here.file) else here)
+                own_line = own_line or (None if is_installed(here.file) else here)
             if code.co_name == "forward" and code.co_varnames[:1] != ("self",):  # static, so a Function's
                 outer_line = None
             frame = frame.f_back
@@ -161,5 +161,5 @@ def _is_users_file(module: str, file: str) -> bool:
     return package not in _NOT_THE_USERS and not (package in sys.stdlib_module_names and in_stdlib)
 
 
-def _is_installed(file: str) -> bool:
+def is_installed(file: str) -> bool:
     return "site-packages" in file or "dist-packages" in file

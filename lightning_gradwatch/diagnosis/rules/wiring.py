@@ -6,6 +6,7 @@ import numpy as np
 
 from lightning_gradwatch.diagnosis.evidence import SHORTEST_SPAN, Evidence, has
 from lightning_gradwatch.diagnosis.rule import Needs, Rule, Sign, sign_of
+from lightning_gradwatch.diagnosis.spare_layers import LIBRARIES, without_spare_layers
 from lightning_gradwatch.records import stats
 from lightning_gradwatch.records.row import Flag, Note, Row
 
@@ -25,13 +26,20 @@ class NoGradient(_AlsoFromOneStep):
     remedy = (
         "look for a detach(), no_grad() or round() on the way to the loss. If it is meant, set requires_grad=False."
     )
-    needs = Needs(sources=("grad",), stats=("grad_l2", "grad_l2_peak", "weight_l2"), topics=(kind,))
+    needs = Needs(sources=("grad",), stats=("grad_l2", "grad_l2_peak", "weight_l2"), topics=(kind, LIBRARIES))
     caused_by = ("optimizer_never_steps", "inputs_constant")
     follows_from = ("dead_units", "saturated_units")
 
     def __init__(self, seen: Evidence) -> None:
         super().__init__(seen)
         self._highest = seen.per_layer()
+        self._borders: dict[str, bool] = {}
+
+    def on_note(self, note: Note) -> None:
+        if note.topic == LIBRARIES:
+            self._borders = note.facts["borders"]
+        else:
+            super().on_note(note)
 
     def on_row(self, row: Row) -> None:
         if "grad_l2_peak" in self.seen.current:
@@ -57,6 +65,9 @@ class NoGradient(_AlsoFromOneStep):
             fed = {_family(name) for name in seen.names(highest > 0)}
             has_fed_twin = np.array([_family(layer.name) in fed for layer in seen.layers], bool)
             starved &= ~((highest == 0) & has_fed_twin & (np.cumsum(highest > 0) > 0))
+        if starved.any():
+            kept = set(without_spare_layers(seen.names(starved), seen.names(highest > 0), self._borders))
+            starved = np.array([layer.name in kept for layer in seen.layers], bool)
         if not starved.any():
             return None
         step = int(since[starved].min())

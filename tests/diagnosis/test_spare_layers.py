@@ -1,0 +1,21 @@
+import pytest
+
+from lightning_gradwatch.diagnosis.spare_layers import without_spare_layers
+
+BORDERS = {"text": True, "text.head": False, "image": True}
+FED = [f"text.blocks.{at}" for at in range(8)] + [f"own.{at}" for at in range(20)]
+
+
+@pytest.mark.parametrize(
+    ("starved", "is_reported"),
+    [
+        (["text", "text.pooler.dense"], False),
+        (["text.a", "text.b", "text.c"], True),
+        (["text.head.0"], True),
+        (["image.stem"], True),
+        (["own.extra"], True),
+        ([""], True),
+    ],
+)
+def test_only_a_small_part_of_a_librarys_model_is_spare(starved, is_reported):
+    assert without_spare_layers(starved, FED, BORDERS) == starved * is_reported
