@@ -8,7 +8,7 @@ from typing import Any, ClassVar
 from torch import Tensor, nn
 
 from lightning_gradwatch.checks.loss_graph import LossGraph
-from lightning_gradwatch.diagnosis.evidence import UNCHECKED
+from lightning_gradwatch.diagnosis.recollection import UNCHECKED
 from lightning_gradwatch.model import private
 from lightning_gradwatch.model.hooks import Hooks
 from lightning_gradwatch.model.host import Host

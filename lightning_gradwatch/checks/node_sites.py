@@ -40,7 +40,7 @@ class NodeSite(NamedTuple):
         return {"file": self.line.file, "line": self.line.number} if self.line else {}
 
 
-class _Stack(list[str]):
+class _Traceback(list[str]):
     """What autograd keeps with a node, and prints if its backward raises."""
 
     site: NodeSite
@@ -100,9 +100,9 @@ class NodeSites:
             return format_stack()
         site = self.here()
         if self._is_as_we_set_it():
-            stack = _Stack([f'  File "{site.line.file}", line {site.line.number}\n'] if site.line else [])
+            stack = _Traceback([f'  File "{site.line.file}", line {site.line.number}\n'] if site.line else [])
         else:
-            stack = _Stack(format_stack())
+            stack = _Traceback(format_stack())
         stack.site = site
         return stack
 

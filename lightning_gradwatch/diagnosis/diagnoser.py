@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from lightning_gradwatch.diagnosis.evidence import UNCHECKED, Evidence
+from lightning_gradwatch.diagnosis.recollection import UNCHECKED, Recollection
 from lightning_gradwatch.diagnosis.rule import Rule, Sign
 from lightning_gradwatch.diagnosis.rules import RULES
 from lightning_gradwatch.records.events import Finding
@@ -26,7 +26,7 @@ class Diagnoser:
 
     def __init__(self, rules: Iterable[type[Rule]] | None = None) -> None:
         classes = list(RULES.values() if rules is None else rules)
-        self._seen = Evidence(stat for rule in classes for stat in rule.needs.stats)
+        self._seen = Recollection(stat for rule in classes for stat in rule.needs.stats)
         self._rules = [rule(self._seen) for rule in classes]
         self._open = list(self._rules)
         self._following = [rule for rule in self._rules if rule.needs.curves]

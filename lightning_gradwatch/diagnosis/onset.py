@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from lightning_gradwatch.diagnosis.evidence import Evidence
+from lightning_gradwatch.diagnosis.recollection import Recollection
 from lightning_gradwatch.diagnosis.rule import Sign
 from lightning_gradwatch.records.stats import shown_name
 
@@ -12,7 +12,7 @@ from lightning_gradwatch.records.stats import shown_name
 class Onset:
     """Remembers for each layer the measured step since which a condition has held without a break."""
 
-    def __init__(self, seen: Evidence) -> None:
+    def __init__(self, seen: Recollection) -> None:
         self._seen, self._steps, self._rates = seen, seen.per_layer(), seen.per_layer()
 
     @property

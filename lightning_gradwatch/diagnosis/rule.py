@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any, ClassVar, NamedTuple
 
-from lightning_gradwatch.diagnosis.evidence import FEWEST_ROWS, SHORTEST_SPAN, Evidence
+from lightning_gradwatch.diagnosis.recollection import FEWEST_ROWS, SHORTEST_SPAN, Recollection
 from lightning_gradwatch.records.events import Incident
 from lightning_gradwatch.records.row import Note, Row
 from lightning_gradwatch.records.stats import shown_name
@@ -39,7 +39,7 @@ class Needs(NamedTuple):
 
     Attributes:
         sources: The sources that must have been measured.
-        stats: The statistics that it reads of rows, as far as they are there. Each has a window in ``Evidence``.
+        stats: The statistics that it reads of rows, as far as they are there. Each has a window in ``Recollection``.
         curves: The curves that it follows, without an optimizer's suffix.
         topics: The notes that it reads. A rule without statistics cannot do without the first.
         steps: How many steps the rows or curves must span.
@@ -55,7 +55,7 @@ class Needs(NamedTuple):
 class Rule:
     """One kind of finding. An instance lives for one run, and its state must not grow with that run's length.
 
-    The ``on_`` methods fold what happens into that state. ``check`` is called when a window of the evidence has moved
+    The ``on_`` methods fold what happens into that state. ``check`` is called when a window of ``seen`` has moved
     on, after a note, when ``on_curves`` asks for it, after another rule has found something, and at the end. The first
     sign that it returns is final.
     """
@@ -72,7 +72,7 @@ class Rule:
     is_warning_sign: ClassVar[bool] = False
     """Whether it foretells bad steps, so that the message of a later incident names it."""
 
-    def __init__(self, seen: Evidence) -> None:
+    def __init__(self, seen: Recollection) -> None:
         self.seen = seen
 
     def on_row(self, row: Row) -> None:
@@ -125,7 +125,7 @@ class NoteRule(Rule):
         if hasattr(cls, "kind"):
             cls.needs = Needs(topics=(cls.kind,))
 
-    def __init__(self, seen: Evidence) -> None:
+    def __init__(self, seen: Recollection) -> None:
         super().__init__(seen)
         self._sign: Sign | None = None
 

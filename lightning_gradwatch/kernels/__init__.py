@@ -17,7 +17,7 @@ def accumulate(
     tensors: Sequence[Tensor],
     rows: Sequence[int],
     table: Table,
-    weights: Sequence[float] | None = None,
+    multiplicities: Sequence[float] | None = None,
     places: Sequence[int] | None = None,
 ) -> None:
     """Add the values of each tensor to its row of the table. Nothing is read back from an accelerator.
@@ -26,23 +26,25 @@ def accumulate(
         tensors: Of any shape, layout and dtype, on the table's device. Integers count for nothing.
         rows: The row of each tensor. Several may share one.
         table: What is added to.
-        weights: How many values each value of a tensor stands for. By default, 1.
+        multiplicities: How many values each value of a tensor stands for. By default, 1.
         places: The mark of each tensor. By default, its place in the list.
     """
     kernel = kernel_for(table.device)
     if kernel is not None and len(tensors) == 1:  # what a hook gives, and where every microsecond counts
-        span = span_of(tensors[0], rows[0], places[0] if places else 0, weights[0] if weights else 1.0)
+        span = span_of(tensors[0], rows[0], places[0] if places else 0, multiplicities[0] if multiplicities else 1.0)
         if span is not None:
             kernel.add_one(span, table)
             return
-    weights, places = weights or [1.0] * len(tensors), places or range(len(tensors))
+    multiplicities, places = multiplicities or [1.0] * len(tensors), places or range(len(tensors))
     with plain_arithmetic():
-        spans, left = spans_of(tensors, rows, places, weights) if kernel else (np.empty(0, SPAN), range(len(tensors)))
+        spans, left = (
+            spans_of(tensors, rows, places, multiplicities) if kernel else (np.empty(0, SPAN), range(len(tensors)))
+        )
         more, items = [], []
         for at in left:
-            for part, weight in contiguous_parts(tensor := tensors[at].detach(), weights[at]):
-                if kernel is None or (span := span_of(part, rows[at], places[at], weight)) is None:
-                    items.append(reference.Item(part, rows[at], places[at], weight))
+            for part, multiplicity in contiguous_parts(tensor := tensors[at].detach(), multiplicities[at]):
+                if kernel is None or (span := span_of(part, rows[at], places[at], multiplicity)) is None:
+                    items.append(reference.Item(part, rows[at], places[at], multiplicity))
                 elif len(tensors) > 1 and part.layout is tensor.layout and part.data_ptr() == tensor.data_ptr():
                     more.append(span)
                 else:  # it may be a copy, which must be read before it is freed

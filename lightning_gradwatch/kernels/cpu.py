@@ -155,7 +155,7 @@ def _take(address: int, code: int, start: int, stride: int, length: int, factor:
 
 
 @_compiled
-def _count_window(values: Any, length: int, window: Any, top: int, weight: float) -> None:
+def _count_window(values: Any, length: int, window: Any, top: int, multiplicity: float) -> None:
     """Add one round of a sample to a window whose peak is at the level ``top``."""
     indices, terms, packed, lowest = _scratch(i8), _scratch(i8), _scratch(i8), top - BINS if top > BINS else 0
     for at in range(length):  # this loop is vectorised, and the one that adds cannot be
@@ -171,9 +171,9 @@ def _count_window(values: Any, length: int, window: Any, top: int, weight: float
         count, squares = f8(i4(packed[at] >> _COUNT_SHIFT)), f8(i4(packed[at] & (2**_POSITIONS_SHIFT - 1)))
         positions = f8(i4((packed[at] & (2**_COUNT_SHIFT - 1)) >> _POSITIONS_SHIFT))
         # Each position was rounded down, so it gets half a step back.
-        window[at] += count * weight
-        window[BINS + at] += (positions + count / 2) * (weight / 2**_POSITION)
-        window[2 * BINS + at] += (squares + positions + count / 4) * (weight / 4**_POSITION)
+        window[at] += count * multiplicity
+        window[BINS + at] += (positions + count / 2) * (multiplicity / 2**_POSITION)
+        window[2 * BINS + at] += (squares + positions + count / 4) * (multiplicity / 4**_POSITION)
 
 
 @_compiled
@@ -190,7 +190,7 @@ def _histogram_bin(value: float) -> int:
 
 @_entry
 def _add_span(
-    address: int, size: int, code: int, stride: int, row: int, place: int, weight: float,
+    address: int, size: int, code: int, stride: int, row: int, place: int, multiplicity: float,
     moments: int, window: int, histograms: int, scale: int, limits: int, marks: int,
 ) -> None:  # fmt: skip
     """The arguments are a ``Span``, and then the ``Addresses`` of a table."""
@@ -204,17 +204,19 @@ def _add_span(
     if marks and not peak < math.inf:
         _pointer(marks, f4)[place] = 1
 
-    out, count = _pointer(moments + 8 * row * (_FULL if full else _NORM), f8), weight * size
+    out, count = _pointer(moments + 8 * row * (_FULL if full else _NORM), f8), multiplicity * size
     rest, share = out[COUNT] / (out[COUNT] + count), count / (out[COUNT] + count)
     old, new = _as(abs(out[PEAK]), i8), _as(abs(peak * factor), i8)
     peak = _as(new if new > old else old, f8)
-    unit = peak if 0 < peak < math.inf else 1.0
-    power = rest * (out[RMS] / unit) * (out[RMS] / unit) + share * (variance + mean * mean) / unit / unit
-    out[COUNT], out[RMS], out[PEAK] = out[COUNT] + count, math.sqrt(power) * unit if peak < math.inf else peak, peak
+    divisor = peak if 0 < peak < math.inf else 1.0
+    power = rest * (out[RMS] / divisor) * (out[RMS] / divisor) + share * (variance + mean * mean) / divisor / divisor
+    out[COUNT], out[RMS], out[PEAK] = out[COUNT] + count, math.sqrt(power) * divisor if peak < math.inf else peak, peak
     if not full:
         return
-    gap, old_std = mean / unit - out[MEAN] / unit, out[STD] / unit
-    out[STD] = math.sqrt(rest * (old_std * old_std + share * gap * gap) + share * variance / unit / unit) * unit
+    gap, old_std = mean / divisor - out[MEAN] / divisor, out[STD] / divisor
+    out[STD] = (
+        math.sqrt(rest * (old_std * old_std + share * gap * gap) + share * variance / divisor / divisor) * divisor
+    )
     out[MEAN] = rest * out[MEAN] + share * mean
     out[MAGNITUDE] = rest * out[MAGNITUDE] + share * magnitudes * factor / size
 
@@ -239,6 +241,6 @@ def _add_spans(spans: Any, moments: int, window: int, histograms: int, scale: in
     for at in range(len(spans)):
         span = spans[at]
         _add_span(
-            span.address, span.size, span.code, span.stride, span.row, span.place, span.weight,
+            span.address, span.size, span.code, span.stride, span.row, span.place, span.multiplicity,
             moments, window, histograms, scale, limits, marks,
         )  # fmt: skip

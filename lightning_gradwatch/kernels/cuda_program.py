@@ -32,7 +32,7 @@ def add_one(
     stride: tl.int64,
     row: tl.int64,
     place: tl.int64,
-    weight: tensor,
+    multiplicity: tensor,
     length: tl.int64,
     partials: tensor,
     arrivals: tensor,
@@ -53,7 +53,7 @@ def add_one(
         stride,
         row,
         place,
-        tl.cast(weight, tl.float64),
+        tl.cast(multiplicity, tl.float64),
         0,
         tl.num_programs(0),
         partials,
@@ -113,7 +113,7 @@ def _add_chunk(
     stride: tensor,
     row: tensor,
     place: tensor,
-    weight: tensor,
+    multiplicity: tensor,
     first: tensor,
     programs: tensor,
     partials: tensor,
@@ -135,10 +135,10 @@ def _add_chunk(
         peak = _reduce(address, size, factor, own, tl.int16, 2, FULL)
     else:
         peak = _reduce(address, size, factor, own, tl.float16, 2, FULL)
-    tl.store(own + COUNT, weight * size)
+    tl.store(own + COUNT, multiplicity * size)
     tl.store(_pointer(marks, tl.float32) + place, 1.0, (marks != 0) & ~_is_finite(peak))
     if FULL:
-        _sample(address, size, code, stride, row, weight, factor, peak, own, histograms, limits)
+        _sample(address, size, code, stride, row, multiplicity, factor, peak, own, histograms, limits)
     tl.debug_barrier()  # every thread's part of the partial is written before the arrival says so
     if tl.atomic_add(arrivals + row, 1, sem="acq_rel") == programs - 1:
         tl.store(arrivals + row, 0)
@@ -222,7 +222,7 @@ def _sample(
     code: tensor,
     stride: tensor,
     row: tensor,
-    weight: tensor,
+    multiplicity: tensor,
     factor: tensor,
     peak: tensor,
     own: tensor,
@@ -231,7 +231,7 @@ def _sample(
 ) -> None:
     """Write the window and the share beyond the limits of a chunk, and add to the row's histogram."""
     sampled, every = (size + stride - 1) // stride, tl.arange(0, BINS)
-    each, lowest = weight * size / sampled, tl.maximum(_level(peak) - BINS, 0)
+    each, lowest = multiplicity * size / sampled, tl.maximum(_level(peak) - BINS, 0)
     ends = _pointer(limits, tl.float32) + 2 * row
     low, high = tl.load(ends, limits != 0, 0.0).to(tl.float64), tl.load(ends + 1, limits != 0, 0.0).to(tl.float64)
     counts, positions = tl.zeros([SAMPLE_BLOCK, BINS], tl.float32), tl.zeros([SAMPLE_BLOCK, BINS], tl.float32)
@@ -295,7 +295,7 @@ def _merge(
             sums += _fresh(lines + COUNT, inside) * _fresh(lines + MEAN, inside)
     count = old_count + tl.sum(counts, 0)
     peak = tl.maximum(tl.max(peaks, 0), _magnitude_bits(old_peak)).to(tl.float64, bitcast=True)
-    unit, rest = tl.where((peak > 0) & _is_finite(peak), peak, 1.0), old_count / count
+    divisor, rest = tl.where((peak > 0) & _is_finite(peak), peak, 1.0), old_count / count
     powers, variances = tl.zeros([MERGE_BLOCK], tl.float64), tl.zeros([MERGE_BLOCK], tl.float64)
     magnitudes, beyond = tl.zeros([MERGE_BLOCK], tl.float64), tl.zeros([MERGE_BLOCK], tl.float64)
     if FULL:
@@ -308,24 +308,24 @@ def _merge(
     for start in range(0, programs, MERGE_BLOCK):
         lines, inside = partials + (start + at) * WIDTH, start + at < programs
         share = _fresh(lines + COUNT, inside) / count
-        powers += share * _square(_fresh(lines + RMS, inside) / unit)
+        powers += share * _square(_fresh(lines + RMS, inside) / divisor)
         if FULL:
-            offset = _fresh(lines + MEAN, inside) / unit - mean / unit
-            variances += share * (_square(_fresh(lines + STD, inside) / unit) + _square(offset))
+            offset = _fresh(lines + MEAN, inside) / divisor - mean / divisor
+            variances += share * (_square(_fresh(lines + STD, inside) / divisor) + _square(offset))
             magnitudes += share * _fresh(lines + MAGNITUDE, inside)
             beyond += share * _fresh(lines + BEYOND, inside)
             stays = _stays(every[None, :], _level(_fresh(lines + PEAK, inside))[:, None], _level(peak))
             theirs = (lines + 8).to(tl.pointer_type(tl.float32))[:, None] + every[None, :]
             new_bins += _fresh(theirs, inside[:, None] & stays)
-    rms = tl.sqrt(rest * _square(old_rms / unit) + tl.sum(powers, 0)) * unit
+    rms = tl.sqrt(rest * _square(old_rms / divisor) + tl.sum(powers, 0)) * divisor
     tl.debug_barrier()  # every thread has read the old row
     tl.store(out + COUNT, count)
     tl.store(out + RMS, tl.where(_is_finite(peak), rms, peak))
     tl.store(out + PEAK, peak)
     if FULL:
-        old_variance = _square(old_std / unit) + _square(old_mean / unit - mean / unit)
+        old_variance = _square(old_std / divisor) + _square(old_mean / divisor - mean / divisor)
         tl.store(out + MEAN, mean)
-        tl.store(out + STD, tl.sqrt(rest * old_variance + tl.sum(variances, 0)) * unit)
+        tl.store(out + STD, tl.sqrt(rest * old_variance + tl.sum(variances, 0)) * divisor)
         tl.store(out + MAGNITUDE, rest * old_magnitude + tl.sum(magnitudes, 0))
         tl.store(out + BEYOND, rest * old_beyond + tl.sum(beyond, 0))
         tl.store(kept, old_bins + tl.sum(new_bins, 0), every < SUMS * BINS)

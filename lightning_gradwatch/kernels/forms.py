@@ -17,29 +17,29 @@ PARTS = 4
 """A temporary of a large tensor is made in this many parts. It is fixed, so that operators do not grow with size."""
 
 
-def contiguous_parts(tensor: Tensor, weight: float) -> Iterator[tuple[Tensor, float]]:
+def contiguous_parts(tensor: Tensor, multiplicity: float) -> Iterator[tuple[Tensor, float]]:
     """The floating-point values of a tensor in any order, each part with how many values one of its own stands for."""
     if not (tensor.is_floating_point() or tensor.is_complex()) or tensor.numel() == 0:
         return
     if tensor.is_nested:
         for part in tensor.unbind():
-            yield from contiguous_parts(part, weight)
+            yield from contiguous_parts(part, multiplicity)
     elif tensor.layout is not torch.strided:
         values = (tensor.coalesce() if tensor.is_sparse else tensor).values()
-        yield from contiguous_parts(values, weight)
+        yield from contiguous_parts(values, multiplicity)
         if zeros := tensor.numel() - values.numel():
-            yield values.new_zeros(1), weight * zeros
+            yield values.new_zeros(1), multiplicity * zeros
     elif is_zero_tensor(tensor):
-        yield torch.zeros(1, dtype=tensor.dtype, device=tensor.device), weight * tensor.numel()
+        yield torch.zeros(1, dtype=tensor.dtype, device=tensor.device), multiplicity * tensor.numel()
     elif tensor.is_contiguous():
-        yield tensor, weight
+        yield tensor, multiplicity
     else:
         kept = in_memory_order(tensor)
-        weight *= tensor.numel() // kept.numel()
+        multiplicity *= tensor.numel() // kept.numel()
         # Only values with gaps between them are copied.
         is_copied_in_parts = not kept.is_contiguous() and kept.numel() > 2**22
         for part in kept.chunk(PARTS, max(range(kept.ndim), key=kept.size)) if is_copied_in_parts else [kept]:
-            yield part.contiguous(), weight
+            yield part.contiguous(), multiplicity
 
 
 def in_memory_order(tensor: Tensor) -> Tensor:

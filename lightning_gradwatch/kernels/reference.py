@@ -38,17 +38,17 @@ class Item(NamedTuple):
     tensor: Tensor
     row: int
     place: int
-    weight: float
+    multiplicity: float
 
 
 def add(items: Sequence[Item], table: Table) -> None:
     """Reduce the items into a table of their own, and merge that into ``table``."""
     device, groups = table.device, list(_groups(items, table))
-    tensors, rows, places, weights = zip(*(item for group in groups for item in group), strict=True)
+    tensors, rows, places, multiplicities = zip(*(item for group in groups for item in group), strict=True)
     owners = {row: at for at, row in enumerate(dict.fromkeys(rows))}
     indices = torch.tensor([*map(owners.get, rows), *places, *owners], device="cpu")
     local, marked, targets = moved(indices, device, torch.int64).split([len(rows), len(rows), len(owners)])
-    counts = [weight * tensor.numel() for tensor, weight in zip(tensors, weights, strict=True)]
+    counts = [multiplicity * tensor.numel() for tensor, multiplicity in zip(tensors, multiplicities, strict=True)]
 
     moments = torch.zeros(len(rows), table.depth, dtype=table.moments.dtype, device=device)
     moments[:, COUNT] = moved(torch.tensor(counts, dtype=torch.float64, device="cpu"), device)
@@ -110,27 +110,27 @@ def _moments(group: list[Item], table: Table) -> Tensor:
     peak = real_values(torch.maximum(matrix.amax(1, keepdim=True), matrix.amin(1, keepdim=True).neg_()).abs_())
     integer, exponent, largest = _EXPONENTS[peak.dtype]
     # Dividing by the power of two below the peak is exact, and keeps every square in range.
-    unit = (peak.view(integer) & exponent).view(peak.dtype).clamp_(1 / largest, largest)
+    divisor = (peak.view(integer) & exponent).view(peak.dtype).clamp_(1 / largest, largest)
     parts = matrix.tensor_split(1 if size <= _stack_limits(table)[0] else PARTS, 1)
 
     def mean_of(term: Any) -> Tensor:
-        return torch.stack([term(part / unit) for part in parts]).sum(0, dtype=wide)[:, None] / size
+        return torch.stack([term(part / divisor) for part in parts]).sum(0, dtype=wide)[:, None] / size
 
     if table.depth is Depth.NORM:
-        return torch.cat([mean_of(lambda x: x.square_().sum(1)).sqrt_() * unit, peak.to(wide)], 1)
+        return torch.cat([mean_of(lambda x: x.square_().sum(1)).sqrt_() * divisor, peak.to(wide)], 1)
     mean, magnitude = mean_of(lambda x: x.sum(1, dtype=wide)), mean_of(lambda x: x.abs_().sum(1))
-    centre = mean.to(unit.dtype)
+    centre = mean.to(divisor.dtype)
     variance = (mean_of(lambda x: x.sub_(centre).square_().sum(1)) - (mean - centre).square_()).clamp_(min=0)
     rms = torch.where(peak.isfinite(), (variance + mean.square()).sqrt_(), magnitude)
-    return torch.cat([rms, peak.to(wide) / unit, mean, variance.sqrt_(), magnitude], 1) * unit
+    return torch.cat([rms, peak.to(wide) / divisor, mean, variance.sqrt_(), magnitude], 1) * divisor
 
 
-def _count(sample: Tensor, weights: Tensor, peaks: Tensor, rows: Tensor, table: Table) -> None:
+def _count(sample: Tensor, multiplicities: Tensor, peaks: Tensor, rows: Tensor, table: Table) -> None:
     """Add each row of the sample to the bins of the table's row that ``rows`` names."""
     assert table.window is not None
     magnitudes = sample.abs()
     levels = window.levels(magnitudes)
-    counted = (levels > (window.levels(peaks) - window.BINS).clamp_(min=0)) * weights.float()
+    counted = (levels > (window.levels(peaks) - window.BINS).clamp_(min=0)) * multiplicities.float()
     index = ((levels & (window.BINS - 1)) + rows * (window.SUMS * window.BINS)).flatten()
     positions = window.positions(magnitudes)
     for power in range(window.SUMS):
@@ -140,7 +140,7 @@ def _count(sample: Tensor, weights: Tensor, peaks: Tensor, rows: Tensor, table: 
         index = magnitudes.log2_().sub_(bins.LOWEST_EXPONENT).mul_(bins.PER_OCTAVE).floor_().add_(1)
         index = index.clamp_(0, bins.PER_SIGN).copysign_(sample).add_(bins.ZERO_BIN)
         index = torch.where(sample.isfinite(), index, bins.NONFINITE_BIN).long().add_(rows * bins.BIN_COUNT)
-        table.histograms.view(-1).scatter_add_(0, index.flatten(), weights.expand_as(sample).flatten())
+        table.histograms.view(-1).scatter_add_(0, index.flatten(), multiplicities.expand_as(sample).flatten())
 
 
 def _matrix(group: list[Item]) -> Tensor:

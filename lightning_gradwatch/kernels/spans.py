@@ -16,12 +16,15 @@ _PLAIN = {Tensor, nn.Parameter}
 
 Span = tuple[int, int, int, int, int, int, float]
 SPAN = np.dtype(
-    [*((name, np.int64) for name in ("address", "size", "code", "stride", "row", "place")), ("weight", np.float64)]
+    [
+        *((name, np.int64) for name in ("address", "size", "code", "stride", "row", "place")),
+        ("multiplicity", np.float64),
+    ]
 )
 """A ``Span`` as a record. ``stride`` is that of the sample, and ``place`` that of the tensor's mark."""
 
 
-def span_of(tensor: Any, row: int, place: int, weight: float) -> Span | None:
+def span_of(tensor: Any, row: int, place: int, multiplicity: float) -> Span | None:
     """``None`` unless the values lie in memory one after another, in a dtype that the kernels read."""
     code = _CODES.get(tensor.dtype)
     if code is None or type(tensor) not in _PLAIN or tensor.layout is not torch.strided:
@@ -29,11 +32,11 @@ def span_of(tensor: Any, row: int, place: int, weight: float) -> Span | None:
     # A tensor of zeros may have no memory, and a negated view holds its values with the other sign.
     if not (tensor.is_contiguous() and (size := tensor.numel()) and (address := tensor.data_ptr())) or tensor.is_neg():
         return None
-    return address, size, code, sample_stride(size), row, place, weight
+    return address, size, code, sample_stride(size), row, place, multiplicity
 
 
 def spans_of(
-    tensors: Sequence[Tensor], rows: Sequence[int], places: Sequence[int], weights: Sequence[float]
+    tensors: Sequence[Tensor], rows: Sequence[int], places: Sequence[int], multiplicities: Sequence[float]
 ) -> tuple[np.ndarray, Sequence[int]]:
     """``span_of`` for a list, a field at a time, which is three times faster. Also returns which tensors it left."""
     spans = np.empty(len(tensors), SPAN)
@@ -46,7 +49,7 @@ def spans_of(
     spans["size"] = sizes = list(map(Tensor.numel, tensors))
     spans["code"] = [_CODES.get(dtype, -1) for dtype in map(attrgetter("dtype"), tensors)]
     spans["stride"] = list(map(sample_stride, sizes))
-    spans["row"], spans["place"], spans["weight"] = rows, places, weights
+    spans["row"], spans["place"], spans["multiplicity"] = rows, places, multiplicities
     in_order, negated = (np.fromiter(map(ask, tensors), bool) for ask in (Tensor.is_contiguous, Tensor.is_neg))
     is_span = in_order & ~negated & (spans["code"] >= 0) & (spans["size"] > 0) & (spans["address"] != 0)
     return (spans, ()) if is_span.all() else (spans[is_span], np.flatnonzero(~is_span).tolist())

@@ -1,7 +1,7 @@
 """The table that tensors are added into, and how two rows of it merge.
 
 A row's moments are averages and not sums, and none is squared. So a finite value never overflows, and a row can be
-given any weight by changing its count alone.
+given any multiplicity by changing its count alone.
 """
 
 import math
@@ -98,14 +98,14 @@ def merge(moments: Tensor, owners: Tensor, count: int) -> Tensor:
     counts, peaks = totals(moments[:, COUNT]), moments[:, PEAK]
     share = (moments[:, COUNT] / _usable(counts)[owners])[:, None]
     peak = peaks.new_zeros(count).scatter_reduce_(0, owners, peaks, "amax")
-    unit = _usable(peak)[:, None]
-    relative = moments / unit[owners]
+    divisor = _usable(peak)[:, None]
+    relative = moments / divisor[owners]
     squares = relative[:, RMS, None].square()
     if is_full := moments.shape[1] == Depth.FULL:
         averages = totals(moments * share)
-        offsets = relative[:, MEAN, None] - (averages[:, MEAN, None] / unit)[owners]
+        offsets = relative[:, MEAN, None] - (averages[:, MEAN, None] / divisor)[owners]
         squares = torch.cat([squares, offsets.square_().add_(relative[:, STD, None].square())], 1)
-    roots = totals(squares * share).sqrt_().mul_(unit).T
+    roots = totals(squares * share).sqrt_().mul_(divisor).T
     columns = [counts, roots[0], torch.where(roots[0].isnan(), roots[0], peak)]
     if is_full:
         columns += averages[:, MEAN], roots[1], averages[:, MAGNITUDE], averages[:, BEYOND]

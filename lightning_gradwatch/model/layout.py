@@ -14,7 +14,7 @@ from lightning_gradwatch.model.names import device_of, is_a, is_real
 from lightning_gradwatch.model.ranks import Ranks
 
 Shard = tuple[Tensor, float]
-"""A plain local tensor, and how much each of its values counts: one over the number of ranks that hold it."""
+"""A plain local tensor, and the multiplicity of its values: one over the number of ranks that hold it."""
 
 _PLAIN = {Tensor, nn.Parameter, type(None)}
 
@@ -23,18 +23,18 @@ class Shards(NamedTuple):
     """Many shards as two columns, which spares an object for each. ``None`` stands for a tensor that is not here."""
 
     tensors: Sequence[Any]
-    weights: Sequence[float]
+    multiplicities: Sequence[float]
 
     @classmethod
-    def alike(cls, tensors: Sequence[Tensor | None], weight: float = 1.0) -> "Shards":
-        return cls(tensors, [weight] * len(tensors))
+    def alike(cls, tensors: Sequence[Tensor | None], multiplicity: float = 1.0) -> "Shards":
+        return cls(tensors, [multiplicity] * len(tensors))
 
     @classmethod
     def of(cls, shards: Sequence[Shard | None]) -> "Shards":
         return cls([shard and shard[0] for shard in shards], [shard[1] if shard else 0.0 for shard in shards])
 
     def take(self, places: Sequence[int]) -> "Shards":
-        return Shards([self.tensors[at] for at in places], [self.weights[at] for at in places])
+        return Shards([self.tensors[at] for at in places], [self.multiplicities[at] for at in places])
 
 
 class Layout:
@@ -76,12 +76,14 @@ class Layout:
 
     def recover(self) -> bool:
         """After all ranks have left a step in its middle. Returns whether training can go on."""
-        units: list[Any] = [part for part in self._model.modules() if is_a(part, "FSDPModule")] if self._model else []
-        if not all(hasattr(unit, "reset_iter_state") for unit in units):  # older versions of torch
+        wrappers: list[Any] = (
+            [part for part in self._model.modules() if is_a(part, "FSDPModule")] if self._model else []
+        )
+        if not all(hasattr(wrapper, "reset_iter_state") for wrapper in wrappers):  # older versions of torch
             return False
-        for unit in units:
-            if unit._get_fsdp_state()._is_root:
-                unit.reset_iter_state()
+        for wrapper in wrappers:
+            if wrapper._get_fsdp_state()._is_root:
+                wrapper.reset_iter_state()
         return True
 
     def _shards(self, tensors: Sequence[Any]) -> Shards:
@@ -109,18 +111,18 @@ class FlatShardLayout(Layout):
         from torch.distributed.fsdp import FullyShardedDataParallel, ShardingStrategy
 
         super().__init__(ranks, model)
-        self._weights: dict[int, float] = {}
-        for unit in FullyShardedDataParallel.fsdp_modules(model):
-            flat = unit._flat_param  # private, but nothing public lists the parameters that one unit shards
-            if flat is not None and unit.sharding_strategy is not ShardingStrategy.NO_SHARD:
+        self._multiplicities: dict[int, float] = {}
+        for wrapper in FullyShardedDataParallel.fsdp_modules(model):
+            flat = wrapper._flat_param  # private, but nothing public lists the parameters that a wrapper shards
+            if flat is not None and wrapper.sharding_strategy is not ShardingStrategy.NO_SHARD:
                 for parameter in (flat, *(flat._params or ())):
-                    self._weights[id(parameter)] = unit.world_size / ranks.size
+                    self._multiplicities[id(parameter)] = wrapper.world_size / ranks.size
 
     def weights(self, parameters: Sequence[Tensor]) -> Shards:
-        return self._reweighted(parameters, super().weights(parameters))
+        return self._recounted(parameters, super().weights(parameters))
 
     def gradients(self, parameters: Sequence[Tensor]) -> Shards:
-        return self._reweighted(parameters, super().gradients(parameters))
+        return self._recounted(parameters, super().gradients(parameters))
 
     @contextmanager
     def keeping_gradients(self) -> Iterator[None]:
@@ -136,8 +138,8 @@ class FlatShardLayout(Layout):
     def recover(self) -> bool:
         return False
 
-    def _reweighted(self, parameters: Sequence[Tensor], shards: Shards) -> Shards:
-        return Shards(shards.tensors, list(map(self._weights.get, map(id, parameters), shards.weights)))
+    def _recounted(self, parameters: Sequence[Tensor], shards: Shards) -> Shards:
+        return Shards(shards.tensors, list(map(self._multiplicities.get, map(id, parameters), shards.multiplicities)))
 
 
 def layout_of(module: nn.Module, ranks: Ranks) -> Layout:
@@ -163,7 +165,7 @@ def _is_flat_sharded(module: nn.Module) -> bool:
 
 
 def _outermost(module: nn.Module) -> nn.Module:
-    """FSDP's root unit is around a LightningModule, and only its Trainer leads there."""
+    """FSDP's outermost wrapper is around a LightningModule, and only its Trainer leads there."""
     model = getattr(vars(module).get("_trainer"), "model", None)
     return module if model is None else model
 
@@ -213,5 +215,5 @@ def _finish_partial_sums(tensors: Sequence[Any], shards: list[Shard | None]) -> 
                 dist.all_reduce(total, group=mesh.get_group(dim))
                 total /= mesh.size(dim) if place.reduce_op == "avg" else 1
         parts = total.split([term.numel() for term, _ in terms])
-        for index, part, (_, weight) in zip(indices, parts, terms, strict=True):
-            shards[index] = part, weight
+        for index, part, (_, multiplicity) in zip(indices, parts, terms, strict=True):
+            shards[index] = part, multiplicity

@@ -129,13 +129,13 @@ class Investigator:
                 symptoms.spoiled_after_backward
             ),
             f"only the first {MOST_REPLAYS} incidents and the one that ends the run are replayed": (
-                self._count > MOST_REPLAYS and not symptoms.ends_run
+                self._count > MOST_REPLAYS and not symptoms.is_grave
             ),
         }
         return next((reason for reason, holds in obstacles.items() if reason and holds), None)
 
     def _saves(self, symptoms: Symptoms) -> bool:
-        return self._options.save_repro and (self._count == 1 or symptoms.ends_run)
+        return self._options.save_repro and (self._count == 1 or symptoms.is_grave)
 
     def _save(self, symptoms: Symptoms) -> tuple[Path | None, list[str]]:
         """The folder, and what the message says about it."""

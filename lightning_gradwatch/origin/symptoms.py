@@ -61,7 +61,8 @@ class Symptoms:
     """Moved in the same way, with no copy to go back to."""
 
     @property
-    def ends_run(self) -> bool:
+    def is_grave(self) -> bool:
+        """Whether it ends the run, or makes it go back."""
         return self.action in ("raised", "stopped", "rolled_back")
 
 

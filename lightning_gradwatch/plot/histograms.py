@@ -13,7 +13,7 @@ from lightning_gradwatch.records.options import check_choice
 from lightning_gradwatch.records.selection import Patterns
 from lightning_gradwatch.records.stats import SOURCE_NOUNS, SOURCES
 from lightning_gradwatch.views.grid import Grid
-from lightning_gradwatch.views.histograms import Spread, read_spreads, telling_steps
+from lightning_gradwatch.views.histograms import Distribution, read_distributions, telling_steps
 from lightning_gradwatch.views.notable import Events, notable_layers
 
 _MOST_LAYERS = 16
@@ -44,16 +44,16 @@ def distributions(
     spaced = np.linspace(0, len(others) - 1, min(len(others), _MOST_LAYERS - len(notable))).round().astype(int)
     layers = [peaks.layers[at] for at in sorted(notable + [others[at] for at in spaced])]
     steps = telling_steps(peaks, _MOST_STEPS)
-    if not (spreads := read_spreads(history, source, layers, steps, _BINS)):
+    if not (distributions := read_distributions(history, source, layers, steps, _BINS)):
         raise NotRecordedError("Histograms were not recorded. They are recorded with `histograms=True`.")
     columns = min(len(layers), 3 if len(layers) in (5, 6, 9) else 4)
     rows = -(-len(layers) // columns)
     figure = style.new_figure(1.8 + 3.2 * columns, 1.0 + 2.2 * rows)
     marks: set[str] = set()
-    for at, (name, spread) in enumerate(zip(layers, spreads, strict=True)):
+    for at, (name, distribution) in enumerate(zip(layers, distributions, strict=True)):
         axes = figure.add_subplot(rows, columns, at + 1)
-        mesh = _draw(axes, np.array(steps), spread)
-        marks |= style.mark_edge(axes, "non-finite value", np.array(steps)[spread.nonfinite], at_top=True)
+        mesh = _draw(axes, np.array(steps), distribution)
+        marks |= style.mark_edge(axes, "non-finite value", np.array(steps)[distribution.nonfinite], at_top=True)
         marks |= style.mark_events(axes, events) | ({"absent"} if np.ma.is_masked(mesh.get_array()) else set())
         style.label_time(axes, "step")
         axes.set_title(style.layer_label(name, 44), fontsize=8, pad=8)
@@ -66,12 +66,12 @@ def distributions(
     return figure
 
 
-def _draw(axes: Any, steps: np.ndarray, spread: Spread) -> Any:
+def _draw(axes: Any, steps: np.ndarray, distribution: Distribution) -> Any:
     """A step with nothing but non-finite values has its mark, and leaves its column to its neighbours."""
-    kept = ~(spread.nonfinite & np.isnan(spread.shares[:, 0]))
+    kept = ~(distribution.nonfinite & np.isnan(distribution.shares[:, 0]))
     kept |= not kept.any()
     colours = colormaps[style.COLOURS].with_extremes(bad=style.SPECIAL_CELLS["absent"])
-    edges = style.cell_edges(steps[kept]), np.linspace(spread.low, spread.high, _BINS + 1)
+    edges = style.cell_edges(steps[kept]), np.linspace(distribution.low, distribution.high, _BINS + 1)
     axes.yaxis.set_major_formatter("{x:.3g}")
-    shares = np.ma.masked_invalid(spread.shares[kept].T)
+    shares = np.ma.masked_invalid(distribution.shares[kept].T)
     return axes.pcolormesh(*edges, shares, cmap=colours, norm=PowerNorm(0.5, 0, _FULL_COLOUR), rasterized=True)

@@ -13,7 +13,7 @@ from lightning_gradwatch.report.digest import COLUMNS, Digest
 from lightning_gradwatch.views.blocks import find_stacks
 from lightning_gradwatch.views.envelope import Envelope, by_title, chart_scale
 from lightning_gradwatch.views.grid import Grid
-from lightning_gradwatch.views.histograms import Spread, read_spreads, telling_steps
+from lightning_gradwatch.views.histograms import Distribution, read_distributions, telling_steps
 from lightning_gradwatch.views.notable import blamed_layers, notable_layers
 from lightning_gradwatch.views.scale import Scale
 from lightning_gradwatch.views.verdict import kind_in_words
@@ -36,7 +36,9 @@ def payload(history: History, digest: Digest) -> dict[str, Any]:
         grids.append((whole.thinned(int(np.clip(columns * weight, 2, _MOST_COLUMNS))), len(whole.times)))
         if (source := stat.removesuffix("_inf")) in SOURCE_NOUNS:
             steps = telling_steps(whole, histogram_steps)
-            histograms.append((source, steps, whole.layers, read_spreads(history, source, whole.layers, steps, _BINS)))
+            histograms.append(
+                (source, steps, whole.layers, read_distributions(history, source, whole.layers, steps, _BINS))
+            )
     layers, curves = read_layers(history), history.curves  # last, because a running fit may add to them
     places = {layer.name: at for at, layer in enumerate(layers)}
     blamed = blamed_layers(digest.findings, digest.incidents)
@@ -102,15 +104,15 @@ def _stat(grid: Grid, step_count: int, places: dict[str, int], blamed: list[str]
 
 
 def _histograms(
-    source: str, steps: list[int], layers: list[str], spreads: list[Spread], places: dict[str, int]
+    source: str, steps: list[int], layers: list[str], distributions: list[Distribution], places: dict[str, int]
 ) -> dict[str, Any]:
     """A bin is one byte: 254 times the square root of its share, or 255 for a step without a finite value."""
-    roots = np.sqrt(np.stack([spread.shares for spread in spreads]).clip(0, 1))
+    roots = np.sqrt(np.stack([distribution.shares for distribution in distributions]).clip(0, 1))
     return {
         "noun": SOURCE_NOUNS[source],
         "steps": steps,
         "layers": [places[name] for name in layers],
-        "ranges": [[spread.low, spread.high] for spread in spreads],
+        "ranges": [[distribution.low, distribution.high] for distribution in distributions],
         "size": _BINS,
         "bins": base64.b64encode(np.nan_to_num(np.rint(254 * roots), nan=255).astype(np.uint8).tobytes()).decode(),
     }

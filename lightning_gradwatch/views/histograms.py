@@ -13,7 +13,7 @@ from lightning_gradwatch.views.grid import Grid
 _TAIL, _USUAL_STEPS = 0.002, 0.9
 
 
-class Spread(NamedTuple):
+class Distribution(NamedTuple):
     """One layer's values over time.
 
     Attributes:
@@ -36,7 +36,9 @@ def telling_steps(peaks: Grid, most: int) -> list[int]:
     return [int(peaks.times[stretch[scores[stretch].argmax()]]) for stretch in stretches]
 
 
-def read_spreads(history: History, source: str, layers: Sequence[str], steps: list[int], size: int) -> list[Spread]:
+def read_distributions(
+    history: History, source: str, layers: Sequence[str], steps: list[int], size: int
+) -> list[Distribution]:
     """One for each layer, with ``size`` bins, or none at all if no histogram was recorded."""
     counts = np.zeros((len(layers), len(steps), bins.BIN_COUNT), np.float32)
     for row in read_rows(history, histograms=[source], steps=steps):
@@ -46,7 +48,7 @@ def read_spreads(history: History, source: str, layers: Sequence[str], steps: li
     return [_rebinned(layer, size) for layer in counts] if counts.any() else []
 
 
-def _rebinned(counts: np.ndarray, size: int) -> Spread:
+def _rebinned(counts: np.ndarray, size: int) -> Distribution:
     below = np.pad(counts[:, : bins.NONFINITE_BIN].cumsum(axis=1, dtype=float), ((0, 0), (1, 0)))
     known = below[:, -1] > 0
     below = below[known] / below[known, -1:]
@@ -60,4 +62,4 @@ def _rebinned(counts: np.ndarray, size: int) -> Spread:
     shares = np.full((len(counts), size), np.nan)
     for at, row in zip(np.flatnonzero(known), below, strict=True):
         shares[at] = np.diff(np.interp(inner, bins.EDGES, row), prepend=0, append=1)
-    return Spread(float(low), float(high), shares, counts[:, bins.NONFINITE_BIN] > 0)
+    return Distribution(float(low), float(high), shares, counts[:, bins.NONFINITE_BIN] > 0)

@@ -21,7 +21,7 @@ from lightning_gradwatch.checks.replicas import ReplicaCheck
 from lightning_gradwatch.checks.schedule import ScheduleCheck
 from lightning_gradwatch.checks.stepping import SteppingCheck
 from lightning_gradwatch.checks.wiring import WiringCheck
-from lightning_gradwatch.diagnosis.evidence import UNCHECKED
+from lightning_gradwatch.diagnosis.recollection import UNCHECKED
 from lightning_gradwatch.diagnosis.verdict import dev_run_verdict
 from lightning_gradwatch.model.hooks import Hooks, hooks_muted
 from lightning_gradwatch.model.host import Host

@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import Tensor
 
-from lightning_gradwatch.diagnosis.evidence import UNCHECKED
+from lightning_gradwatch.diagnosis.recollection import UNCHECKED
 from lightning_gradwatch.guard.gradients import GradientCheck, Gradients, Reading
 from lightning_gradwatch.measure.accumulator import Accumulator
 from lightning_gradwatch.measure.measurement import Measured, Measurement, Meter

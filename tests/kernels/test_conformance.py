@@ -127,7 +127,7 @@ def test_calls_lists_dtypes_and_rows_add_up(device):
     ]
     table, rows = Table(3, Depth.FULL, device), [2, 2, 0, 2, 0]
     accumulate([tensor.to(device) for tensor in tensors], rows, table)
-    accumulate([tensors[0].to(device) * -2], [2], table, weights=[3.0])
+    accumulate([tensors[0].to(device) * -2], [2], table, multiplicities=[3.0])
     assert_true_row(table.moments[0], [tensors[2], tensors[4]])
     assert not table.moments[1].any()
     assert_true_row(table.moments[2], [tensors[0], tensors[1], tensors[3], *[tensors[0] * -2] * 3])

@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from lightning_gradwatch.diagnosis.evidence import LOSS, Evidence, Recent
 from lightning_gradwatch.diagnosis.onset import Onset
+from lightning_gradwatch.diagnosis.recollection import LOSS, Recent, Recollection
 from lightning_gradwatch.diagnosis.rule import Needs, Rule, Sign
 from lightning_gradwatch.records import stats
 from lightning_gradwatch.records.row import Row
@@ -39,7 +39,7 @@ class OutputsCollapsed(Rule):
     )
     follows_from = ("inputs_constant", "exploding_gradients", "update_too_large", "dead_units", "saturated_units")
 
-    def __init__(self, seen: Evidence) -> None:
+    def __init__(self, seen: Recollection) -> None:
         super().__init__(seen)
         self._first, self._first_relative = seen.per_layer(), seen.per_layer()
         self._shrinking, self._aligning = Onset(seen), Onset(seen)

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from lightning_gradwatch.diagnosis.evidence import Evidence
+from lightning_gradwatch.diagnosis.recollection import Recollection
 from lightning_gradwatch.diagnosis.rule import Needs, NoteRule, Rule, Sign, sign_of
 from lightning_gradwatch.records.row import Note
 
@@ -55,7 +55,7 @@ class InputsNotScaled(Rule):
     remedy = "scale each input to a mean of about 0 and a deviation of about 1, as by dividing pixels by 255."
     needs = Needs(topics=(kind,))
 
-    def __init__(self, seen: Evidence) -> None:
+    def __init__(self, seen: Recollection) -> None:
         super().__init__(seen)
         self._step, self._sizes = 0, dict[str, float]()
 

@@ -4,8 +4,8 @@ import math
 
 import numpy as np
 
-from lightning_gradwatch.diagnosis.evidence import LOSS, Evidence
 from lightning_gradwatch.diagnosis.onset import Onset
+from lightning_gradwatch.diagnosis.recollection import LOSS, Recollection
 from lightning_gradwatch.diagnosis.rule import Needs, Rule, Sign
 from lightning_gradwatch.records import stats
 from lightning_gradwatch.records.row import Row
@@ -35,7 +35,7 @@ class OverflowAhead(Rule):
     needs = Needs(sources=("act",), stats=("act_inf", stats.FLOAT16_FLOOR, "act_grad_rms", "act_grad_abs_mean"))
     is_warning_sign = True
 
-    def __init__(self, seen: Evidence) -> None:
+    def __init__(self, seen: Recollection) -> None:
         super().__init__(seen)
         self._first, self._high, self._low = seen.per_layer(), Onset(seen), Onset(seen)
 

@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from lightning_gradwatch.diagnosis.evidence import TOTAL_NORM, Evidence
+from lightning_gradwatch.diagnosis.recollection import TOTAL_NORM, Recollection
 from lightning_gradwatch.diagnosis.rule import Needs, Rule, Sign
 from lightning_gradwatch.records.row import Row
 
@@ -67,7 +67,7 @@ class ExplodingGradients(Rule):
     caused_by = ("gradients_not_cleared", "schedule_misfit", "wrong_mode", "inputs_not_scaled")
     is_warning_sign = True
 
-    def __init__(self, seen: Evidence) -> None:
+    def __init__(self, seen: Recollection) -> None:
         super().__init__(seen)
         self._usual = math.inf
         """The lowest total gradient norm that a whole window has had as its median."""
@@ -95,7 +95,7 @@ class ExplodingGradients(Rule):
         return Sign(largest, recent.first_step(recent.values > bound), evidence)
 
 
-def _size_of_loss(seen: Evidence) -> float | None:
+def _size_of_loss(seen: Recollection) -> float | None:
     """How much larger than a mean of errors near 1 the loss is, from the summed gradient at the model's output."""
     l2, rms, magnitude = (seen.recent(f"act_grad_{measure}") for measure in ("l2", "rms", "abs_mean"))
     if not (l2 and rms and magnitude):

@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from lightning_gradwatch.diagnosis.evidence import Evidence
 from lightning_gradwatch.diagnosis.onset import Onset
+from lightning_gradwatch.diagnosis.recollection import Recollection
 from lightning_gradwatch.diagnosis.rule import Needs, Rule, Sign
 from lightning_gradwatch.records import stats
 from lightning_gradwatch.records.row import Row
@@ -36,7 +36,7 @@ class ActivationsGrowing(Rule):
     is_warning_sign = True
     caused_by = _CAUSES
 
-    def __init__(self, seen: Evidence) -> None:
+    def __init__(self, seen: Recollection) -> None:
         super().__init__(seen)
         self._first, self._onset = seen.per_layer(), Onset(seen)
         self._bound = LARGE
@@ -74,7 +74,7 @@ class AttentionCollapsed(Rule):
     is_warning_sign = True
     caused_by = _CAUSES
 
-    def __init__(self, seen: Evidence) -> None:
+    def __init__(self, seen: Recollection) -> None:
         super().__init__(seen)
         self._first, self._onset = seen.per_layer(), Onset(seen)
 

@@ -13,8 +13,8 @@ from typing import ClassVar, NamedTuple
 
 import numpy as np
 
-from lightning_gradwatch.diagnosis.evidence import Evidence, has
 from lightning_gradwatch.diagnosis.onset import at_rate
+from lightning_gradwatch.diagnosis.recollection import Recollection, has
 from lightning_gradwatch.diagnosis.rule import SETUP, Needs, Rule, Sign
 from lightning_gradwatch.records import stats
 from lightning_gradwatch.records.events import Incident
@@ -45,7 +45,7 @@ BLOWN = 100
 _RECOVERING = 0.3
 
 
-class Block(NamedTuple):
+class Stretch(NamedTuple):
     """Some neighbouring steps."""
 
     step: int
@@ -54,15 +54,15 @@ class Block(NamedTuple):
 
 
 class _OnTheLoss(Rule):
-    """Follows the finite losses of a run in blocks of steps, and keeps the last few."""
+    """Follows the finite losses of a run in stretches of steps, and keeps the last few."""
 
-    block_steps: ClassVar[int]
-    kept_blocks: ClassVar[int] = 5
+    stretch_steps: ClassVar[int]
+    kept_stretches: ClassVar[int] = 5
 
-    def __init__(self, seen: Evidence) -> None:
+    def __init__(self, seen: Recollection) -> None:
         super().__init__(seen)
-        self._blocks: deque[Block] = deque(maxlen=self.kept_blocks)
-        self._open: Block | None = None
+        self._stretches: deque[Stretch] = deque(maxlen=self.kept_stretches)
+        self._open: Stretch | None = None
         self._skills: deque[tuple[int, float]] = deque(maxlen=64)
         self._name: str | None = None
         self._has_several = False
@@ -76,15 +76,15 @@ class _OnTheLoss(Rule):
                 self._has_several |= name != self._name
         if self._has_several or not math.isfinite(loss := curves.get(self._name or "", math.nan)):
             return False
-        block = self._open = self._open or Block(step, self.seen.rate, [])
-        block.losses.append(loss)
-        if len(block.losses) < self.block_steps:
+        stretch = self._open = self._open or Stretch(step, self.seen.rate, [])
+        stretch.losses.append(loss)
+        if len(stretch.losses) < self.stretch_steps:
             return False
         self._open = None
-        self._blocks.append(block)
-        return self.on_block(block)
+        self._stretches.append(stretch)
+        return self.on_stretch(stretch)
 
-    def on_block(self, block: Block) -> bool:
+    def on_stretch(self, stretch: Stretch) -> bool:
         """Returns whether ``check`` is due."""
         return True
 
@@ -93,8 +93,8 @@ class _OnTheLoss(Rule):
             return "the optimizers have losses of their own, which need not fall when networks compete"
         if reason := super().why_unchecked():
             return reason
-        if len(self._blocks) < self.kept_blocks:
-            return f"too few steps: it needs {self.kept_blocks * self.block_steps}"
+        if len(self._stretches) < self.kept_stretches:
+            return f"too few steps: it needs {self.kept_stretches * self.stretch_steps}"
         return None
 
 
@@ -111,9 +111,9 @@ class LossStalled(_OnTheLoss):
         *("not_in_optimizer", "exploding_gradients", "update_too_large", "dead_units", "saturated_units"),
         *("no_gradient", "vanishing_gradients", "update_too_small", "loss_diverged"),
     )
-    block_steps = 50
+    stretch_steps = 50
 
-    def __init__(self, seen: Evidence) -> None:
+    def __init__(self, seen: Recollection) -> None:
         super().__init__(seen)
         self._has_learnt = self._rate_has_moved = False
         self._first_rate = math.nan
@@ -132,7 +132,7 @@ class LossStalled(_OnTheLoss):
             return None
         evidence = (
             f"Up to step {self.seen.step} the outputs fit their own targets no better than those of other samples, "
-            f"and the loss has settled at {statistics.fmean(self._blocks[-1].losses):.3g}{at_rate(self.seen.rate)}."
+            f"and the loss has settled at {statistics.fmean(self._stretches[-1].losses):.3g}{at_rate(self.seen.rate)}."
         )
         return Sign((), self.seen.curve_spans["loss"][0], evidence)
 
@@ -144,7 +144,7 @@ class LossStalled(_OnTheLoss):
         if not self._skills:
             return "chance is known only for a sum of torch's own loss functions, with targets that differ in a batch"
         if len(self._later_skills()) < _FEWEST_SKILLS:
-            return f"too few steps: it needs {_FEWEST_SKILLS} measured steps after the first {self.block_steps} steps"
+            return f"too few steps: it needs {_FEWEST_SKILLS} measured steps after the first {self.stretch_steps} steps"
         if self._beats_chance():
             return None
         if sum(_mean_and_error(self._later_skills())) >= CHANCE:
@@ -158,16 +158,18 @@ class LossStalled(_OnTheLoss):
         return skill >= max(2 * error, _NO_SKILL)
 
     def _is_falling(self) -> bool:
-        _, *blocks = self._blocks
-        (earlier, one), (later, other) = (_mean_and_error(a.losses + b.losses) for a, b in (blocks[:2], blocks[2:]))
+        _, *stretches = self._stretches
+        (earlier, one), (later, other) = (
+            _mean_and_error(a.losses + b.losses) for a, b in (stretches[:2], stretches[2:])
+        )
         return earlier - later > max(2 * math.hypot(one, other), _LEAST_FALL * abs(later))
 
     def _later_skills(self) -> list[float]:
         """Even a run that learns is at chance at first."""
-        return [skill for step, skill in self._skills if step - self.seen.first_step >= self.block_steps - 1]
+        return [skill for step, skill in self._skills if step - self.seen.first_step >= self.stretch_steps - 1]
 
     def _may_be_warming_up(self) -> bool:
-        seen, rates = self.seen, [block.rate for block in self._blocks]
+        seen, rates = self.seen, [stretch.rate for stretch in self._stretches]
         # A schedule that moves once an epoch has not shown its direction in the first.
         is_unknown = seen.epoch == seen.first_epoch and not self._rate_has_moved
         return seen.rate > rates[-2] or bool(is_unknown and has(seen.latest(stats.FLAGS), Flag.RATE_LOWERED).any())
@@ -186,39 +188,39 @@ class LossDiverged(_OnTheLoss):
         *("exploding_gradients", "update_too_large"),
     )
     is_warning_sign = True
-    block_steps = 10
+    stretch_steps = 10
 
-    def __init__(self, seen: Evidence) -> None:
+    def __init__(self, seen: Recollection) -> None:
         super().__init__(seen)
         self._start = self._lowest = math.nan
-        self._levels: deque[float] = deque(maxlen=self.kept_blocks)
-        self._high_since: Block | None = None
-        self._high_blocks = 0
+        self._levels: deque[float] = deque(maxlen=self.kept_stretches)
+        self._high_since: Stretch | None = None
+        self._high_stretches = 0
 
-    def on_block(self, block: Block) -> bool:
+    def on_stretch(self, stretch: Stretch) -> bool:
         if math.isnan(self._start):
-            self._start = self._lowest = block.losses[0]
-        self._levels.append(level := statistics.median(block.losses))
+            self._start = self._lowest = stretch.losses[0]
+        self._levels.append(level := statistics.median(stretch.losses))
         self._lowest = lowest = min(self._lowest, statistics.median(list(self._levels)[-3:]))
         if level - lowest > max(GIVEN_BACK * (self._start - lowest), RISEN * abs(lowest)):
-            self._high_since, self._high_blocks = self._high_since or block, self._high_blocks + 1
+            self._high_since, self._high_stretches = self._high_since or stretch, self._high_stretches + 1
         else:
-            self._high_since, self._high_blocks = None, 0
-        return self._high_blocks >= self.kept_blocks
+            self._high_since, self._high_stretches = None, 0
+        return self._high_stretches >= self.kept_stretches
 
     def on_incident(self, incident: Incident) -> None:
         if incident.action == "rolled_back":
-            self._open, self._high_since, self._high_blocks = None, None, 0
+            self._open, self._high_since, self._high_stretches = None, None, 0
 
     def check(self) -> Sign | None:
-        """At the end of a run there is no waiting for a recovery, so two blocks are enough."""
-        count = min(self._high_blocks, self.kept_blocks)
-        if self._high_since is None or self._has_several or count < (2 if self.seen.is_over else self.kept_blocks):
+        """At the end of a run there is no waiting for a recovery, so two stretches are enough."""
+        count = min(self._high_stretches, self.kept_stretches)
+        if self._high_since is None or self._has_several or count < (2 if self.seen.is_over else self.kept_stretches):
             return None
         start, lowest, level = self._start, self._lowest, self._levels[-1]
         if level - lowest < (1 - _RECOVERING) * (self._levels[-min(count, 4)] - lowest):
             return None
-        losses = [loss for block in list(self._blocks)[-count:] for loss in block.losses]
+        losses = [loss for stretch in list(self._stretches)[-count:] for loss in stretch.losses]
         is_clear = level - lowest > OVER_NOISE * statistics.median(abs(b - a) for a, b in pairwise(losses))
         is_blown = level - start > BLOWN * max(abs(start), abs(lowest)) > 0
         if self._skills:
@@ -232,14 +234,14 @@ class LossDiverged(_OnTheLoss):
         fall = f", fell to {lowest:.3g}" if lowest < start else ""
         evidence = (
             f"It began at {start:.3g}{fall}, and rose{at_rate(self._high_since.rate)}. "
-            f"After {self._high_blocks * self.block_steps} steps it is at {level:.3g}."
+            f"After {self._high_stretches * self.stretch_steps} steps it is at {level:.3g}."
         )
         return Sign((), self._high_since.step, evidence)
 
     def why_unchecked(self) -> str | None:
         if reason := super().why_unchecked():
             return reason
-        if self._high_blocks >= self.kept_blocks and not self._skills:
+        if self._high_stretches >= self.kept_stretches and not self._skills:
             return "the loss has risen, and it is not known whether the outputs still fit their targets"
         if self._lowest >= 0:
             return None

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from lightning_gradwatch.diagnosis.evidence import LOSS, Evidence
+from lightning_gradwatch.diagnosis.recollection import LOSS, Recollection
 from lightning_gradwatch.diagnosis.rule import Needs, Rule, Sign
 from lightning_gradwatch.records import stats
 from lightning_gradwatch.records.row import Row
@@ -48,7 +48,7 @@ class SaturatedUnits(Rule):
     needs = Needs(sources=("act",), stats=("act_saturated",))
     caused_by = _CAUSES
 
-    def __init__(self, seen: Evidence) -> None:
+    def __init__(self, seen: Recollection) -> None:
         super().__init__(seen)
         self._first = seen.per_layer()
 

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from lightning_gradwatch.diagnosis.evidence import LOSS, Evidence, has
+from lightning_gradwatch.diagnosis.recollection import LOSS, Recollection, has
 from lightning_gradwatch.diagnosis.rule import Needs, Rule, Sign
 from lightning_gradwatch.records import stats
 from lightning_gradwatch.records.row import Flag, Row
@@ -43,7 +43,7 @@ class UpdateTooLarge(Rule):
     caused_by = ("gradients_not_cleared", "schedule_misfit", "inputs_not_scaled")
     is_warning_sign = True
 
-    def __init__(self, seen: Evidence) -> None:
+    def __init__(self, seen: Recollection) -> None:
         super().__init__(seen)
         self._jump: Jump | None = None
 
@@ -89,7 +89,7 @@ class UpdateTooSmall(Rule):
     caused_by = ("optimizer_never_steps", "schedule_misfit", "inputs_constant", "inputs_not_scaled")
     follows_from = ("dead_units", "saturated_units", "vanishing_gradients")
 
-    def __init__(self, seen: Evidence) -> None:
+    def __init__(self, seen: Recollection) -> None:
         super().__init__(seen)
         self._highest, self._most_moved = seen.per_layer(), seen.per_layer()
 

@@ -4,7 +4,7 @@ import re
 
 import numpy as np
 
-from lightning_gradwatch.diagnosis.evidence import SHORTEST_SPAN, Evidence, has
+from lightning_gradwatch.diagnosis.recollection import SHORTEST_SPAN, Recollection, has
 from lightning_gradwatch.diagnosis.rule import Needs, Rule, Sign, sign_of
 from lightning_gradwatch.diagnosis.spare_layers import LIBRARIES, without_spare_layers
 from lightning_gradwatch.records import stats
@@ -30,7 +30,7 @@ class NoGradient(_AlsoFromOneStep):
     caused_by = ("optimizer_never_steps", "inputs_constant")
     follows_from = ("dead_units", "saturated_units")
 
-    def __init__(self, seen: Evidence) -> None:
+    def __init__(self, seen: Recollection) -> None:
         super().__init__(seen)
         self._highest = seen.per_layer()
         self._borders: dict[str, bool] = {}

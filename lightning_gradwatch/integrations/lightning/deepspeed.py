@@ -64,7 +64,7 @@ class _PartitionedEverything(Layout):
         return part.flatten()[: max(parameter.ds_numel - self.ranks.rank * part.numel(), 0)]
 
 
-class _Unreadable(Layout):
+class _HiddenGradients(Layout):
     """The wrappers that DeepSpeed uses for 16-bit training without ZeRO."""
 
     def groups(self, optimizer: Any) -> Iterator[tuple[dict[str, Any], Sequence[Tensor]]]:
@@ -84,7 +84,7 @@ class DeepSpeedHost(TrainerHost):
         self.layout = _layout_class(self._optimizer)(self.layout.ranks)
 
     def limits(self) -> Iterator[str]:
-        if isinstance(self.layout, _Unreadable):
+        if isinstance(self.layout, _HiddenGradients):
             yield (
                 f"DeepSpeed's {type(self._optimizer).__name__} keeps the gradients where GradWatch cannot read them. "
                 "They are neither measured nor checked; the loss and the weights are. ZeRO 1 to 3 are supported."
@@ -128,4 +128,4 @@ def _layout_class(optimizer: Any) -> Any:
         return _PartitionedEverything
     if is_a(optimizer, "DeepSpeedZeroOptimizer"):
         return _PartitionedGradients
-    return Layout if isinstance(optimizer, torch.optim.Optimizer) else _Unreadable
+    return Layout if isinstance(optimizer, torch.optim.Optimizer) else _HiddenGradients

@@ -186,7 +186,7 @@ class TrainerHost:
 
         strategy = self.trainer.strategy
         with replaced(strategy, "backward", manual_backward):
-            if is_a(strategy.model, "FullyShardedDataParallel"):  # whose root unit is around the module
+            if is_a(strategy.model, "FullyShardedDataParallel"):  # whose outermost wrapper is around the module
                 output = type(strategy).training_step(strategy, *arguments)
             else:  # past DDP, which would wait for the other ranks' gradients
                 with strategy.precision_plugin.train_step_context():

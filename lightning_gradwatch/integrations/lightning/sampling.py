@@ -48,19 +48,21 @@ def present_samples(trainer: Any) -> Samples | None:
     """Those of the training batch that was fetched last, if it comes from one loader that was listened to."""
     fetcher = trainer.fit_loop._data_fetcher
     iterators: Any = getattr(getattr(getattr(fetcher, "iterator", None), "_iterator", None), "iterators", ())
-    if len(iterators) != 1 or not isinstance(tap := getattr(iterators[0], "_index_sampler", None), _Tap):
+    if len(iterators) != 1 or not isinstance(
+        sampler := getattr(iterators[0], "_index_sampler", None), _RememberingSampler
+    ):
         return None
-    return tap.samples(iterators[0]._num_yielded - 1 - len(getattr(fetcher, "batches", ())))
+    return sampler.samples(iterators[0]._num_yielded - 1 - len(getattr(fetcher, "batches", ())))
 
 
 def _listen(loader: Any, undo: ExitStack) -> None:
     is_stock = isinstance(loader, DataLoader) and type(loader).__iter__ is DataLoader.__iter__
     if is_stock and getattr(loader, "in_order", True) and not isinstance(loader.dataset, IterableDataset):
         name = "sampler" if loader.batch_sampler is None else "batch_sampler"
-        undo.enter_context(replaced(loader, name, _Tap(getattr(loader, name), loader)))
+        undo.enter_context(replaced(loader, name, _RememberingSampler(getattr(loader, name), loader)))
 
 
-class _Tap:
+class _RememberingSampler:
     """Stands in for a sampler, and remembers what it gave for the batches that the workers may be ahead by."""
 
     def __init__(self, sampler: Any, loader: DataLoader) -> None:

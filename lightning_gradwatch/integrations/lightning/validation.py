@@ -33,14 +33,14 @@ class ValidationCheck:
 
     Args:
         explains: Whether to replay.
-        is_clean: Whether this rank's weights and buffers are finite.
+        is_finite: Whether this rank's weights and buffers are finite.
     """
 
     def __init__(
-        self, host: TrainerHost, explains: bool, is_clean: Callable[[], bool], on_note: Callable[[Note], None]
+        self, host: TrainerHost, explains: bool, is_finite: Callable[[], bool], on_note: Callable[[Note], None]
     ) -> None:
         self._host, self._trainer, self._explains = host, host.trainer, explains
-        self._is_clean, self._on_note, self._failures = is_clean, on_note, Failures()
+        self._is_finite, self._on_note, self._failures = is_finite, on_note, Failures()
         self._window = Window(host.layout.ranks.device, copies=False)
         self._modules: list[torch.nn.Module] = []
         self._found: tuple[str, Account] | None = None
@@ -55,8 +55,8 @@ class ValidationCheck:
             result = validate()
         with self._contained():
             self._found = self._found or self._monitored()
-        reports: list[Any] = self._host.layout.ranks.share(self._found and (*self._found, self._is_clean()))
-        if (found := [report for report in reports if report]) and all(is_clean for *_, is_clean in found):
+        reports: list[Any] = self._host.layout.ranks.share(self._found and (*self._found, self._is_finite()))
+        if (found := [report for report in reports if report]) and all(is_finite for *_, is_finite in found):
             rank = first_traced([report[1] if report else Account() for report in reports])
             what, account, _ = found[0] if rank is None else reports[rank]
             position = self._host.position()
