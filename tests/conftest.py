@@ -19,7 +19,7 @@ from importlib.util import find_spec
 import pytest
 import torch
 
-from lightning_gradwatch.kernels.table import wide_dtype
+from lightning_gradwatch.kernels.devices import wide_dtype
 from tests.support import stand_in
 from tests.support.backends import use_backend
 

@@ -13,7 +13,8 @@ from lightning_gradwatch.checks.check import SetupCheck
 from lightning_gradwatch.checks.loss_graph import LossGraph
 from lightning_gradwatch.checks.node_sites import NodeSite, NodeSites
 from lightning_gradwatch.model import private
-from lightning_gradwatch.model.names import ancestors, called_modules, is_real
+from lightning_gradwatch.model.modules import is_real
+from lightning_gradwatch.model.names import ancestors, called_modules
 from lightning_gradwatch.origin.sites import keeping_fused_kernels
 
 # The place and the name of the argument that gives the rate, and of the one that switches it on.

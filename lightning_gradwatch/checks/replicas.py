@@ -9,7 +9,7 @@ from lightning_gradwatch.checks.check import FIRST_BATCHES, SetupCheck
 from lightning_gradwatch.checks.excerpts import excerpt
 from lightning_gradwatch.model import private
 from lightning_gradwatch.model.layout import is_sharded
-from lightning_gradwatch.model.names import is_real
+from lightning_gradwatch.model.modules import is_real
 
 # Replicas are the same to the bit. This allows for devices of two kinds, which round differently.
 _TOLERANCE = 1e-6

@@ -9,7 +9,7 @@ from torch.optim import lr_scheduler
 from lightning_gradwatch.checks.check import SetupCheck
 from lightning_gradwatch.model import private
 from lightning_gradwatch.model.host import Plan
-from lightning_gradwatch.model.layout import learning_rate
+from lightning_gradwatch.model.optimizers import learning_rate
 
 # A shorter run is a trial, which nobody expects a schedule to fit.
 _SHORTEST_RUN = 50

@@ -8,7 +8,8 @@ from typing import NamedTuple
 import numpy as np
 from torch import Tensor
 
-from lightning_gradwatch.kernels.table import PEAK, Depth, moved, wide_dtype
+from lightning_gradwatch.kernels.devices import to_device, wide_dtype
+from lightning_gradwatch.kernels.table import PEAK, Depth
 from lightning_gradwatch.measure.accumulator import Accumulator
 from lightning_gradwatch.measure.exchange import Exchange, read
 from lightning_gradwatch.measure.totals import Totals, merged_moments
@@ -60,7 +61,7 @@ class GradientCheck:
 
     def add_loss(self, total: Tensor | None, loss: Tensor) -> Tensor | None:
         with self._failures.contained("read the loss, so the guard does NOT check it"):
-            value = moved(local_part(loss).sum(dtype=wide_dtype(loss.device)), self._device)
+            value = to_device(local_part(loss).sum(dtype=wide_dtype(loss.device)), self._device)
             return value if total is None else total + value
         return total
 

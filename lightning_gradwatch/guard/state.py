@@ -9,16 +9,19 @@ from typing import Any, Literal, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from lightning_gradwatch.kernels.devices import to_device
 from lightning_gradwatch.kernels.forms import contiguous_parts, real_values
-from lightning_gradwatch.kernels.table import PEAK, Depth, moved
+from lightning_gradwatch.kernels.table import PEAK, Depth
 from lightning_gradwatch.measure.accumulator import Accumulator
 from lightning_gradwatch.measure.exchange import Exchange
 from lightning_gradwatch.model import private
 from lightning_gradwatch.model.buffers import may_be_infinite
 from lightning_gradwatch.model.layers import Layers
-from lightning_gradwatch.model.layout import Layout, Shards, local_part, optimizer_state
-from lightning_gradwatch.model.names import is_real, tensor_name
+from lightning_gradwatch.model.layout import Layout, Shards, local_part
+from lightning_gradwatch.model.modules import is_real
+from lightning_gradwatch.model.names import tensor_name
 from lightning_gradwatch.model.nested import find_tensors, tensors_in
+from lightning_gradwatch.model.optimizers import optimizer_state
 from lightning_gradwatch.records.problems import Failures
 from lightning_gradwatch.state.values import is_plain
 
@@ -112,7 +115,7 @@ class StateCheck:
             rules = [_MUST_BE_FINITE] * len(strict) + [_MAY_BE_INFINITE] * len(lenient)
             tables = Accumulator(2, Depth.NORM).add_all(Shards.alike(strict + lenient), rules).tables()
             if tables:
-                peaks = torch.stack([moved(table.moments[:, PEAK], device) for table in tables])
+                peaks = torch.stack([to_device(table.moments[:, PEAK], device) for table in tables])
                 return (peaks.isnan().any(1) | peaks[:, _MUST_BE_FINITE].isinf()).any()
         return torch.zeros((), dtype=torch.bool, device=device)
 

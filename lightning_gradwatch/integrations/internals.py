@@ -13,7 +13,7 @@ import pytorch_lightning
 from lightning.pytorch.utilities import CombinedLoader
 from torch import Tensor
 
-from lightning_gradwatch.model.names import is_a
+from lightning_gradwatch.model.modules import is_a
 from lightning_gradwatch.model.patching import replaced
 
 if TYPE_CHECKING:  # a checker finds every hook of the two in conflict

@@ -15,7 +15,8 @@ from torch import nn
 from lightning_gradwatch.integrations import internals
 from lightning_gradwatch.integrations.lightning.host import TrainerHost
 from lightning_gradwatch.integrations.loop.host import LoopHost
-from lightning_gradwatch.model.names import called_modules, device_of, is_a, require_module
+from lightning_gradwatch.model.modules import device_of, is_a, require_module
+from lightning_gradwatch.model.names import called_modules
 from lightning_gradwatch.origin import repro
 from lightning_gradwatch.origin.invocation import Invocation, name_of
 from lightning_gradwatch.origin.replay import Replayer

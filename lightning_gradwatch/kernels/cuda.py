@@ -8,8 +8,9 @@ import torch
 from torch import Tensor
 
 from lightning_gradwatch.kernels import cuda_program, window
+from lightning_gradwatch.kernels.devices import to_device
 from lightning_gradwatch.kernels.spans import Span, chunk_length, chunks
-from lightning_gradwatch.kernels.table import Depth, Table, moved
+from lightning_gradwatch.kernels.table import Depth, Table
 
 # Enough programs to keep the memory of a large card busy, and few enough for one program to merge.
 _PROGRAMS_FOR_ONE, _PROGRAMS_FOR_MANY = 256, 2048
@@ -33,7 +34,7 @@ def add_many(spans: np.ndarray, table: Table) -> None:
     pieces = chunks(by_row, max(int(spans["size"].sum()) // _PROGRAMS_FOR_MANY, _SHORTEST_CHUNK))
     first, end = pieces["row"].searchsorted(pieces["row"]), pieces["row"].searchsorted(pieces["row"], "right")
     plan = torch.from_numpy(np.column_stack([pieces.view(np.int64).reshape(len(pieces), -1), first, end - first]))
-    _launch(cuda_program.add_many, len(plan), [moved(plan, table.device, torch.int64)], table)
+    _launch(cuda_program.add_many, len(plan), [to_device(plan, table.device, torch.int64)], table)
 
 
 def _launch(kernel: Any, programs: int, work: list[Any], table: Table) -> None:

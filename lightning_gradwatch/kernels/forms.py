@@ -7,7 +7,7 @@ from functools import lru_cache
 import torch
 from torch import Tensor
 
-from lightning_gradwatch.kernels.table import wide_dtype
+from lightning_gradwatch.kernels.devices import wide_dtype
 from lightning_gradwatch.model.private import is_zero_tensor
 
 SMALL = 3 * 2**14

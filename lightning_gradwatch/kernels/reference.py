@@ -8,19 +8,9 @@ import torch
 from torch import Tensor
 
 from lightning_gradwatch.kernels import window
+from lightning_gradwatch.kernels.devices import to_device, wide_dtype
 from lightning_gradwatch.kernels.forms import PARTS, SMALL, real_values, sample_stride
-from lightning_gradwatch.kernels.table import (
-    BEYOND,
-    COUNT,
-    MAGNITUDE,
-    PEAK,
-    RMS,
-    Depth,
-    Table,
-    merge,
-    moved,
-    wide_dtype,
-)
+from lightning_gradwatch.kernels.table import BEYOND, COUNT, MAGNITUDE, PEAK, RMS, Depth, Table, merge
 from lightning_gradwatch.model.private import foreach_norm
 from lightning_gradwatch.records import bins
 
@@ -47,11 +37,11 @@ def add(items: Sequence[Item], table: Table) -> None:
     tensors, rows, places, multiplicities = zip(*(item for group in groups for item in group), strict=True)
     owners = {row: at for at, row in enumerate(dict.fromkeys(rows))}
     indices = torch.tensor([*map(owners.get, rows), *places, *owners], device="cpu")
-    local, marked, targets = moved(indices, device, torch.int64).split([len(rows), len(rows), len(owners)])
+    local, marked, targets = to_device(indices, device, torch.int64).split([len(rows), len(rows), len(owners)])
     counts = [multiplicity * tensor.numel() for tensor, multiplicity in zip(tensors, multiplicities, strict=True)]
 
     moments = torch.zeros(len(rows), table.depth, dtype=table.moments.dtype, device=device)
-    moments[:, COUNT] = moved(torch.tensor(counts, dtype=torch.float64, device="cpu"), device)
+    moments[:, COUNT] = to_device(torch.tensor(counts, dtype=torch.float64, device="cpu"), device)
     own, lengths = Table(len(owners), table.depth, device, table.histograms is not None), list(map(len, groups))
     for group, out in zip(groups, moments.split(lengths), strict=True):
         out[:, RMS:BEYOND] = _norms(group) if _suits_foreach(group[0].tensor, table) else _moments(group, table)
@@ -99,7 +89,7 @@ def _norms(group: list[Item]) -> Tensor:
     tensors = [item.tensor for item in group]
     l2, peak = (torch.stack(list(foreach_norm(tensors, order, torch.float64))) for order in (2, torch.inf))
     sizes = torch.tensor([tensor.numel() for tensor in tensors], dtype=torch.float64, device="cpu")
-    return torch.stack([l2 / moved(sizes.sqrt(), l2.device), peak], 1)
+    return torch.stack([l2 / to_device(sizes.sqrt(), l2.device), peak], 1)
 
 
 def _moments(group: list[Item], table: Table) -> Tensor:

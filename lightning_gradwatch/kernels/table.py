@@ -6,13 +6,14 @@ given any multiplicity by changing its count alone.
 
 import math
 from enum import IntEnum
-from functools import cache, cached_property
+from functools import cached_property
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from lightning_gradwatch.kernels import window
+from lightning_gradwatch.kernels.devices import to_device, wide_dtype
 from lightning_gradwatch.records.bins import BIN_COUNT
 
 # The columns of the moments. MAGNITUDE is the mean magnitude, and BEYOND the share of values at or past the limits.
@@ -66,8 +67,8 @@ class Table:
             self.window = window.empty(rows, device) if depth is Depth.FULL else None
             self.histograms = torch.zeros(rows, BIN_COUNT, dtype=wide, device=device) if histograms else None
             self.marks = torch.zeros(marks, dtype=torch.float32, device=device) if marks else None
-            self.scale = None if scale is None else moved(scale, device, torch.float32)
-            self.limits = None if limits is None else moved(limits, device, torch.float32)
+            self.scale = None if scale is None else to_device(scale, device, torch.float32)
+            self.limits = None if limits is None else to_device(limits, device, torch.float32)
 
     @cached_property
     def addresses(self) -> Addresses:
@@ -77,15 +78,15 @@ class Table:
     def add_rows(self, other: "Table", rows: Tensor | None = None) -> None:
         """Merge each row of ``other`` into the row that ``rows`` names, once each, or else into its namesake."""
         where = slice(None) if rows is None else rows
-        parts = self.moments[where], moved(other.moments, self.device)
+        parts = self.moments[where], to_device(other.moments, self.device)
         count = len(other.moments)
         merged = merge(torch.cat(parts), torch.arange(count, device=self.device).repeat(2), count)
         if self.window is not None and other.window is not None:
-            windows = self.window[where], moved(other.window, self.device, torch.float32)
+            windows = self.window[where], to_device(other.window, self.device, torch.float32)
             own, theirs = (window.slid(w, p[:, PEAK], merged[:, PEAK]) for w, p in zip(windows, parts, strict=True))
             self.window[where] = own.add_(theirs)
         if self.histograms is not None and other.histograms is not None:
-            self.histograms[where] += moved(other.histograms, self.device)
+            self.histograms[where] += to_device(other.histograms, self.device)
         self.moments[where] = merged
 
 
@@ -110,26 +111,6 @@ def merge(moments: Tensor, owners: Tensor, count: int) -> Tensor:
     if is_full:
         columns += averages[:, MEAN], roots[1], averages[:, MAGNITUDE], averages[:, BEYOND]
     return torch.stack(columns, 1)
-
-
-@cache
-def wide_dtype(device: torch.device) -> torch.dtype:
-    """The widest float that a device has."""
-    try:
-        torch.empty(0, dtype=torch.float64, device=device)
-    except (TypeError, RuntimeError):
-        return torch.float32
-    return torch.float64
-
-
-def moved(tensor: Tensor, device: torch.device, dtype: torch.dtype | None = None) -> Tensor:
-    """The tensor on a device, by default in its widest float. An upload does not wait for the device's queue."""
-    dtype = dtype or wide_dtype(device)
-    if tensor.device == device:
-        return tensor.to(dtype)
-    if tensor.is_cpu:
-        return tensor.to(dtype).to(device, non_blocking=device.type == "cuda")
-    return tensor.to(device).to(dtype)  # its own device may be unable to widen
 
 
 def _usable(divisor: Tensor) -> Tensor:

@@ -14,7 +14,8 @@ from lightning_gradwatch.measure.observations import Observations
 from lightning_gradwatch.measure.outputs import as_view, floating_outputs, gradient_carrier, view_geometry
 from lightning_gradwatch.measure.probes.probe import Probe, Run
 from lightning_gradwatch.model import private
-from lightning_gradwatch.model.hooks import Hooks, running_modules, takes_hooks
+from lightning_gradwatch.model.compiled import takes_hooks
+from lightning_gradwatch.model.hooks import Hooks, running_modules
 from lightning_gradwatch.model.layout import is_partial_sum, local_part
 from lightning_gradwatch.records.problems import Failures
 

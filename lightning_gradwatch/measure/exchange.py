@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lightning_gradwatch.kernels.table import moved
+from lightning_gradwatch.kernels.devices import to_device
 from lightning_gradwatch.model.ranks import Ranks
 
 Parts = Mapping[str, Tensor | np.ndarray]
@@ -71,7 +71,7 @@ def _message(parts: Parts, device: torch.device) -> Tensor:
     bodies = [_bytes(tensors).to(device) for tensors in by_device.values()]
     lengths = np.array([_LENGTHS + len(head) + sum(map(len, bodies)), len(index)], np.int64)
     first = torch.frombuffer(bytearray(lengths.tobytes() + head), dtype=torch.uint8)
-    return torch.cat([moved(first, device, torch.uint8), *bodies])
+    return torch.cat([to_device(first, device, torch.uint8), *bodies])
 
 
 def _index(parts: Mapping[str, Any]) -> list[_Entry]:

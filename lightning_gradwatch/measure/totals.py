@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 
 from lightning_gradwatch.kernels import window
-from lightning_gradwatch.kernels.table import COUNT, PEAK, RMS, Table, merge, moved, wide_dtype
+from lightning_gradwatch.kernels.devices import to_device, wide_dtype
+from lightning_gradwatch.kernels.table import COUNT, PEAK, RMS, Table, merge
 from lightning_gradwatch.measure.exchange import Received, read
 from lightning_gradwatch.model.ranks import Ranks
 from lightning_gradwatch.records.bins import NONFINITE_BIN
@@ -117,7 +118,7 @@ class Merger:
 def _aligned(field: str, bins: Tensor, own: np.ndarray, merged: np.ndarray) -> Tensor:
     """One rank's bins, ready to be added to the others'."""
     columns = torch.from_numpy(np.array([own[:, COUNT] > 0, own[:, PEAK], merged[:, PEAK]]))
-    counts, old_peaks, new_peaks = moved(columns, bins.device, wide_dtype(bins.device))
+    counts, old_peaks, new_peaks = to_device(columns, bins.device, wide_dtype(bins.device))
     if field == "window":
         return window.slid(bins, old_peaks, new_peaks).mul_(counts[:, None, None])
     return bins * counts[:, None]

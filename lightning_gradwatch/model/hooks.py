@@ -6,7 +6,6 @@ import traceback
 from collections import OrderedDict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from functools import cache
 from typing import Any, NamedTuple
 
 import torch
@@ -178,33 +177,3 @@ def hooks_muted() -> Iterator[None]:
         yield
     finally:
         _Hook.muted = before
-
-
-def opaque_kind(chain: Sequence[nn.Module]) -> str | None:
-    """Why hooks cannot see beneath this module, if they cannot.
-
-    A hook in compiled code either never fires or changes the generated kernels, and with them the results.
-    """
-    for module in chain:
-        if isinstance(module, torch.jit.ScriptModule):
-            return "scripted"
-        if private.is_compiled_module(module) or _has_compiled_method(module):
-            return "compiled"
-    return None
-
-
-def takes_hooks(module: nn.Module) -> bool:
-    """``module.compile()`` compiles the call with its hooks; ``torch.compile(module)`` leaves the wrapper's outside."""
-    compiled_in_place = private.is_compiled_module(module) and "_orig_mod" not in private.own_children(module)
-    return not (compiled_in_place or isinstance(module, torch.jit.ScriptModule))
-
-
-def _has_compiled_method(module: nn.Module) -> bool:
-    cls: Any = type(module)
-    overriding = (value for name, value in vars(module).items() if callable(value) and hasattr(cls, name))
-    return _class_has_compiled_method(cls) or any(map(private.is_compiled_function, overriding))
-
-
-@cache
-def _class_has_compiled_method(cls: type) -> bool:
-    return any(private.is_compiled_function(v) for base in cls.__mro__ for v in vars(base).values() if callable(v))

@@ -10,8 +10,9 @@ import numpy as np
 from torch import Tensor, nn
 from torchmetrics import Metric
 
-from lightning_gradwatch.model.hooks import opaque_kind, takes_hooks
-from lightning_gradwatch.model.names import ancestors, called_modules, clean_name, is_real, tensor_name
+from lightning_gradwatch.model.compiled import opaque_kind, takes_hooks
+from lightning_gradwatch.model.modules import is_real
+from lightning_gradwatch.model.names import ancestors, called_modules, clean_name, tensor_name
 from lightning_gradwatch.model.private import own_children, own_parameters
 from lightning_gradwatch.records.row import Holds, Layer
 from lightning_gradwatch.records.selection import is_selected, matches

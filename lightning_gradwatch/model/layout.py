@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from lightning_gradwatch.model.names import device_of, is_a, is_real
+from lightning_gradwatch.model.modules import device_of, is_a, is_real
 from lightning_gradwatch.model.ranks import Ranks
 
 Shard = tuple[Tensor, float]
@@ -172,17 +172,6 @@ def _outermost(module: nn.Module) -> nn.Module:
 
 def _has_part(module: nn.Module, class_name: str) -> bool:
     return any(is_a(part, class_name) for part in {type(part): part for part in module.modules()}.values())
-
-
-def optimizer_state(optimizer: Any) -> Any:
-    """Its state by parameter. ZeroRedundancyOptimizer keeps this rank's in an inner optimizer."""
-    return getattr(getattr(optimizer, "optim", optimizer), "state", {})
-
-
-def learning_rate(group: dict[str, Any], key: str = "lr") -> float:
-    """NaN if there is none, or if it lives on an accelerator, where asking would cost a host read."""
-    rate = group.get(key)
-    return math.nan if rate is None or (isinstance(rate, Tensor) and not rate.is_cpu) else float(rate)
 
 
 def is_distributed(tensor: Any) -> bool:

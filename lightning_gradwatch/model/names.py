@@ -1,11 +1,10 @@
 """Module names without the parts that wrappers add."""
 
 from collections.abc import Iterator
-from itertools import chain
 
-import torch
 from torch import Tensor, nn
 
+from lightning_gradwatch.model.modules import is_real
 from lightning_gradwatch.model.private import own_buffers, own_parameters
 
 WRAPPED = frozenset({"_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module", "_forward_module"})
@@ -32,16 +31,6 @@ def named_state(root: nn.Module) -> Iterator[tuple[str, Tensor]]:
                 yield tensor_name(prefix, name), tensor
 
 
-def is_a(value: object, class_name: str) -> bool:
-    """``isinstance`` by name, which imports nothing, and holds under both of Lightning's package names."""
-    return any(cls.__name__ == class_name for cls in type(value).__mro__)
-
-
-def is_real(tensor: Tensor | None) -> bool:
-    """False for an empty slot, and for a lazy tensor, which raises on every use."""
-    return tensor is not None and not nn.parameter.is_lazy(tensor)
-
-
 def called_modules(root: nn.Module) -> dict[str, list[nn.Module]]:
     """For each clean name, the module that is called under it, followed by those that it wraps."""
     chains: dict[str, list[nn.Module]] = {}
@@ -55,13 +44,3 @@ def ancestors(name: str) -> list[str]:
     """The names above this one, outermost first."""
     parts = name.split(".") if name else []
     return [".".join(parts[:depth]) for depth in range(len(parts))]
-
-
-def device_of(root: nn.Module) -> torch.device:
-    return next((tensor.device for tensor in chain(root.parameters(), root.buffers())), torch.device("cpu"))
-
-
-def require_module(module: object) -> nn.Module:
-    if not isinstance(module, nn.Module):
-        raise TypeError(f"`module` must be a torch.nn.Module, but got a {type(module).__name__}.")
-    return module

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from lightning_gradwatch.kernels.table import wide_dtype
+from lightning_gradwatch.kernels.devices import wide_dtype
 from lightning_gradwatch.model.nested import map_tensors
 from lightning_gradwatch.origin.calls import Call
 from lightning_gradwatch.records.wording import counted

@@ -12,7 +12,7 @@ from torch import nn
 
 from lightning_gradwatch.model.hooks import hooks_muted
 from lightning_gradwatch.model.host import Replay, Rerun
-from lightning_gradwatch.model.names import device_of, require_module
+from lightning_gradwatch.model.modules import device_of, require_module
 from lightning_gradwatch.model.nested import find_tensors
 from lightning_gradwatch.origin.invocation import loss_in
 from lightning_gradwatch.origin.lockstep import Lockstep, NeedsOtherRanks

@@ -14,7 +14,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from lightning_gradwatch.model.names import called_modules, device_of, is_real, named_state, tensor_name
+from lightning_gradwatch.model.modules import device_of, is_real
+from lightning_gradwatch.model.names import called_modules, named_state, tensor_name
 from lightning_gradwatch.model.nested import map_tensors
 from lightning_gradwatch.origin.invocation import Invocation
 from lightning_gradwatch.origin.window import Microbatch

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from lightning_gradwatch.model.names import is_a
+from lightning_gradwatch.model.modules import is_a
 from lightning_gradwatch.records import bins
 from lightning_gradwatch.records.problems import Failures
 from lightning_gradwatch.records.row import Row

@@ -6,7 +6,7 @@ from itertools import chain
 from torch import Tensor, nn
 
 from lightning_gradwatch.model import private
-from lightning_gradwatch.model.names import is_real
+from lightning_gradwatch.model.modules import is_real
 from lightning_gradwatch.state.snapshot import Snapshot
 from lightning_gradwatch.state.values import Values
 

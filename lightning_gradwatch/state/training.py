@@ -7,9 +7,10 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from lightning_gradwatch.model.layout import local_part, optimizer_state
-from lightning_gradwatch.model.names import is_a, is_real
+from lightning_gradwatch.model.layout import local_part
+from lightning_gradwatch.model.modules import is_a, is_real
 from lightning_gradwatch.model.nested import map_tensors, tensors_in
+from lightning_gradwatch.model.optimizers import optimizer_state
 from lightning_gradwatch.state.buffers import Buffers
 from lightning_gradwatch.state.values import Values, bytes_to_copy
 

@@ -8,7 +8,7 @@ from itertools import chain
 import torch
 from torch import nn
 
-from lightning_gradwatch.model.names import is_real
+from lightning_gradwatch.model.modules import is_real
 from lightning_gradwatch.state.attributes import Attributes
 from lightning_gradwatch.state.metrics import Metrics, metrics_in
 from lightning_gradwatch.state.randomness import RandomNumbers, drawn_by_other_threads

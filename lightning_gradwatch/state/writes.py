@@ -10,7 +10,7 @@ from operator import is_
 
 from torch import Tensor, nn
 
-from lightning_gradwatch.model.names import is_real
+from lightning_gradwatch.model.modules import is_real
 from lightning_gradwatch.model.private import write_counts
 from lightning_gradwatch.state.buffers import Buffers
 from lightning_gradwatch.state.snapshot import Snapshot

@@ -13,7 +13,8 @@ from lightning_gradwatch.measure.totals import Totals
 from lightning_gradwatch.model.buffers import may_be_infinite
 from lightning_gradwatch.model.layers import Layers
 from lightning_gradwatch.model.layout import Shards, compute_device, is_sharded, layout_of, local_part
-from lightning_gradwatch.model.names import called_modules, clean_name, device_of, named_state, require_module
+from lightning_gradwatch.model.modules import device_of, require_module
+from lightning_gradwatch.model.names import called_modules, clean_name, named_state
 from lightning_gradwatch.model.private import plain_arithmetic
 from lightning_gradwatch.model.ranks import Ranks
 from lightning_gradwatch.records.problems import warn

@@ -8,9 +8,9 @@ from torch import Tensor, nn
 from torchmetrics import Metric
 from torchmetrics.utilities.data import dim_zero_cat
 
-from lightning_gradwatch.kernels.table import moved, wide_dtype
+from lightning_gradwatch.kernels.devices import to_device, wide_dtype
 from lightning_gradwatch.model.layers import Layers
-from lightning_gradwatch.model.names import require_module
+from lightning_gradwatch.model.modules import require_module
 from lightning_gradwatch.records.problems import warn
 from lightning_gradwatch.records.selection import Blocks, clean_patterns
 from lightning_gradwatch.records.stats import shown_name
@@ -58,7 +58,7 @@ class GradNorms(Metric):
         for complaint in () if self.names else layers.complaints():
             warn(complaint)
         names, table = layer_norms(layers)
-        count, rms, peak = moved(table[:-1], self.device).unbind(1)
+        count, rms, peak = to_device(table[:-1], self.device).unbind(1)
         norms = torch.where(count > 0, torch.stack([rms * count.sqrt(), peak]), _ABSENT).T
         self._keep_highest([*self._seen(), (names, norms)])
 

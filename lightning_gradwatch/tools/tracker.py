@@ -13,8 +13,10 @@ from torch.utils.hooks import RemovableHandle
 
 from lightning_gradwatch.measure.outputs import as_view, gradient_carrier, view_geometry
 from lightning_gradwatch.model import private
-from lightning_gradwatch.model.hooks import Hooks, opaque_kind, takes_hooks
-from lightning_gradwatch.model.names import ancestors, called_modules, require_module
+from lightning_gradwatch.model.compiled import opaque_kind, takes_hooks
+from lightning_gradwatch.model.hooks import Hooks
+from lightning_gradwatch.model.modules import require_module
+from lightning_gradwatch.model.names import ancestors, called_modules
 from lightning_gradwatch.model.nested import map_tensors, tensors_in
 from lightning_gradwatch.records.options import check_flag
 from lightning_gradwatch.records.problems import import_extra, warn

@@ -4,7 +4,7 @@ import math
 
 from lightning_gradwatch.guard.gradients import Reading
 from lightning_gradwatch.model.host import Host
-from lightning_gradwatch.model.layout import learning_rate
+from lightning_gradwatch.model.optimizers import learning_rate
 from lightning_gradwatch.watcher.step import Step
 
 

@@ -15,7 +15,7 @@ from torch.utils import checkpoint
 from lightning_gradwatch.model.graph import leaves_of
 from lightning_gradwatch.model.host import Host, NoReplay
 from lightning_gradwatch.model.layout import is_sharded
-from lightning_gradwatch.model.names import is_real
+from lightning_gradwatch.model.modules import is_real
 from lightning_gradwatch.model.nested import map_tensors
 from lightning_gradwatch.model.patching import replaced
 from lightning_gradwatch.origin.lockstep import Lockstep, NeedsOtherRanks

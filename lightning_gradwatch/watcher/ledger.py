@@ -9,7 +9,7 @@ from lightning_gradwatch.measure.measurement import Measured
 from lightning_gradwatch.measure.taps import Taps
 from lightning_gradwatch.model.host import Host
 from lightning_gradwatch.model.layers import Layers
-from lightning_gradwatch.model.layout import learning_rate
+from lightning_gradwatch.model.optimizers import learning_rate
 from lightning_gradwatch.records.row import Column, Position, Row
 from lightning_gradwatch.records.stats import SUMMARY
 

@@ -14,8 +14,8 @@ from lightning_gradwatch.guard.policy import Policy, Spike
 from lightning_gradwatch.guard.state import Poison, StateCheck
 from lightning_gradwatch.model.host import Host
 from lightning_gradwatch.model.layers import Layers
-from lightning_gradwatch.model.layout import learning_rate
-from lightning_gradwatch.model.names import is_a
+from lightning_gradwatch.model.modules import is_a
+from lightning_gradwatch.model.optimizers import learning_rate
 from lightning_gradwatch.origin.investigator import Investigator
 from lightning_gradwatch.origin.symptoms import Symptoms
 from lightning_gradwatch.records.events import Action, Incident, NonFiniteError

@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 from lightning_gradwatch.guard.divergence import LossMonitor
 from lightning_gradwatch.model.host import Host
 from lightning_gradwatch.model.layers import Layers
-from lightning_gradwatch.model.layout import learning_rate, optimizer_state
-from lightning_gradwatch.model.names import is_real
+from lightning_gradwatch.model.modules import is_real
+from lightning_gradwatch.model.optimizers import learning_rate, optimizer_state
 from lightning_gradwatch.origin.message import divergence_message
 from lightning_gradwatch.origin.symptoms import Return
 from lightning_gradwatch.records.events import Incident

@@ -13,7 +13,7 @@ from torch import nn
 from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selective_checkpoint_contexts
 
 from lightning_gradwatch import GradWatch, GradWatchWarning
-from lightning_gradwatch.kernels.table import wide_dtype
+from lightning_gradwatch.kernels.devices import wide_dtype
 from tests.support import runs
 from tests.support.reference import MEASURES, Reference, assert_matches, statistics, total_norm
 from tests.support.runs import Manual, Memory, Regressor, States, TwoOptimizers, data, fit, scaler, small_net, watched

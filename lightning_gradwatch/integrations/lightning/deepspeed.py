@@ -10,7 +10,7 @@ from torch import Tensor
 from lightning_gradwatch.integrations.lightning.host import TrainerHost
 from lightning_gradwatch.model.host import NoReplay
 from lightning_gradwatch.model.layout import Layout, Shards
-from lightning_gradwatch.model.names import is_a
+from lightning_gradwatch.model.modules import is_a
 from lightning_gradwatch.model.patching import replaced
 
 

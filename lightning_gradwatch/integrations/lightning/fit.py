@@ -15,7 +15,7 @@ from lightning_gradwatch.integrations.lightning.deepspeed import DeepSpeedHost
 from lightning_gradwatch.integrations.lightning.host import TrainerHost
 from lightning_gradwatch.integrations.lightning.unused import UnusedParameters
 from lightning_gradwatch.integrations.lightning.validation import ValidationCheck
-from lightning_gradwatch.model.names import is_a
+from lightning_gradwatch.model.modules import is_a
 from lightning_gradwatch.model.patching import wrapped
 from lightning_gradwatch.model.private import is_unscaled
 from lightning_gradwatch.outputs.results import Results

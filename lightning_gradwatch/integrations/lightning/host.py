@@ -17,7 +17,7 @@ from lightning_gradwatch.integrations.lightning.logged import LoggedValues
 from lightning_gradwatch.integrations.lightning.sampling import present_samples
 from lightning_gradwatch.model.host import NoReplay, Plan, Replay, Rerun, Samples
 from lightning_gradwatch.model.layout import Layout, is_sharded, layout_of
-from lightning_gradwatch.model.names import is_a
+from lightning_gradwatch.model.modules import is_a
 from lightning_gradwatch.model.patching import replaced, silenced
 from lightning_gradwatch.model.ranks import Ranks
 from lightning_gradwatch.records.outcome import Fate, StepOutcome

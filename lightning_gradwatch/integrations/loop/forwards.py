@@ -6,7 +6,8 @@ from typing import Any
 from torch import nn
 
 from lightning_gradwatch.model import private
-from lightning_gradwatch.model.hooks import Hooks, opaque_kind, takes_hooks
+from lightning_gradwatch.model.compiled import opaque_kind, takes_hooks
+from lightning_gradwatch.model.hooks import Hooks
 
 
 class FirstForward:

@@ -12,7 +12,7 @@ from lightning_gradwatch.integrations import internals
 from lightning_gradwatch.integrations.gate import active_scaler, scale_of
 from lightning_gradwatch.model.host import NoReplay, Replay, Rerun
 from lightning_gradwatch.model.layout import compute_device, is_sharded, layout_of
-from lightning_gradwatch.model.names import is_a
+from lightning_gradwatch.model.modules import is_a
 from lightning_gradwatch.model.nested import map_tensors
 from lightning_gradwatch.model.patching import silenced, wrapped_in_class
 from lightning_gradwatch.model.ranks import Ranks

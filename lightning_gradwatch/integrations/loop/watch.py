@@ -12,7 +12,7 @@ from lightning_gradwatch.integrations.loop.host import LoopHost
 from lightning_gradwatch.integrations.loop.steps import Steps
 from lightning_gradwatch.integrations.loop.writer import WriterLogger
 from lightning_gradwatch.measure.probes import declared_stats
-from lightning_gradwatch.model.names import is_a, require_module
+from lightning_gradwatch.model.modules import is_a, require_module
 from lightning_gradwatch.outputs.folders import given_folder, new_version
 from lightning_gradwatch.outputs.results import HasResults, Results
 from lightning_gradwatch.records.options import Options, check_choice, check_options, show_options

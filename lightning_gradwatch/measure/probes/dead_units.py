@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 from typing_extensions import override
 
-from lightning_gradwatch.kernels.table import moved
+from lightning_gradwatch.kernels.devices import to_device
 from lightning_gradwatch.measure.exchange import Parts, Received
 from lightning_gradwatch.measure.nonlinearities import RECTIFIERS
 from lightning_gradwatch.measure.probes.probe import Probe, Run
@@ -61,7 +61,9 @@ class DeadUnits(Probe):
         device, by_kind = self.run.host.layout.ranks.device, defaultdict(list)
         for call in calls:  # joining tensors of two dtypes would take a launch for each
             by_kind[call[1].dtype, call[1].device].append(call)
-        joined = [moved(torch.cat([call[1] for call in kind]) != 0, device, torch.bool) for kind in by_kind.values()]
+        joined = [
+            to_device(torch.cat([call[1] for call in kind]) != 0, device, torch.bool) for kind in by_kind.values()
+        ]
         heads = [(*key, samples) for kind in by_kind.values() for key, _, samples in kind]
         return {"heads": np.array(heads), "on": torch.cat(joined)}
 

@@ -11,7 +11,7 @@ from typing_extensions import override
 from lightning_gradwatch.measure.exchange import Parts, Received
 from lightning_gradwatch.measure.probes.probe import Probe, Run
 from lightning_gradwatch.measure.totals import Totals
-from lightning_gradwatch.model.layout import learning_rate
+from lightning_gradwatch.model.optimizers import learning_rate
 from lightning_gradwatch.records.row import Column, Flag
 from lightning_gradwatch.records.stats import FLAGS, LEARNING_RATE
 

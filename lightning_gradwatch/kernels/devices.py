@@ -1,0 +1,26 @@
+"""Bringing a tensor to a device, which may have no float64."""
+
+from functools import cache
+
+import torch
+from torch import Tensor
+
+
+@cache
+def wide_dtype(device: torch.device) -> torch.dtype:
+    """The widest float that a device has."""
+    try:
+        torch.empty(0, dtype=torch.float64, device=device)
+    except (TypeError, RuntimeError):
+        return torch.float32
+    return torch.float64
+
+
+def to_device(tensor: Tensor, device: torch.device, dtype: torch.dtype | None = None) -> Tensor:
+    """The tensor on a device, by default in its widest float. An upload does not wait for the device's queue."""
+    dtype = dtype or wide_dtype(device)
+    if tensor.device == device:
+        return tensor.to(dtype)
+    if tensor.is_cpu:
+        return tensor.to(dtype).to(device, non_blocking=device.type == "cuda")
+    return tensor.to(device).to(dtype)  # its own device may be unable to widen
