@@ -4,8 +4,9 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-from lightning_gradwatch.checks.loss_graph import LossGraph, op_of, operands, upstream
+from lightning_gradwatch.checks.loss_graph import LossGraph, upstream
 from lightning_gradwatch.checks.node_sites import site_of
+from lightning_gradwatch.model.graph import operator_of, parents_of
 from lightning_gradwatch.model.private import node_shape, saved_shapes
 
 Shape = tuple[int, ...]
@@ -29,12 +30,12 @@ def find_broadcast(graph: LossGraph, batch: Sequence[Shape]) -> dict[str, Any]:
     counts = {count for shape in batch for count in (shape[0], math.prod(shape)) if count >= _FEWEST_SAMPLES}
     found: list[dict[str, Any]] = []
     for node in graph.head:
-        if op_of(node) not in _PAIRING:
+        if operator_of(node) not in _PAIRING:
             continue
         sides = [edge for edge in node.next_functions if edge[0] is not None]
         for parent, index in sides:
             table = node_shape(node)
-            if op_of(parent) == "Expand":  # as torch's own losses do
+            if operator_of(parent) == "Expand":  # as torch's own losses do
                 table, (parent, index) = node_shape(parent), parent.next_functions[0]
             if (count := _squared(own := node_shape(parent, index), table)) not in counts:
                 continue
@@ -58,7 +59,7 @@ def _squared(own: Shape, table: Shape) -> int | None:
 
 
 def _is_narrow(edge: tuple[Any, int], table: Shape) -> bool:
-    node, index = edge[0].next_functions[0] if op_of(edge[0]) == "Expand" else edge
+    node, index = edge[0].next_functions[0] if operator_of(edge[0]) == "Expand" else edge
     return _squared(node_shape(node, index), table) is not None
 
 
@@ -66,10 +67,10 @@ def _is_meant(graph: LossGraph, node: Any, parent: Any, own: Shape, table: Shape
     call = site_of(node).call
     if call and call.operands:
         return call.operands[0].shape == call.operands[1].shape
-    if op_of(parent) == "Unsqueeze" and len(table) == 2:  # `scores[:, None]` is how a table of pairs is asked for
+    if operator_of(parent) == "Unsqueeze" and len(table) == 2:  # `scores[:, None]` is how a table of pairs is asked for
         return True
     later = list(graph.after(node))
-    if any(op_of(each) not in _OF_AN_ERROR for each in later):
+    if any(operator_of(each) not in _OF_AN_ERROR for each in later):
         return True
     if any(_has_own_table(each, table) for each in (node, *later)):
         return True
@@ -79,4 +80,4 @@ def _is_meant(graph: LossGraph, node: Any, parent: Any, own: Shape, table: Shape
 
 def _has_own_table(node: Any, table: Shape) -> bool:
     """Whether the node weighs the pairs with a constant of their full shape."""
-    return op_of(node) == "Mul" and None in operands(node) and table in saved_shapes(node)
+    return operator_of(node) == "Mul" and None in parents_of(node) and table in saved_shapes(node)

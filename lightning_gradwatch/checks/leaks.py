@@ -12,9 +12,10 @@ import torch
 from torch import Tensor
 
 from lightning_gradwatch.checks.influence import Influence, Inlet, Vertex, downstream, mask_at, sizes_along
-from lightning_gradwatch.checks.loss_graph import LossGraph, op_of, operands
+from lightning_gradwatch.checks.loss_graph import LossGraph
 from lightning_gradwatch.checks.node_sites import site_of
 from lightning_gradwatch.model import private
+from lightning_gradwatch.model.graph import operator_of, parents_of
 
 _LONGEST_SHIFT = 3
 # The share of the labels that must equal the input. A masked model's is 0.1 to 0.9.
@@ -86,7 +87,7 @@ def _predictions(graph: LossGraph) -> Iterator[_Prediction]:
         elif labels.shape == scores.shape:
             yield _Prediction(Vertex.of(scores), labels.detach(), None, node)
     for node in graph.head:
-        if op_of(node) == "Gather" and op_of(source := operands(node)[0]) == "LogSoftmax":
+        if operator_of(node) == "Gather" and operator_of(source := parents_of(node)[0]) == "LogSoftmax":
             try:
                 index = private.saved(node, "index")
             except private.Unreadable:

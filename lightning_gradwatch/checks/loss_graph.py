@@ -2,16 +2,16 @@
 
 import re
 from collections.abc import Collection, Iterator
-from functools import cache, cached_property
+from functools import cached_property
 from typing import Any
 
 from torch import Tensor
 
 from lightning_gradwatch.checks.node_sites import LossCall, site_of
-from lightning_gradwatch.model.graph import nodes_behind
+from lightning_gradwatch.model.graph import nodes_behind, operator_of, parents_of
 
 # These leave the values as they are, and at most choose among them.
-VIEWS = frozenset(
+REARRANGING = frozenset(
     {"View", "UnsafeView", "ReshapeAlias", "Squeeze", "Unsqueeze", "Permute", "Transpose", "T", "Expand", "Alias"}
     | {"Clone", "ToCopy", "Select", "Slice", "Index", "IndexSelect", "MaskedSelect", "Unbind", "Split", "AsStrided"}
     | {"SplitWithSizes", "BackwardHookFunction"}
@@ -19,25 +19,10 @@ VIEWS = frozenset(
 _LAYERS = re.compile("Addmm|^Mm$|Bmm|Baddbmm|^Mv$|Linear|Conv|Embedding|(Layer|Batch|Group|Rms)Norm|Rnn|Attention")
 
 
-def op_of(node: Any) -> str:
-    """``"Softmax"`` for ``SoftmaxBackward0``, and ``""`` for ``None``."""
-    return "" if node is None else _op(node.name())
-
-
-@cache
-def _op(name: str) -> str:
-    return re.sub(r"Backward\d*$", "", name.rpartition("::")[2])
-
-
-def operands(node: Any) -> list[Any]:
-    """The node that made each operand, or ``None`` for one that needs no gradient."""
-    return [parent for parent, _ in node.next_functions]
-
-
-def behind(node: Any, passing: Collection[str] = VIEWS) -> Any:
+def behind(node: Any, passing: Collection[str] = REARRANGING) -> Any:
     """The first node on the way back that does more than pass its operand on."""
-    while op_of(node) in passing:
-        node = operands(node)[0]
+    while operator_of(node) in passing:
+        node = parents_of(node)[0]
     return node
 
 
@@ -47,7 +32,7 @@ def upstream(node: Any, stopping: Collection[str] = ()) -> set[Any]:
     while stack:
         if (node := stack.pop()) is not None and node not in seen:
             seen.add(node)
-            stack += [] if op_of(node) in stopping else operands(node)
+            stack += [] if operator_of(node) in stopping else parents_of(node)
     return seen
 
 
@@ -76,8 +61,8 @@ class LossGraph:
         stack = list(users)
         while stack:
             node = stack.pop()
-            for parent in filter(None, operands(node)):
-                if not _LAYERS.search(op_of(parent)):
+            for parent in filter(None, parents_of(node)):
+                if not _LAYERS.search(operator_of(parent)):
                     stack += [] if parent in users else [parent]
                     users.setdefault(parent, []).append(node)
         return users
@@ -91,7 +76,7 @@ class LossGraph:
     @property
     def is_compiled(self) -> bool:
         """Whether compiled or scripted code hides the end of the model."""
-        return any(op_of(node) in ("CompiledFunction", "DifferentiableGraph") for node in self.head)
+        return any(operator_of(node) in ("CompiledFunction", "DifferentiableGraph") for node in self.head)
 
     def after(self, node: Any) -> Iterator[Any]:
         """The nodes between one of the head and the loss."""

@@ -11,10 +11,11 @@ from torch import Tensor, nn
 from torch.autograd.function import BackwardCFunction
 
 from lightning_gradwatch.checks.influence import Influence, Output, Vertex, downstream, mask_at, sizes_along
-from lightning_gradwatch.checks.loss_graph import LossGraph, op_of, operands, upstream
+from lightning_gradwatch.checks.loss_graph import LossGraph, upstream
 from lightning_gradwatch.checks.node_sites import site_of
 from lightning_gradwatch.model import private
-from lightning_gradwatch.model.names import ancestors, called_modules
+from lightning_gradwatch.model.graph import operator_of, parents_of
+from lightning_gradwatch.model.names import ancestors, inner_modules
 
 # The share of a sample's gradient that falls on others. It is exactly 0 in a healthy model.
 _MIXED = 1e-4
@@ -123,36 +124,38 @@ class _Search:
         nodes -= upstream(self._outputs[first - 1].vertex.node) if first else set()
         vertices = [Vertex.made_by(node, output.vertex.device) for node in sorted(nodes, key=private.node_number)]
         vertices = [vertex for vertex in vertices[-_MOST_NODES:] if vertex.shape and all(vertex.shape)]
-        reshapes = (v for v in vertices if op_of(v.node) in _RESHAPING and self._is_mixed(v))
+        reshapes = (v for v in vertices if operator_of(v.node) in _RESHAPING and self._is_mixed(v))
         blend = next(filter(self._is_blend, vertices), None)
         reshape = next(reshapes, None)
         is_reshape = blend is None or (reshape is not None and vertices.index(reshape) < vertices.index(blend))
         guilty = reshape if is_reshape else blend
         site = site_of(guilty.node) if guilty else None
         name = site.layer if site else output.name
-        modules = {key: chain[-1] for key, chain in called_modules(self._root).items()}
+        modules = inner_modules(self._root)
         stock = [above for above in ancestors(name)[1:] if _is_stock_layer(modules[above])]
         return (site.facts() if site else {}) | {
             "layers": list(filter(None, [*stock[:1], name])) or list(filter(None, [output.name])),
-            "op": op_of(guilty.node) if guilty else None,
+            "op": operator_of(guilty.node) if guilty else None,
             "is_reshape": bool(guilty and is_reshape),
             "time_first": type(modules[name]).__name__ if getattr(modules[name], "batch_first", 1) is False else None,
         }
 
     def _meant(self, nodes: set[Any]) -> list[Any]:
         """The operators that mix samples on purpose."""
-        moments = [node for node in nodes if op_of(node) in _MOMENTS and 0 in (private.saved(node, "dim", None) or ())]
-        is_batch_norm = len(moments) > 1 or any(op_of(node) != "Mean" for node in moments)  # written by hand
+        moments = [
+            node for node in nodes if operator_of(node) in _MOMENTS and 0 in (private.saved(node, "dim", None) or ())
+        ]
+        is_batch_norm = len(moments) > 1 or any(operator_of(node) != "Mean" for node in moments)  # written by hand
         return [node for node in nodes if self._is_meant(node) or (is_batch_norm and node in moments)]
 
     def _is_meant(self, node: Any) -> bool:
-        op = op_of(node)
+        op = operator_of(node)
         if isinstance(node, BackwardCFunction) or op in _SCATTERING or "Sparse" in op:
             return op != "BackwardHookFunction"
         size = math.prod(private.node_shape(node))
         if op in _GATHERING:
             return size >= math.prod(private.node_shape(*node.next_functions[0]))
-        is_adjacency = op == "Mm" and operands(node)[0] is None and private.node_shape(node)[0] == self._count
+        is_adjacency = op == "Mm" and parents_of(node)[0] is None and private.node_shape(node)[0] == self._count
         is_batch_norm = "BatchNorm" in op and private.saved(node, "training", False)
         return size == 1 or is_adjacency or is_batch_norm
 

@@ -14,7 +14,7 @@ from lightning_gradwatch.checks.loss_graph import LossGraph
 from lightning_gradwatch.checks.node_sites import NodeSite, NodeSites
 from lightning_gradwatch.model import private
 from lightning_gradwatch.model.modules import is_real
-from lightning_gradwatch.model.names import ancestors, called_modules
+from lightning_gradwatch.model.names import ancestors, called_modules, inner_modules
 from lightning_gradwatch.origin.sites import keeping_fused_kernels
 
 # The place and the name of the argument that gives the rate, and of the one that switches it on.
@@ -33,7 +33,7 @@ class ModeCheck(SetupCheck):
     _has_looked = False
 
     def on_loss(self, graph: LossGraph) -> None:
-        modules = {name: chain[-1] for name, chain in called_modules(self.host.module).items()}
+        modules = inner_modules(self.host.module)
         idle = [
             name
             for name, module in modules.items()

@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from lightning_gradwatch.model import private
-from lightning_gradwatch.model.names import called_modules
+from lightning_gradwatch.model.names import inner_modules
 from lightning_gradwatch.origin.sites import Line, is_users
 
 _LOSSES = frozenset(
@@ -59,7 +59,7 @@ class NodeSites:
 
     def __init__(self, root: nn.Module) -> None:
         self.saw_compile = False
-        self._names = {id(chain[-1]): name for name, chain in called_modules(root).items()}
+        self._names = {id(module): name for name, module in inner_modules(root).items()}
         self._calls: list[LossCall] = []
         self._is_ours = self._is_compiling = False
 

@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 
 from lightning_gradwatch.checks.check import FIRST_BATCHES, Feed, SetupCheck
-from lightning_gradwatch.checks.loss_graph import LossGraph, op_of
+from lightning_gradwatch.checks.loss_graph import LossGraph
+from lightning_gradwatch.model.graph import operator_of
 from lightning_gradwatch.model.hooks import Hooks
 from lightning_gradwatch.model.private import node_shape
 
@@ -108,8 +109,8 @@ def _place_of_labels(tensors: list[Tensor], graph: LossGraph) -> int | None:
     targets = [call.operands[1] for call, _ in graph.calls if call.name in _OF_CLASSES]
     if not targets:  # a loss that is written by hand
         vectors = [at for at, tensor in enumerate(tensors) if tensor.ndim == 1 and not tensor.is_floating_point()]
-        is_by_hand = not graph.calls and any(op_of(node) in ("LogSoftmax", "Softmax") for node in graph.head)
-        picks = any(op_of(node) in ("Gather", "Index", "Mul") for node in graph.head)
+        is_by_hand = not graph.calls and any(operator_of(node) in ("LogSoftmax", "Softmax") for node in graph.head)
+        picks = any(operator_of(node) in ("Gather", "Index", "Mul") for node in graph.head)
         return vectors[0] if is_by_hand and picks and len(vectors) == 1 and _has_classes(graph, tensors) else None
     if (place := next((at for at, t in enumerate(tensors) if any(t is each for each in targets)), None)) is not None:
         return place if _classes(tensors[place]) is not None else None
@@ -124,7 +125,7 @@ def _place_of_labels(tensors: list[Tensor], graph: LossGraph) -> int | None:
 
 def _has_classes(graph: LossGraph, tensors: list[Tensor]) -> bool:
     """Whether the loss's softmax runs over classes, and not over the other samples as a contrastive one does."""
-    shapes = [node_shape(node) for node in graph.head if op_of(node) in ("LogSoftmax", "Softmax")]
+    shapes = [node_shape(node) for node in graph.head if operator_of(node) in ("LogSoftmax", "Softmax")]
     return all(len(shape) == 2 and shape[0] == len(tensors[0]) and shape[1] % shape[0] for shape in shapes)
 
 

@@ -9,8 +9,9 @@ from torch import Tensor, nn
 
 from lightning_gradwatch.checks.check import Feed, SetupCheck
 from lightning_gradwatch.checks.excerpts import Baseline
-from lightning_gradwatch.checks.loss_graph import LossGraph, operands
+from lightning_gradwatch.checks.loss_graph import LossGraph
 from lightning_gradwatch.checks.node_sites import NodeSite, site_of
+from lightning_gradwatch.model.graph import parents_of
 from lightning_gradwatch.model.hooks import Hooks
 from lightning_gradwatch.model.layout import is_sharded
 from lightning_gradwatch.model.names import tensor_name
@@ -54,7 +55,7 @@ class RegistrationCheck(SetupCheck):
         users = {
             id(parent.variable): node
             for node in (graph.nodes if strangers else ())
-            for parent in operands(node)
+            for parent in parents_of(node)
             if hasattr(parent, "variable")
         }
         leaves = [_Leaf(weakref.ref(t), isinstance(t, nn.Parameter), site_of(users[k])) for k, t in strangers.items()]

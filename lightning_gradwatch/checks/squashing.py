@@ -5,11 +5,12 @@ from typing import Any
 
 import torch
 
-from lightning_gradwatch.checks.loss_graph import VIEWS, LossGraph, behind, op_of, operands
+from lightning_gradwatch.checks.loss_graph import REARRANGING, LossGraph, behind
 from lightning_gradwatch.checks.node_sites import NodeSite, site_of
+from lightning_gradwatch.model.graph import operator_of, parents_of
 
 # Probabilities are still probabilities after these.
-_KEEPING = VIEWS | {"Clamp", "ClampMin", "ClampMax"}
+_KEEPING = REARRANGING | {"Clamp", "ClampMin", "ClampMax"}
 _LOGARITHMS = ("Log", "Log1P", "Log2", "BinaryCrossEntropy")
 _WANTING_LOGITS = {
     "LogSoftmax": "log_softmax",
@@ -43,39 +44,43 @@ def find_squashing(graph: LossGraph) -> dict[str, Any]:
 
 def _wants(graph: LossGraph, node: Any) -> Iterator[tuple[Any, str, str]]:
     """The operand of the node that must hold no probabilities, the function's name, and what it expects."""
-    op, call = op_of(node), site_of(node).call
+    op, call = operator_of(node), site_of(node).call
     if op in _WANTING_LOGITS:
-        yield operands(node)[0], call.name if call else _WANTING_LOGITS[op], "logits"
+        yield parents_of(node)[0], call.name if call else _WANTING_LOGITS[op], "logits"
     elif op in _WANTING_LOGARITHMS and not _is_logged(graph, node):  # people also use it to pick a probability
-        yield operands(node)[0], _WANTING_LOGARITHMS[op], "log-probabilities"
+        yield parents_of(node)[0], _WANTING_LOGARITHMS[op], "log-probabilities"
     elif op in ("Mul", "Sub") and call and call.name == "kl_div" and call.operands:
         yield call.operands[0].grad_fn, "kl_div", "log-probabilities"
-    elif op == "Logsumexp" and any(op_of(user) in ("Sub", "Add") for user in graph.head[node]):
-        yield operands(node)[0], "logsumexp", "logits"
+    elif op == "Logsumexp" and any(operator_of(user) in ("Sub", "Add") for user in graph.head[node]):
+        yield parents_of(node)[0], "logsumexp", "logits"
     elif op in _LOGARITHMS:
-        inner = behind(operands(node)[0], _KEEPING | {"Gather"})
-        if op_of(inner) == "Add" and operands(inner)[1] is None:  # an epsilon
-            inner = behind(operands(inner)[0], _KEEPING | {"Gather"})
-        if op_of(inner) in ("Softmax", "Sigmoid"):
-            yield operands(inner)[0], f"a second {op_of(inner).lower()}", "logits"
+        inner = behind(parents_of(node)[0], _KEEPING | {"Gather"})
+        if operator_of(inner) == "Add" and parents_of(inner)[1] is None:  # an epsilon
+            inner = behind(parents_of(inner)[0], _KEEPING | {"Gather"})
+        if operator_of(inner) in ("Softmax", "Sigmoid"):
+            yield parents_of(inner)[0], f"a second {operator_of(inner).lower()}", "logits"
 
 
 def _probabilities(node: Any) -> str | None:
     """The function that makes the node's result a probability, if one does."""
-    op = op_of(node)
+    op = operator_of(node)
     if op in ("Softmax", "Sigmoid"):
         return op.lower()
-    if op == "Exp" and op_of(behind(operands(node)[0])) == "LogSoftmax":
+    if op == "Exp" and operator_of(behind(parents_of(node)[0])) == "LogSoftmax":
         return "softmax"
-    if op == "Div" and len(operands(node)) == 2:
-        top, bottom = map(behind, operands(node))
-        if op_of(top) == "Exp" and op_of(bottom) == "Sum" and op_of(behind(operands(bottom)[0])) == "Exp":
+    if op == "Div" and len(parents_of(node)) == 2:
+        top, bottom = map(behind, parents_of(node))
+        if (
+            operator_of(top) == "Exp"
+            and operator_of(bottom) == "Sum"
+            and operator_of(behind(parents_of(bottom)[0])) == "Exp"
+        ):
             return "softmax"
     return None
 
 
 def _is_logged(graph: LossGraph, node: Any) -> bool:
-    return any(op_of(later) in _LOGARITHMS for later in graph.after(node))
+    return any(operator_of(later) in _LOGARITHMS for later in graph.after(node))
 
 
 def _sums_to_one(scores: Any) -> bool:

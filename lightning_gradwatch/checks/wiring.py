@@ -12,14 +12,15 @@ from torch import Tensor, nn
 
 from lightning_gradwatch.checks.check import Feed, SetupCheck
 from lightning_gradwatch.checks.excerpts import Baseline
-from lightning_gradwatch.checks.loss_graph import LossGraph, op_of, upstream
+from lightning_gradwatch.checks.loss_graph import LossGraph, upstream
 from lightning_gradwatch.checks.node_sites import site_of
 from lightning_gradwatch.diagnosis.spare_layers import LIBRARIES, without_spare_layers
 from lightning_gradwatch.model import private
+from lightning_gradwatch.model.graph import operator_of
 from lightning_gradwatch.model.hooks import Hooks
 from lightning_gradwatch.model.layers import Entry
 from lightning_gradwatch.model.layout import Layout
-from lightning_gradwatch.model.names import called_modules
+from lightning_gradwatch.model.names import inner_modules
 from lightning_gradwatch.origin.sites import is_installed
 
 # Their derivative is zero everywhere.
@@ -51,7 +52,7 @@ class WiringCheck(SetupCheck):
         nodes = upstream(graph.loss.grad_fn, _FLAT)
         self._reached |= {id(node.variable) for node in nodes if hasattr(node, "variable")}
         self._blocked |= graph.leaves.keys()
-        flat = [node for node in nodes if op_of(node) in _FLAT]
+        flat = [node for node in nodes if operator_of(node) in _FLAT]
         self._rounding = site_of(max(flat, key=private.node_number)).facts() if flat else self._rounding
         held = {id(p) for optimizer in self.host.optimizers() for p in self.host.layout.parameters(optimizer)}
         for entry in self._trainable():
@@ -111,8 +112,8 @@ def _library_borders(root: nn.Module) -> dict[str, bool]:
     """The modules at which an installed library's code begins (true) or ends (false). torch's go with a parent."""
     inside: dict[str, bool] = {}
     borders = {}
-    for name, chain in called_modules(root).items():
-        inherited, home = inside.get(name.rpartition(".")[0], False), type(chain[-1]).__module__
+    for name, module in inner_modules(root).items():
+        inherited, home = inside.get(name.rpartition(".")[0], False), type(module).__module__
         file = getattr(sys.modules.get(home), "__file__", None) or ""
         inside[name] = inherited if home.partition(".")[0] == "torch" else is_installed(file)
         if inside[name] != inherited:

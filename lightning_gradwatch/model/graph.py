@@ -1,6 +1,8 @@
 """Walks over an autograd graph."""
 
+import re
 from collections.abc import Collection, Iterable, Iterator
+from functools import cache
 from typing import Any
 
 from torch import Tensor
@@ -12,8 +14,13 @@ VIEWS = frozenset({"View", "UnsafeView", "Reshape", "ReshapeAlias", "Squeeze", "
 
 
 def operator_of(node: Any) -> str:
-    """``"Mul"`` for ``MulBackward0``."""
-    return node.name().partition("Backward")[0]
+    """``"Mul"`` for ``MulBackward0``, and ``""`` for ``None``."""
+    return "" if node is None else _operator(node.name())
+
+
+@cache
+def _operator(name: str) -> str:
+    return re.sub(r"Backward\d*$", "", name.rpartition("::")[2])
 
 
 def parents_of(node: Any) -> list[Any]:

@@ -40,6 +40,11 @@ def called_modules(root: nn.Module) -> dict[str, list[nn.Module]]:
     return chains
 
 
+def inner_modules(root: nn.Module) -> dict[str, nn.Module]:
+    """For each clean name, the module itself, without its wrappers."""
+    return {name: wrappers[-1] for name, wrappers in called_modules(root).items()}
+
+
 def ancestors(name: str) -> list[str]:
     """The names above this one, outermost first."""
     parts = name.split(".") if name else []

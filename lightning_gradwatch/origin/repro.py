@@ -15,7 +15,7 @@ import torch
 from torch import Tensor, nn
 
 from lightning_gradwatch.model.modules import device_of, is_real
-from lightning_gradwatch.model.names import called_modules, named_state, tensor_name
+from lightning_gradwatch.model.names import inner_modules, named_state, tensor_name
 from lightning_gradwatch.model.nested import map_tensors
 from lightning_gradwatch.origin.invocation import Invocation
 from lightning_gradwatch.origin.window import Microbatch
@@ -169,7 +169,7 @@ def _stored(microbatch: Microbatch, module: nn.Module, large: dict[str, None]) -
     attributes = {id(owner): kept for owner, kept in microbatch.attributes}
     generators = {id(generator): state for generator, state in microbatch.generators}
     trainable = {id(parameter): flag for parameter, flag in microbatch.trainable}
-    modules = {name: attributes.get(id(chain[-1]), vars(chain[-1])) for name, chain in called_modules(module).items()}
+    modules = {name: attributes.get(id(inner), vars(inner)) for name, inner in inner_modules(module).items()}
     return {
         "arguments": _plain(tuple(a.stored(module) if isinstance(a, Invocation) else a for a in microbatch.arguments)),
         "batch_idx": microbatch.batch_idx,
@@ -203,7 +203,7 @@ def _restored(stored: dict[str, Any], module: nn.Module, batch_device: torch.dev
     def on(device: torch.device, value: Any) -> Any:
         return map_tensors(lambda tensor: tensor.to(device), value)
 
-    modules = {name: chain[-1] for name, chain in called_modules(module).items()}
+    modules = inner_modules(module)
     state = dict(named_state(module))
     generators = [(getattr(modules.get(name), key, None), s) for (name, key), s in stored["generators"].items()]
     helpers = [(getattr(modules.get(name), key, None), kept) for (name, key), kept in stored.get("helpers", {}).items()]

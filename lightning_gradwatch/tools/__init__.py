@@ -1,1 +1,1 @@
-"""Public tools that need no Trainer: ``track``, ``grad_norms``, ``find_nonfinite`` and ``GradNorms``."""
+"""Public tools that need no Trainer: ``track``, ``observe``, ``grad_norms``, ``find_nonfinite`` and ``GradNorms``."""
