@@ -34,7 +34,10 @@ class _Applied:
 
 
 class ClearingCheck(SetupCheck):
-    """A gradient may be cleared at any time before the backward pass that counts, so it looks before each of them."""
+    """Looks for gradients that are never cleared.
+
+    A gradient may be cleared at any time before the backward pass that counts, so it looks before each of them.
+    """
 
     kinds = ("gradients_not_cleared",)
     needs_batches = False

@@ -20,6 +20,8 @@ _REFUSAL = re.compile(r"requires.grad|leaf variable")
 
 
 class DependenceCheck(SetupCheck):
+    """Looks for mixed samples and leaking labels, in one extra pass."""
+
     kinds = ("samples_mixed", "target_leak")
 
     def begin(self) -> None:

@@ -52,7 +52,9 @@ class Output(NamedTuple):
 
 
 class Influence:
-    """Inputs are made to want gradients, and BatchNorm's statistics are held constant.
+    """Records an extra pass, for differentiating its values by its inputs.
+
+    Inputs are made to want gradients, and BatchNorm's statistics are held constant.
 
     Attributes:
         outputs: In the order in which the modules returned.

@@ -18,7 +18,10 @@ _BATCHES, _MOST_LAYERS, _MOST_TENSORS, _VALUES = 4, 6, 8, 4096
 
 
 class InputCheck(SetupCheck):
-    """Looks at the layers whose input needs no gradient, so that the model's own scaling of its batch counts."""
+    """Looks for inputs that are constant or unscaled.
+
+    Looks at the layers whose input needs no gradient, so that the model's own scaling of its batch counts.
+    """
 
     kinds = ("inputs_constant", "inputs_not_scaled")
 

@@ -10,6 +10,8 @@ _HIDDEN = "the end of the model is compiled, which hides its graph; extra_pass=T
 
 
 class LossCheck(SetupCheck):
+    """Looks for probabilities that are squashed twice, and for broadcasts."""
+
     kinds = ("squashed_twice", "loss_broadcasts")
     _shapes: tuple[Shape, ...] = ()
     _has_looked = False

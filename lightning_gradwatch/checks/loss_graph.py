@@ -37,7 +37,9 @@ def upstream(node: Any, stopping: Collection[str] = ()) -> set[Any]:
 
 
 class LossGraph:
-    """Each part is worked out when it is first asked for.
+    """The autograd graph of one loss.
+
+    Each part is worked out when it is first asked for.
 
     Attributes:
         is_first: Whether the loss is of the first batch, whose nodes know where they were made.

@@ -29,6 +29,8 @@ _WITH_WEIGHT = ("linear", "conv1d", "conv2d", "conv3d")
 
 
 class ModeCheck(SetupCheck):
+    """Looks for modules that run in the wrong mode."""
+
     kinds = ("wrong_mode",)
     _has_looked = False
 

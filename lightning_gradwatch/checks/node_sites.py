@@ -30,6 +30,8 @@ class LossCall(NamedTuple):
 
 
 class NodeSite(NamedTuple):
+    """Where one node was made."""
+
     line: Line | None = None
     layer: str = ""
     call: LossCall | None = None
@@ -51,7 +53,9 @@ def site_of(node: Any) -> NodeSite:
 
 
 class NodeSites:
-    """Uses anomaly mode without its checks, which changes no operator. A node costs one short walk up the stack.
+    """Records the site of each node that a forward makes.
+
+    Uses anomaly mode without its checks, which changes no operator. A node costs one short walk up the stack.
 
     Attributes:
         saw_compile: Whether ``torch.compile`` traced something meanwhile.

@@ -22,7 +22,9 @@ _MOST_SAMPLES, _MOST_BATCHES = 4096, 50_000
 
 
 class OrderCheck(SetupCheck):
-    """The labels are the tensor of the batch that a classification loss was given, so an id or a length is none.
+    """Looks for batches that are sorted by class.
+
+    The labels are the tensor of the batch that a classification loss was given, so an id or a length is none.
 
     While only one class has come, it goes on looking, at ever fewer steps, until the first epoch is over.
     """

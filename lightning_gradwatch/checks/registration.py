@@ -28,7 +28,10 @@ class _Leaf(NamedTuple):
 
 
 class RegistrationCheck(SetupCheck):
-    """Waits until the next batch, by when a tensor that someone else trains has moved, and a temporary one is gone."""
+    """Looks for parameters that the module does not hold.
+
+    Waits until the next batch, by when a tensor that someone else trains has moved, and a temporary one is gone.
+    """
 
     kinds = ("unregistered_parameters",)
 

@@ -29,7 +29,10 @@ class _Print(NamedTuple):
 
 
 class RepeatCheck(SetupCheck):
-    """A cycle through a short data set does no more harm than another epoch, so only neighbours are compared."""
+    """Looks for batches that repeat.
+
+    A cycle through a short data set does no more harm than another epoch, so only neighbours are compared.
+    """
 
     kinds = ("batches_repeat",)
 

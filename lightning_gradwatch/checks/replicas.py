@@ -19,7 +19,10 @@ _VALUES = 32
 
 
 class ReplicaCheck(SetupCheck):
-    """Compares after the first step and once more a little later. Every rank comes to the same end."""
+    """Looks for replicas that differ.
+
+    Compares after the first step and once more a little later. Every rank comes to the same end.
+    """
 
     kinds = ("replicas_differ",)
     needs_batches = False

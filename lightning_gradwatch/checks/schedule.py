@@ -57,7 +57,10 @@ class _Course:
 
 
 class ScheduleCheck(SetupCheck):
-    """Follows the rates on the host for the whole run. It never calls a scheduler, which would run the user's code."""
+    """Looks for a schedule that does not fit the run.
+
+    Follows the rates on the host for the whole run. It never calls a scheduler, which would run the user's code.
+    """
 
     kinds = ("schedule_misfit",)
     needs_batches = False

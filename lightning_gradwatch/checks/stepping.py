@@ -29,7 +29,10 @@ class _Waiting:
 
 
 class SteppingCheck(SetupCheck):
-    """Where it is shown no batches, it counts backward passes in their place, and waits for the end of the run."""
+    """Looks for an optimizer that never steps.
+
+    Where it is shown no batches, it counts backward passes in their place, and waits for the end of the run.
+    """
 
     kinds = ("optimizer_never_steps",)
     needs_batches = False

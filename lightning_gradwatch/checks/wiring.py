@@ -28,7 +28,10 @@ _FLAT = ("Round", "Floor", "Ceil", "Trunc", "Sign", "Sgn")
 
 
 class WiringCheck(SetupCheck):
-    """A gradient of zero is no sign in one step: behind a layer that starts at zero, all are."""
+    """Looks for layers that are cut off or left out.
+
+    A gradient of zero is no sign in one step: behind a layer that starts at zero, all are.
+    """
 
     kinds = ("no_gradient", "not_in_optimizer")
 

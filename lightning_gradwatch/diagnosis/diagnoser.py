@@ -18,7 +18,9 @@ MOST_ROWS = 400
 
 
 class Diagnoser:
-    """Each kind is found at most once, with the evidence that it had then.
+    """Turns a run's moments into findings.
+
+    Each kind is found at most once, with the evidence that it had then.
 
     What the findings say depends on the set of signs, and not on the order in which they were found: a cause explains
     a symptom if it had begun by the time that the symptom was clear.

@@ -60,7 +60,9 @@ class PerLayer:
 
 
 class Recollection:
-    """Its size depends on the number of layers, and not on the length of the run.
+    """What the rules remember of a run together.
+
+    Its size depends on the number of layers, and not on the length of the run.
 
     Attributes:
         stats: The statistics that are kept, which are those that the rules ask for.

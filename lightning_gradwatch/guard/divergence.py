@@ -31,6 +31,8 @@ Course = Literal["normal", "raised", "diverged"]
 
 
 class Rise(NamedTuple):
+    """How a loss rose from its lowest level."""
+
     lowest: float
     latest: float
     steps: int

@@ -53,7 +53,10 @@ class Reading:
 
 
 class GradientCheck:
-    """If reducing fails on one rank, it warns that the guard is blind, and still joins the collective."""
+    """Reduces the loss and the gradients, and reads them on all ranks at once.
+
+    If reducing fails on one rank, it warns that the guard is blind, and still joins the collective.
+    """
 
     def __init__(self, layers: Layers, layout: Layout, failures: Failures) -> None:
         self._layers, self._layout, self._failures, self._device = layers, layout, failures, layout.ranks.device

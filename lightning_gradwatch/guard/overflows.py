@@ -6,6 +6,8 @@ _MOST_CHECKS = 3
 
 
 class Overflows:
+    """Follows the steps that a scaler drops."""
+
     def __init__(self) -> None:
         self._unpaid = self._checks = 0
         self._scale: float | None = None

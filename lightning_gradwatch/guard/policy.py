@@ -29,6 +29,8 @@ _ACTIONS: dict[str, Action] = {"raise": "raised", "stop": "stopped", "skip": "sk
 
 @dataclass
 class Counters:
+    """The totals of a run that a checkpoint keeps."""
+
     nonfinite_steps: int = 0
     skipped_steps: int = 0
     scaler_overflows: int = 0
@@ -36,6 +38,8 @@ class Counters:
 
 
 class Spike(NamedTuple):
+    """A gradient norm far above the normal one."""
+
     norm: float
     usual: float
     sigmas: float
@@ -63,6 +67,8 @@ Verdict = Literal["fine", "overflow", "nonfinite"]
 
 
 class Policy:
+    """Chooses the action for each bad step, from the options and from what came before."""
+
     def __init__(self, options: Options, state: dict[str, Any] | None = None) -> None:
         self.counters = Counters(**state["counters"]) if state else Counters()
         self._options, self._has_seen_updates = options, False

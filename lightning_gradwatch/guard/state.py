@@ -58,6 +58,8 @@ class _Held(NamedTuple):
 
 
 class StateCheck:
+    """Finds the weights, buffers and optimizer state that are spoiled."""
+
     def __init__(self, layers: Layers, layout: Layout, failures: Failures) -> None:
         self._layers, self._layout, self._failures = layers, layout, failures
         self.from_start: list[str] = []

@@ -22,7 +22,7 @@ def build(
     state: Mapping[str, Any] | None = None,
     on_summary: Callable[[dict[str, float]], None] = lambda summary: None,
 ) -> tuple[Watcher, Recorder]:
-    """It takes no collective. Every rank must go on to ``meet``.
+    """Make a run's Watcher and Recorder, without a collective. Every rank must go on to ``meet``.
 
     Args:
         results: Is kept up to date. Its folder is where the history goes.

@@ -125,5 +125,5 @@ def active_scaler(scaler: Any) -> Any:
 
 
 def scale_of(scaler: Any, device: torch.device) -> torch.Tensor | None:
-    """``get_scale`` would wait for the device."""
+    """The loss scale, as a tensor. ``get_scale`` would wait for the device."""
     return None if scaler is None else scaler.scale(torch.ones((), dtype=torch.float32, device=device))

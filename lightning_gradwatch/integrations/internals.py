@@ -1,4 +1,4 @@
-"""The private names of Lightning that we rely on. None has a public equivalent; a test fails when one moves."""
+"""Private names of Lightning that have no public equivalent. A test fails when one moves."""
 
 import inspect
 import math

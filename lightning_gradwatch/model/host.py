@@ -26,6 +26,8 @@ Replay = Callable[[], AbstractContextManager[Rerun]]
 
 
 class NoReplay(NamedTuple):
+    """Raised by a host that cannot run its step again."""
+
     reason: str
     """Why a step cannot be run again, in words that follow "because"."""
 
@@ -47,6 +49,8 @@ class Plan(NamedTuple):
 
 
 class Host(Protocol):
+    """What runs the training: a Trainer, or a plain loop."""
+
     module: nn.Module
     layout: Layout
     sees_batches: bool

@@ -30,6 +30,8 @@ class Targets(NamedTuple):
 
 @dataclass
 class Entry:
+    """One layer, with its module and its parameters."""
+
     name: str
     selected: bool
     module: nn.Module | None = None

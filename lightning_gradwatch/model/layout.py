@@ -38,7 +38,10 @@ class Shards(NamedTuple):
 
 
 class Layout:
-    """Plain tensors are replicated on all ranks, and a ``DTensor`` says for itself how it is spread."""
+    """Gives this rank's shards of the weights and the gradients.
+
+    Plain tensors are replicated on all ranks, and a ``DTensor`` says for itself how it is spread.
+    """
 
     hides_weights = False
     """Whether the model's parameters do not hold their whole values, for another reason than torch's sharding."""
@@ -64,7 +67,7 @@ class Layout:
         return self._shards([parameter.grad for parameter in parameters])
 
     def clear_gradients(self, parameters: Sequence[Tensor]) -> None:
-        """Zeros and not ``None``, because user code reads ``p.grad`` after the step."""
+        """Sets them to zero and not to ``None``, because user code reads ``p.grad`` after the step."""
         with torch.no_grad():
             for parameter in parameters:
                 if parameter.grad is not None:

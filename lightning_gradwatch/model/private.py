@@ -1,4 +1,4 @@
-"""Every private name of torch that we rely on. Each lacks a fast public equivalent, and has a test of its own."""
+"""Private names of torch that have no fast public equivalent. A test fails when one moves."""
 
 import gc
 from collections import OrderedDict

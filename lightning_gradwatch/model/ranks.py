@@ -13,7 +13,9 @@ T = TypeVar("T")
 
 @dataclass
 class Ranks:
-    """Every rank must make the same calls in the same order, whatever has gone wrong on it.
+    """The processes of a run.
+
+    Every rank must make the same calls in the same order, whatever has gone wrong on it.
 
     Attributes:
         device: Where this rank's partial sums are collected.

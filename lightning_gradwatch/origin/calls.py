@@ -21,6 +21,8 @@ HARMLESS = 0.5
 
 
 class Call(NamedTuple):
+    """An operator with its arguments."""
+
     operator: Any
     arguments: dict[str, Any]
     """By name, in the order of the schema."""

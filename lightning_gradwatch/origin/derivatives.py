@@ -17,6 +17,8 @@ _KEY = "gradwatch"
 
 
 class Forward(NamedTuple):
+    """The forward call behind an autograd node."""
+
     site: Site
     order: int
     kept: Call | None

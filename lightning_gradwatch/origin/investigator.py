@@ -32,7 +32,9 @@ _SPIKE_SHARE = 0.9
 
 
 class Investigator:
-    """Every rank must make the same calls, except for those about an exception.
+    """Replays, words and saves an incident.
+
+    Every rank must make the same calls, except for those about an exception.
 
     Args:
         rewound: Gives the model's tensors the values that the step began with, for the length of a block.

@@ -35,6 +35,8 @@ class Cause(Enum):
 
 
 class Reason(NamedTuple):
+    """A cause, with the sentence that gives its numbers."""
+
     cause: Cause
     text: str
 

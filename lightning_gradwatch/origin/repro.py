@@ -46,6 +46,8 @@ class UnsafeBatchError(Exception):
 
 
 class Saved(NamedTuple):
+    """What a saved reproduction holds."""
+
     folder: Path
     has_weights: bool
     large_attributes: list[str]

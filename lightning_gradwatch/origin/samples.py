@@ -41,7 +41,10 @@ class Suspects:
 
 
 class RowFinder:
-    """Lives for a run, since a replay teaches it which parts of a batch may hold NaN without harm."""
+    """Finds the guilty rows of a batch.
+
+    Lives for a run, since a replay teaches it which parts of a batch may hold NaN without harm.
+    """
 
     def __init__(self) -> None:
         self._is_harmful: dict[Path, bool] = {}

@@ -25,7 +25,9 @@ _LOCAL = ("wait_tensor", "_wrap_tensor_autograd")
 
 
 class Shield(private.TorchDispatchMode):
-    """Subclasses say what else happens around an operator.
+    """Keeps a replay's operators from leaving a trace.
+
+    Subclasses say what else happens around an operator.
 
     Args:
         root: The model.

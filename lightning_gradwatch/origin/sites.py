@@ -42,11 +42,15 @@ _SPELLINGS = {
 
 
 class Line(NamedTuple):
+    """A line of a source file."""
+
     file: str
     number: int
 
 
 class Site(NamedTuple):
+    """Where one operator was called."""
+
     op: str
     layer: str
     line: Line | None
@@ -61,7 +65,9 @@ class Site(NamedTuple):
 
 
 class Sites(TorchFunctionMode):
-    """Reads sites from the Python stack, since hooks would change which kernels torch chooses.
+    """Gives the site of the running operator.
+
+    Reads sites from the Python stack, since hooks would change which kernels torch chooses.
 
     It follows the running torch function too, because ATen only knows ``addmm`` where users say ``linear``.
 

@@ -23,6 +23,8 @@ Histograms = dict[str, tuple[np.ndarray, np.ndarray]]
 
 
 class Adapter(NamedTuple):
+    """What is special about one kind of logger."""
+
     key: Callable[[str], str] | None = None
     histograms: Callable[[Any, Histograms, int], dict[str, Any]] | None = None
     """Returns what has to go into the step's one ``log_metrics`` call."""
@@ -97,7 +99,10 @@ ADAPTERS = {
 
 
 class Loggers:
-    """``self.log`` costs 0.3 ms a key and repeats old values, so each logger gets one direct call for each step."""
+    """The loggers of a run.
+
+    ``self.log`` costs 0.3 ms a key and repeats old values, so each logger gets one direct call for each step.
+    """
 
     def __init__(self, loggers: Sequence[Any], log_stats: Sequence[str], failures: Failures) -> None:
         self._loggers = [(logger, _adapter_for(logger)) for logger in loggers]

@@ -44,7 +44,9 @@ class Earlier(NamedTuple):
 
 
 class Recorder:
-    """Only rank zero writes, logs and warns. Every rank keeps the incidents and gets the summary.
+    """The Watcher's sink.
+
+    Only rank zero writes, logs and warns. Every rank keeps the incidents and gets the summary.
 
     Args:
         results: Is kept up to date. Its folder is where the history goes; with none, nothing is written.

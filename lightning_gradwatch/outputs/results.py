@@ -39,7 +39,7 @@ class HasResults:
 
     @property
     def incidents(self) -> list[Incident]:
-        """The non-finite steps and spikes so far."""
+        """The non-finite steps, spikes and divergences so far."""
         return self._latest().incidents
 
     @property
@@ -71,7 +71,9 @@ class HasResults:
 
 @dataclass
 class Mailbox:
-    """``ddp_spawn`` hands no callback state back to the parent, so a file does.
+    """Carries a spawned run's results to its parent.
+
+    ``ddp_spawn`` hands no callback state back to the parent, so a file does.
 
     A spawned process that fails runs no hook on its way out, which is why the file is kept up to date as it goes.
     """

@@ -44,7 +44,10 @@ class Errand(threading.Thread, Generic[T]):
 
 
 class Writer:
-    """A step waits for its write, so that a killed run has all its steps. After one write has hung, none waits."""
+    """Writes to a store, and waits only so long.
+
+    A step waits for its write, so that a killed run has all its steps. After one write has hung, none waits.
+    """
 
     def __init__(self, store: Store, failures: Failures) -> None:
         self._store, self._failures = store, failures

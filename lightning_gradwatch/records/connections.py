@@ -29,7 +29,10 @@ def reading_patience(seconds: float) -> Iterator[None]:
 
 
 def uri_of(file: PurePath) -> str:
-    """SQLite refuses ``file://server/share``, and takes the server as the start of the path."""
+    """A file's URI for SQLite.
+
+    SQLite refuses ``file://server/share``, and takes the server as the start of the path.
+    """
     uri = file.as_uri()
     return uri if uri.startswith("file:///") else uri.replace("file://", "file:////", 1)
 

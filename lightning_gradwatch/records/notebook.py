@@ -7,7 +7,7 @@ _CARD = "border-left:4px solid {};padding:.3em .8em;margin:.3em 0;text-align:lef
 
 
 def card(heading: str, paragraphs: Iterable[str], is_alarm: bool) -> str:
-    """It sets no colour of text or ground, so it suits a light notebook and a dark one."""
+    """A box of HTML. It sets no colour of text or ground, so it suits a light notebook and a dark one."""
     body = "".join(
         f'<div style="white-space:pre-wrap;margin-top:.3em">{html.escape(text)}</div>' for text in paragraphs
     )

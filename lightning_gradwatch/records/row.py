@@ -10,6 +10,8 @@ Holds = Literal["nothing", "vectors", "matrix", "embedding"]
 
 
 class Layer(NamedTuple):
+    """A layer's name, the name of its class, and what it holds."""
+
     name: str
     type: str
     holds: Holds
@@ -43,6 +45,8 @@ class Column(NamedTuple):
 
 
 class Position(NamedTuple):
+    """Where in a run a step is."""
+
     step: int
     epoch: int
     batch_idx: int
@@ -59,6 +63,8 @@ class Note(NamedTuple):
 
 @dataclass(frozen=True, kw_only=True)
 class Row:
+    """The statistics of every layer at one measured step."""
+
     step: int
     epoch: int
     layers: tuple[Layer, ...]

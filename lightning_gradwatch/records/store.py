@@ -64,7 +64,7 @@ class Store:
             self.flush()
 
     def queue(self, *records: Record) -> bool:
-        """Returns whether a write is due. Curve points and notes alone are left to wait."""
+        """Keep records for the next write, and say whether that is due. Curve points and notes alone can wait."""
         self._waiting += records
         return any(map(is_urgent, records)) or len(self._waiting) % _MOST_UNWRITTEN_STEPS == 0
 

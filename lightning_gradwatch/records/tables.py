@@ -44,6 +44,8 @@ def is_urgent(record: Record) -> bool:
 
 
 class Tables:
+    """Writes each kind of record to its table."""
+
     def __init__(self) -> None:
         self._layers: tuple[Layer, ...] = ()
         self._positions = np.zeros(0, int)

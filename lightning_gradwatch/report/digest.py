@@ -26,6 +26,8 @@ _LEAST_DECADES = 1.0
 
 @dataclass(frozen=True)
 class LayerLine:
+    """One layer's line in the table of a run."""
+
     name: str
     type: str
     latest: dict[str, float]
@@ -36,6 +38,8 @@ class LayerLine:
 
 @dataclass(frozen=True)
 class Digest:
+    """A run in short: its verdict, findings, incidents and layers."""
+
     name: str
     steps: list[int]
     findings: list[Finding]

@@ -28,7 +28,9 @@ _FOREIGN = frozenset(
 
 
 class Attributes:
-    """While other threads of the user's run, only the attributes themselves are put back, and not what is in them.
+    """The modules' plain attributes, as a part of a snapshot.
+
+    While other threads of the user's run, only the attributes themselves are put back, and not what is in them.
 
     Nothing tells their changes to a container from ours, and an item too many does less harm than a lost one.
     """

@@ -22,6 +22,8 @@ from lightning_gradwatch.records.selection import Blocks, clean_patterns
 
 
 class Norms(NamedTuple):
+    """The L2 norm and the largest magnitude of a layer's gradients."""
+
     l2: float
     inf: float
 

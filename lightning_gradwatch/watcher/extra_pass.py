@@ -29,7 +29,9 @@ _OUT_OF_MEMORY = "the extra pass ran out of memory"
 
 
 class ExtraPass:
-    """The pass comes before the step's real forward, and so meets the same weights and draws the same numbers.
+    """Runs the extra pass, or knows why it cannot.
+
+    The pass comes before the step's real forward, and so meets the same weights and draws the same numbers.
 
     Attributes:
         why_not: Why there is none in this run, in words that follow "because". It is the same on every rank.

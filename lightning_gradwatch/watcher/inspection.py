@@ -41,7 +41,9 @@ _NO_BATCHES = "the loop shows neither its batch nor its loss, which `loss = watc
 
 
 class Inspection:
-    """The watcher calls these methods in the order in which they stand. A check that is done costs nothing more.
+    """Runs the checks of the set-up, and collects their notes.
+
+    A check that is done costs nothing more.
 
     Args:
         on_note: Is given the notes that cannot wait for the end of a step.

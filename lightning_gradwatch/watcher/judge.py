@@ -39,7 +39,9 @@ class Request(NamedTuple):
 
 
 class Judge:
-    """Every rank must make the same calls. A verdict against a step comes back as its incident.
+    """Decides whether each update may go ahead.
+
+    Every rank must make the same calls. A verdict against a step comes back as its incident.
 
     Args:
         tell: Warns the user.

@@ -17,6 +17,8 @@ _ABSENT = -1.0
 
 
 class Ledger:
+    """The gradient norms that the guard has read since the last measured step."""
+
     def __init__(self, host: Host, layers: Layers, keeps_peaks: bool) -> None:
         self._host, self._layers, self._keeps_peaks = host, layers, keeps_peaks
         self._layer_peaks: dict[int, np.ndarray] = {}

@@ -30,7 +30,9 @@ _DEVICE_ERROR = re.compile(r"out of memory|allocate memory|(CUDA|HIP|cuDNN|NCCL|
 
 
 class Response:
-    """Every rank must make the same calls, except for ``to_error``, ``protect_buffers`` and ``is_clean``.
+    """Acts on a bad verdict, and builds its incident.
+
+    Every rank must make the same calls, except for ``to_error``, ``protect_buffers`` and ``is_clean``.
 
     Args:
         warning_signs: Gives a sentence on the findings that foretold a failure, if there are any.

@@ -33,6 +33,8 @@ _KEEPING = "keep the batch for a replay"
 
 
 class Sink(Protocol):
+    """Where a Watcher sends what it has found."""
+
     def tell(self, message: str) -> None:
         """Warn the user."""
 
@@ -46,7 +48,11 @@ class Sink(Protocol):
 
 
 class Watcher:
-    """Lives for one run. Its host calls these methods in the order in which they stand, on every rank."""
+    """Guards and measures one run.
+
+    An integration calls it on every rank. The methods of a step stand in the order of a plain step, from
+    ``begin_batch`` to ``end_batch``. Those after them serve what happens between steps.
+    """
 
     def __init__(
         self,

@@ -29,6 +29,8 @@ STILL_FOR_STEPS = 50
 
 
 class Jump(NamedTuple):
+    """One step that overwrote some layers."""
+
     step: int
     layers: tuple[str, ...]
     ratio: float

@@ -52,7 +52,7 @@ class GradWatch(HasResults, internals.BothCallbacks):
         spike_threshold: Skip a step whose gradient norm is this many robust standard deviations above normal.
             Healthy runs reach 7, so 10 is a good choice.
         explain: Whether to replay a failing step to find its origin.
-        save_repro: Whether to save the batch and the weights of the first incident and of the last.
+        save_repro: Whether to save the batch and the weights of the first non-finite step, and of the last.
         diagnose: Whether to warn about reasons why the run does not learn.
         log_figures: Whether to send the gradient-flow figure to loggers that take images.
         dirpath: The folder for the history and saved incidents. By default it is in the logger's folder.

@@ -72,6 +72,8 @@ class _HiddenGradients(Layout):
 
 
 class DeepSpeedHost(TrainerHost):
+    """The host for a Trainer whose strategy is DeepSpeed."""
+
     cannot_roll_back = "DeepSpeed keeps its own copies of the weights and of the optimizer's state"
     step_unscales_and_clips = True
 

@@ -29,7 +29,9 @@ STATE_FORMAT = 2
 
 
 class Fit:
-    """Lightning has no hooks around the training step, the update or every checkpoint, so this wraps them.
+    """Turns one fit of a Trainer into the Watcher's calls.
+
+    Lightning has no hooks around the training step, the update or every checkpoint, so this wraps them.
 
     The wrappers of a batch last for that batch only: users replace optimizers in mid-run, and the Tuner runs batches
     of its own with the callbacks taken away.

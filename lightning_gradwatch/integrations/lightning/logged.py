@@ -8,7 +8,10 @@ _TOTALS = ("value", "cumulated_batch_size")
 
 
 class LoggedValues:
-    """Lightning replaces these tensors and never writes to them, so nothing has to be copied."""
+    """The running values of ``self.log``.
+
+    Lightning replaces these tensors and never writes to them, so nothing has to be copied.
+    """
 
     def __init__(self, trainer: Any) -> None:
         self._trainer, self._results = trainer, trainer.fit_loop.epoch_loop._results

@@ -13,7 +13,9 @@ from lightning_gradwatch.model.patching import replaced, wrapped
 
 
 class SampleListener:
-    """A loader's iterator keeps the sampler that it was made with, so the loader has ours only for that moment.
+    """Has each training loader remember the indices that it draws.
+
+    A loader's iterator keeps the sampler that it was made with, so the loader has ours only for that moment.
 
     Lightning may make the first iterator as early as in ``configure_optimizers``, so this must be there before.
     """

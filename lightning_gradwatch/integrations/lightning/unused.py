@@ -11,6 +11,8 @@ from lightning_gradwatch.records.wording import listing
 
 
 class UnusedParameters:
+    """Adds the names of unused parameters to DDP's error."""
+
     def __init__(self, trainer: Any) -> None:
         self._trainer = trainer
         self._sentence = ""

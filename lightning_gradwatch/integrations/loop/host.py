@@ -23,7 +23,9 @@ from lightning_gradwatch.state.snapshot import Part
 
 
 class LoopHost:
-    """The arguments of its training step are a batch and an ``Invocation``.
+    """The host for a plain loop.
+
+    The arguments of its training step are a batch and an ``Invocation``.
 
     Attributes:
         replicas: The model's DDP wrappers.

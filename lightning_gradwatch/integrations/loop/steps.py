@@ -23,7 +23,9 @@ from lightning_gradwatch.watcher.watcher import Watcher
 
 
 class Steps:
-    """A step is over when every optimizer has stepped.
+    """Turns a loop into the Watcher's calls.
+
+    A step is over when every optimizer has stepped.
 
     Once one of them has stepped twice before that, as a critic does, a step is over when no gradients are waiting.
     """

@@ -28,7 +28,10 @@ class _Known:
 
 
 class Attention(Probe):
-    """The innermost module that made an attention node is the one that attends. The others are searched only once."""
+    """Gives ``attn_logit_max``, and the share of attention that goes to one key.
+
+    The innermost module that made an attention node is the one that attends. The others are searched only once.
+    """
 
     stats, source = ("attn_logit_max", FOCUS, ATTENDS), "act"
 

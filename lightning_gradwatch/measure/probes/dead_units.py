@@ -27,7 +27,10 @@ _MOST_CALLS_KEPT = 16
 
 
 class DeadUnits(Probe):
-    """A ReLU module is judged by its output, and a layer that feeds a functional ReLU by its output's gradient."""
+    """Gives ``act_dead``.
+
+    A ReLU module is judged by its output, and a layer that feeds a functional ReLU by its output's gradient.
+    """
 
     stats, source = ("act_dead", LONG_DEAD), "act"
 

@@ -22,6 +22,8 @@ _MEASURES = {
 
 
 class Moments(Probe):
+    """Gives the statistics that a table holds directly."""
+
     stats = tuple(f"{source}_{measure}" for source in SOURCES for measure in _MEASURES)
 
     @override

@@ -16,6 +16,8 @@ NEAR_ZERO = 0.01  # of the layer's RMS
 
 
 class NearZero(Probe):
+    """Gives ``near_zero`` for each source."""
+
     stats = tuple(f"{source}_near_zero" for source in SOURCES)
 
     @override

@@ -17,6 +17,8 @@ from lightning_gradwatch.records.stats import FLAGS, LEARNING_RATE
 
 
 class Roles(Probe):
+    """Gives each layer's flags and learning rate."""
+
     stats = (FLAGS, LEARNING_RATE)
 
     def __init__(self, run: Run) -> None:

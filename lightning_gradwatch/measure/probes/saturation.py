@@ -13,7 +13,9 @@ from lightning_gradwatch.records.row import Column
 
 
 class Saturation(Probe):
-    """The kernels count the values beyond the ends that were known when the step began.
+    """Gives ``act_saturated``.
+
+    The kernels count the values beyond the ends that were known when the step began.
 
     That a layer feeds a functional activation is learnt only after its first measured forward. For that one step the
     share comes from the bins of magnitude, which is possible because those ends are symmetric.

@@ -39,7 +39,9 @@ _LINEAR = {*VIEWS, "Add", "Mul", "Div", "Neg", "Sum", "Mean", "MaskedFill"}
 
 
 class Skill(Probe):
-    """It reads a loss that is a weighted sum of torch's own loss functions, and gives the best of the terms.
+    """Gives the skill, as a point of a curve.
+
+    It reads a loss that is a weighted sum of torch's own loss functions, and gives the best of the terms.
 
     The skill is 0 at chance, and 1 for a perfect fit. A batch whose targets are all alike has none.
     """

@@ -23,7 +23,10 @@ _FEWEST_FEATURES = 4
 
 
 class Spread(Probe):
-    """The spread is the RMS of each feature's deviation over the batch. The relative one is over the features' RMS."""
+    """Gives the spread and the relative spread of a few layers.
+
+    The spread is the RMS of each feature's deviation over the batch. The relative one is over the features' RMS.
+    """
 
     stats, source = (SPREAD, RELATIVE_SPREAD), "act"
 

@@ -42,7 +42,10 @@ class _Bundle(NamedTuple):
 
 
 class Updates(Probe):
-    """Where steps can round away, it also gives the share of values that moved in each layer's stillest parameter."""
+    """Gives ``weight_update_ratio``.
+
+    Where steps can round away, it also gives the share of values that moved in each layer's stillest parameter.
+    """
 
     stats, source = ("weight_update_ratio", MOVED), "weight"
 
