@@ -26,10 +26,9 @@ Replay = Callable[[], AbstractContextManager[Rerun]]
 
 
 class NoReplay(NamedTuple):
-    """Raised by a host that cannot run its step again."""
+    """Why a step cannot be run again, in words that follow "because"."""
 
     reason: str
-    """Why a step cannot be run again, in words that follow "because"."""
 
 
 class Samples(NamedTuple):
