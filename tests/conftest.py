@@ -19,12 +19,12 @@ from importlib.util import find_spec
 import pytest
 import torch
 
+if not torch.cuda.is_available():  # Triton reads it when it is imported, which Lightning does
+    os.environ["TRITON_INTERPRET"] = "1"
+
 from lightning_gradwatch.kernels.devices import wide_dtype
 from tests.support import stand_in
 from tests.support.backends import use_backend
-
-if not torch.cuda.is_available():
-    os.environ["TRITON_INTERPRET"] = "1"
 
 if find_spec("hypothesis"):  # `make gpu` goes without
     from hypothesis import settings

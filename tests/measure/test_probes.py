@@ -40,7 +40,7 @@ def test_a_new_statistic_needs_only_its_probe():
     history = watched(Regressor(), data(2), {"logger": logger}, log_stats="act_width").history
     assert logger.series("act_width/net.4") == {0: 3, 1: 3}
     assert history["act_width"].values.tolist() == [[8, 8, 8, 8, 3]] * 2
-    assert "act width" in plot.flow(history, "act_width").axes[0].get_title()
+    assert "act width" in plot.flow(history, "act_width").get_suptitle()
     assert "act_width" in write_report(history, "report.html").read_text("utf-8")
 
 
