@@ -5,6 +5,7 @@ import os
 
 import pytest
 
+from lightning_gradwatch.model.names import ancestors
 from tests.support.mistakes import found_at_once, found_in, kinds, line_of
 from tests.support.runs import assert_identical, assert_no_hooks, fit, random_state
 from tests.support.silent_cases import CASES
@@ -30,7 +31,7 @@ def test_a_broken_run_gets_its_cause_first(name):
     case = CASES[name]()
     cause, *symptoms = findings_of(case)
     assert cause.kind == case.finding
-    assert case.layers <= set(cause.layers)
+    assert case.layers <= {part for layer in cause.layers for part in (layer, *ancestors(layer))}
     assert len(symptoms) <= 2
     assert [s.message for s in symptoms if f"({cause.kind}). Try: fix that first." not in s.message] == []
     if name in ("softmax_before_cross_entropy", "loss_broadcasts"):

@@ -61,7 +61,7 @@ def test_what_began_after_a_symptom_is_not_its_cause():
 def test_every_rule_stands_below_its_causes():
     kinds = list(RULES)
     for place, rule in enumerate(RULES.values()):
-        assert not set(rule.caused_by + rule.follows_from) & set(kinds[place:]), rule.kind
+        assert set(rule.caused_by + rule.follows_from) <= set(kinds[:place]), rule.kind
 
 
 def test_a_note_says_why_its_topic_cannot_be_judged_until_a_later_one_lifts_that():

@@ -175,6 +175,13 @@ def test_a_run_that_ends_soon_after_its_loss_blew_up(after, is_found):
     assert ("loss_diverged" in found_in(Moment(at, {"loss": loss}) for at, loss in enumerate(losses))[0]) == is_found
 
 
+@pytest.mark.parametrize(("steps", "is_found"), [(30, True), (1000, False)])
+def test_a_slow_rise_of_a_hand_written_loss_may_come_from_its_targets(steps, is_found):
+    losses = [*np.linspace(1, 0.02, 100), *np.linspace(0.02, 5, steps), *[5] * 100]
+    findings, unchecked = found_in(Moment(at, {"loss": loss}) for at, loss in enumerate(losses))
+    assert ("loss_diverged" in findings, "loss_diverged" in unchecked) == (is_found, not is_found)
+
+
 def test_it_says_why_a_loss_could_not_be_judged():
     assert watched(Regressor(), data(40)).history.unchecked["loss_stalled"] == "too few steps: it needs 250"
     fit(TwoOptimizers(), data(3), watch := GradWatch())

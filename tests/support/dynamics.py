@@ -6,6 +6,7 @@ The labels are model-labelled, from each run's loss and statistics.
 import argparse
 from collections.abc import Callable
 from functools import partial
+from itertools import pairwise
 from pathlib import Path
 from typing import NamedTuple
 
@@ -172,6 +173,23 @@ def two_views(loss):
     return Setup(Task(mlp(64, 64, 16), of_views, 3e-3), shuffled(digits()[0]))
 
 
+def siamese(has_predictor):
+    """With a predictor and a stop-gradient it is SimSiam. Without them a constant minimises its loss."""
+
+    def loss(net, x):
+        a, b = (net["encoder"](x + 0.2 * torch.randn_like(x)) for _ in range(2))
+        return -F.cosine_similarity(*((net["predictor"](a), b.detach()) if has_predictor else (a, b))).mean()
+
+    def normed(*sizes):
+        stages = (m for a, b in pairwise(sizes[:-1]) for m in (nn.Linear(a, b), nn.BatchNorm1d(b), nn.ReLU()))
+        return nn.Sequential(*stages, nn.Linear(*sizes[-2:]))
+
+    net = nn.ModuleDict({"encoder": normed(64, 128, 128, 32)})
+    if has_predictor:
+        net.update({"encoder": net["encoder"].append(nn.BatchNorm1d(32)), "predictor": normed(32, 16, 32)})
+    return Setup(Task(net, loss, 3e-3), shuffled(digits()[0], size=64))
+
+
 class Gan(L.LightningModule):
     def __init__(self):
         super().__init__()
@@ -296,6 +314,7 @@ HEALTHY = {
     "GAN": lambda: Setup(Gan(), shuffled(digits()[0]), 1200),
     "diffusion": diffusion,
     "contrastive": partial(two_views, lambda a, b: F.cross_entropy(a @ b.T / 0.2, torch.arange(len(a)))),
+    "SimSiam": partial(siamese, True),
     "bootstrapped values": values_by_bootstrapping,
     "at the noise floor": lambda: Setup(Task(mlp(8, 32, 1), regress, 1e-2), linear_targets(noise=2)),
     "rare and faint labels": rare_and_faint,
@@ -362,6 +381,7 @@ UNHEALTHY = {
     ),
     "values that feed on themselves": (partial(values_by_bootstrapping, 1.5), "activations_growing"),
     "a code that is ignored": (partial(vae, 10), "outputs_collapsed"),
+    "twins without a stop-gradient": (partial(siamese, False), "outputs_collapsed"),
     "views without negatives": (partial(two_views, lambda a, b: -(a * b).sum(1).mean()), "outputs_collapsed"),
 }
 

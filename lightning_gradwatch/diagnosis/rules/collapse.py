@@ -10,15 +10,15 @@ from lightning_gradwatch.records.row import Row
 
 # The model's outputs differ between samples by at most this share of their size, and by this many times less than at
 # first. That alone is healthy where targets have an offset, or while a language model learns which tokens are common.
-ALIKE = 0.15
-MORE_ALIKE = 3
+ALIKE = 0.3
+MORE_ALIKE = 2
 # So an inner layer must also tell samples apart this many times less than at first,
 SHRUNK = 8
 # or the last one this many times less, which small targets do not explain,
 VANISHED = 1000
 # or the loss must be the same for every batch, to this share of itself, without having fallen far.
 PINNED = 2e-3
-_FALLEN = 3
+_PINNED_ROWS, _FALLEN = 5, 3
 # Outputs with this much skill still follow their targets.
 _FITS = 0.2
 # A healthy model often gives the mean for a while, before it learns to use its input.
@@ -83,9 +83,10 @@ class OutputsCollapsed(Rule):
 
     def _is_pinned(self, losses: Recent) -> bool:
         """Where there is a skill, the rules on the loss say more."""
-        loss, first = losses.median[0], self.seen.first_loss or 0
+        latest, first = losses.values[-_PINNED_ROWS:], self.seen.first_loss or 0
+        loss = np.median(latest)
         has_fallen = 0 <= loss < first / _FALLEN
-        return bool(np.isnan(self.seen.skill) and not has_fallen and np.ptp(losses.values) < PINNED * abs(loss))
+        return bool(np.isnan(self.seen.skill) and not has_fallen and np.ptp(latest) < PINNED * abs(loss))
 
 
 def _settled(recent: Recent) -> np.ndarray:

@@ -25,7 +25,7 @@ GROWN_LOGIT = 10
 FROZEN = 0.9
 # Outputs with this much skill are of the size of their targets.
 _FITS = 0.5
-_CAUSES = ("gradients_not_cleared", "schedule_misfit", "update_too_large")
+_CAUSES = ("gradients_not_cleared", "schedule_misfit", "inputs_not_scaled", "update_too_large")
 
 
 class ActivationsGrowing(Rule):

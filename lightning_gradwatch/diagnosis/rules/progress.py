@@ -41,6 +41,8 @@ LOST_SKILL = 0.2
 _POOR_SKILL, _FAR_OVER_START = 0.5, 3
 # Without a skill, it must have halved before it rose, or be this many times its size at first.
 BLOWN = 100
+# It must also have come up from the lowest quarter of its fall within this many steps, since targets move slowly.
+SUDDEN = 50
 # A loss that has lost this share of its rise within 30 steps is recovering by itself.
 _RECOVERING = 0.3
 
@@ -195,7 +197,7 @@ class LossDiverged(_OnTheLoss):
         self._start = self._lowest = math.nan
         self._levels: deque[float] = deque(maxlen=self.kept_stretches)
         self._high_since: Stretch | None = None
-        self._high_stretches = 0
+        self._high_stretches = self._last_low = 0
 
     def on_stretch(self, stretch: Stretch) -> bool:
         if math.isnan(self._start):
@@ -206,6 +208,8 @@ class LossDiverged(_OnTheLoss):
             self._high_since, self._high_stretches = self._high_since or stretch, self._high_stretches + 1
         else:
             self._high_since, self._high_stretches = None, 0
+            if level - lowest <= (self._start - lowest) / 4:
+                self._last_low = stretch.step + self.stretch_steps
         return self._high_stretches >= self.kept_stretches
 
     def on_incident(self, incident: Incident) -> None:
@@ -228,7 +232,8 @@ class LossDiverged(_OnTheLoss):
             bound = _POOR_SKILL if level > _FAR_OVER_START * start else LOST_SKILL
             is_lost = (is_clear or is_blown) and statistics.fmean(since[-8:]) < bound
         else:
-            is_lost = is_blown or (is_clear and 0 <= lowest < start / 2)
+            is_sudden = self._high_since.step - self._last_low <= SUDDEN
+            is_lost = is_blown or (is_clear and is_sudden and 0 <= lowest < start / 2)
         if not is_lost:
             return None
         fall = f", fell to {lowest:.3g}" if lowest < start else ""
