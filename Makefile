@@ -8,6 +8,7 @@ DEVICE ?= cpu
 
 demo: .venv/.demo
 	$(BIN)/python examples/demo.py
+	$(BIN)/python examples/silent_mistake.py
 
 test: lint
 	$(BIN)/pytest -n 2

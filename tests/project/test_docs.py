@@ -78,3 +78,9 @@ def test_the_demo_ends_as_the_readme_says():
     assert [line for line in shown if "steady" not in line and line.strip(" .") not in result.stdout] == []
     assert "Non-finite tensors in the model: []" in result.stdout
     assert Path("lightning_logs/version_0/metrics.csv").exists()
+
+
+def test_the_silent_mistake_is_named_as_the_readme_says():
+    result = python(ROOT / "examples/silent_mistake.py")
+    shown = re.findall(r"```text\n(.*?)```", PAGES[0].read_text("utf-8"), re.DOTALL)[1].splitlines()
+    assert [line for line in shown if line not in result.stderr] == []
