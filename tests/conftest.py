@@ -88,6 +88,12 @@ def _in_a_scratch_folder(tmp_path, monkeypatch):
     logging.disable(logging.INFO)
 
 
+@pytest.fixture(autouse=True)
+def _distributions_check_their_arguments():
+    """The first `torch.compile` in a process turns this off for good."""
+    torch.distributions.Distribution.set_default_validate_args(True)
+
+
 @pytest.fixture(params=["numba", "reference"])
 def either_backend(request, monkeypatch):
     use_backend(request.param, monkeypatch)

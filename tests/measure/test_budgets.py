@@ -129,6 +129,9 @@ def test_the_launches_and_the_bytes_of_a_billion_parameters_on_cuda(activation, 
     monkeypatch.setattr(torch.Tensor, "data_ptr", lambda tensor: 16 if tensor.is_meta else address(tensor))
     monkeypatch.setattr(torch.Tensor, "cpu", lambda tensor: torch.zeros_like(tensor, device="cpu"))
     monkeypatch.setattr(torch.Tensor, "item", lambda t, item=torch.Tensor.item: 0 if t.is_meta else item(t))
+    monkeypatch.setattr(
+        torch.Tensor, "tolist", lambda t, tolist=torch.Tensor.tolist: tolist(t.cpu() if t.is_meta else t)
+    )
     with META:
         blocks = [
             Residual(nn.LayerNorm(2048), nn.Linear(2048, 8192), activation(), nn.Linear(8192, 2048)) for _ in range(30)
@@ -146,6 +149,7 @@ def test_the_launches_and_the_bytes_of_a_billion_parameters_on_cuda(activation, 
     one_pass = sum(hooked) + 4 * weights  # the weights, their gradients and Adam's two moments
     assert weights > 4e9
     assert len(hooked) < count <= len(hooked) + (30 if activation is nn.ReLU else 0) + 100
+    moved -= weights  # only a plain loop reads the gradients again, in case its own code has altered them
     assert one_pass < moved <= 1.3 * one_pass
 
 

@@ -233,7 +233,7 @@ def test_modules_in_eval_mode_are_measured_and_validation_is_not():
             self(batch[0] * float("nan"))
 
     fit(Regressor(small_net().eval()), data(4), reference := Reference(), accumulate_grad_batches=2)
-    watch = GradWatch(every_n_steps=1)
+    watch = GradWatch(every_n_steps=1, diagnose=False)  # an untrained BatchNorm in eval mode is a finding
     fit(
         Validated(small_net().eval()),
         data(4),

@@ -63,13 +63,18 @@ def test_incidents_are_summed_up_by_sample(capsys):
 def test_the_table_of_a_long_run_with_a_long_name(capsys):
     names = ["net.0", "net." + "x" * 500 + ".end"]
     history_of(
-        row(step, names, grad_l2=[float("nan") if step % 700 == 0 else 1 + step % 2 * 1e-7] * 2, act_rms=[step + 1] * 2)
+        row(
+            step,
+            names,
+            grad_l2=[float("nan") if step % 700 == 0 else 1 + step % 2 * 1e-7] * 2,
+            act_rms=[(step + 1) / 1000] * 2,
+        )
         for step in range(2999)
     )
     heading, first, second = shown(capsys, "show", "run").split("\n\n")[-2].splitlines()
     assert heading.split() == ["layer", "type", "grad_l2", "its", "trend", "act_rms", "its", "trend"]
     name, _, _, steady, latest, rising = first.split()
-    assert (name, len(set(steady)), latest, rising[0] + rising[-1]) == ("net.0", 1, "3e+03", "▁█")
+    assert (name, len(set(steady)), latest, rising[0] + rising[-1]) == ("net.0", 1, "3", "▁█")
     assert "x.end" in second
     assert len(first) == len(second) < 110
 
