@@ -8,6 +8,7 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
+from lightning_gradwatch.origin.message import short_path
 from lightning_gradwatch.records.events import Finding, Incident, incident_from_json, incident_to_json
 from lightning_gradwatch.records.history import History
 from lightning_gradwatch.records.notebook import card
@@ -56,7 +57,7 @@ class HasResults:
     def __repr__(self) -> str:
         results = self._latest()
         counts = f"{counted(len(results.findings), 'finding')}, {counted(len(results.incidents), 'incident')}"
-        return f"<{type(self).__name__}: {counts}{f', in {results.folder}' if results.folder else ''}>"
+        return f"<{type(self).__name__}: {counts}{f', in {short_path(results.folder)}' if results.folder else ''}>"
 
     def _repr_html_(self) -> str:
         results = self._latest()

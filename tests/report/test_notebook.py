@@ -15,7 +15,7 @@ def test_a_watch_before_and_after_its_run():
     assert "It has no history." in GradWatch()._repr_html_()
     with pytest.warns(GradWatchWarning):
         watch = watched(Regressor(), data(bad=[3]), on_nonfinite="skip", dirpath="baseline")
-    assert repr(watch) == f"<GradWatch: 0 findings, 1 incident, in {watch.dirpath}>"
+    assert repr(watch) == "<GradWatch: 0 findings, 1 incident, in baseline>"
     assert repr(watch.history) == "<History of baseline: 6 measured steps (0 to 5), 5 layers>"
     assert "Needs attention: 1 incident." in watch._repr_html_()
 

@@ -182,7 +182,7 @@ class LossDiverged(_OnTheLoss):
     title = "A loss that has diverged"
     remedy = (
         "go back to a checkpoint from before that step, with a lower learning rate. "
-        '`rollback=True` with on_nonfinite="skip" does so by itself.'
+        'rollback=True with on_nonfinite="skip" does so by itself.'
     )
     needs = Needs(curves=("loss",))
     caused_by = (
