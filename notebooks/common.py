@@ -1,6 +1,7 @@
 """What the notebooks share: their data, and settings that keep the output to what GradWatch says."""
 
 import logging
+import re
 import warnings
 
 import torch
@@ -9,10 +10,16 @@ from torch.utils.data import DataLoader, TensorDataset
 
 from lightning_gradwatch import GradWatchWarning
 
+
+def without_cell_paths(message: object) -> str:
+    """Jupyter keeps a cell's code in a temporary file, whose name means nothing to a reader."""
+    return re.sub(r"\S*ipykernel_\S*\.py", "<cell>", str(message))
+
+
 logging.disable(logging.INFO)
 warnings.simplefilter("ignore")
 warnings.simplefilter("always", GradWatchWarning)
-warnings.showwarning = lambda message, *_, **__: print(message)
+warnings.showwarning = lambda message, *_, **__: print(without_cell_paths(message))
 
 QUIET = {
     "logger": False,

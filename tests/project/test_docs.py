@@ -67,7 +67,7 @@ def test_a_notebook_runs_and_is_stored_with_its_outputs(file, monkeypatch):
     monkeypatch.setenv("PATH", os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]]))
     shutil.copy(ROOT / "notebooks/common.py", ".")
     stored = nbformat.read(file, 4)
-    assert not re.search(r"site-packages|ipykernel_\d", json.dumps(stored))
+    assert not re.search(r"site-packages|ipykernel_\d|/notebooks/", json.dumps(stored))
     assert any(kinds(stored))
     assert kinds(nbclient.execute(nbformat.read(file, 4))) == kinds(stored)
 
