@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from lightning_gradwatch import GradWatch, NonFiniteError, reproduce
+from lightning_gradwatch import GradWatch, GradWatchWarning, NonFiniteError, reproduce
 from tests.support.cases import batches, digits
 from tests.support.runs import ROOT, Regressor, fit, python
 
@@ -127,8 +127,17 @@ def test_a_healthy_example_prints_no_warning_of_ours(name, tmp_path):
     arguments = ["fit", "--config", ROOT / "examples/from_yaml.yaml"] if name == "from_yaml" else []
     result = python(ROOT / f"examples/{name}.py", *arguments, timeout=600)
     assert result.returncode == 0, result.stderr[-3000:]
-    assert "GradWatchWarning" not in result.stderr
+    assert "lightning_gradwatch" not in result.stderr  # Lightning prints a warning's file, and drops its class
     assert list(tmp_path.rglob("history.db"))
+
+
+def test_the_diverging_llama_is_foretold_and_saved():
+    with pytest.warns(GradWatchWarning):
+        watch = runpy.run_path(str(ROOT / "examples/diverging_llama.py"), run_name="__main__")["watch"]
+    (incident,), loss = watch.incidents, watch.history.curves["loss"].values
+    assert incident.action == "rolled_back"
+    assert min(finding.step for finding in watch.findings) in range(250, incident.step)
+    assert loss[-50:].mean() < 1.1 * loss[200:250].mean() < loss.max() / 10
 
 
 def test_a_hugging_face_trainer_in_watch_loop_has_the_norms_that_it_reports():
