@@ -7,14 +7,14 @@ import torch
 from torch import Tensor
 
 from lightning_gradwatch.model.layout import local_part
-from lightning_gradwatch.state.values import is_plain
+from lightning_gradwatch.state.values import is_plain, unexpanded
 
 T = TypeVar("T")
 
 
 def excerpt(tensor: Tensor, most: int = 256) -> Tensor:
     """A float32 copy of evenly spaced values. It is empty for a tensor whose values cannot be indexed."""
-    values = local_part(tensor)
+    values = unexpanded(local_part(tensor))
     if not is_plain(values):
         return torch.zeros(0, dtype=torch.float32, device="cpu")
     stride = values.numel() // most | 1  # an odd one does not stay in one column

@@ -12,7 +12,7 @@ from lightning_gradwatch.checks.check import FIRST_BATCHES, Feed, SetupCheck
 from lightning_gradwatch.checks.excerpts import excerpt
 from lightning_gradwatch.model.hooks import Hooks
 from lightning_gradwatch.model.nested import tensors_in
-from lightning_gradwatch.state.values import is_plain
+from lightning_gradwatch.state.values import is_plain, unexpanded
 
 _BATCHES, _MOST_LAYERS, _MOST_TENSORS, _VALUES = 4, 6, 8, 4096
 
@@ -108,4 +108,5 @@ def _is_layer(module: nn.Module) -> bool:
 
 
 def _is_same(tensor: Tensor) -> Tensor:
+    tensor = unexpanded(tensor)
     return (tensor == tensor[:1]).all() if tensor.ndim else torch.ones((), dtype=torch.bool, device=tensor.device)

@@ -10,6 +10,7 @@ from torch import Tensor
 from lightning_gradwatch.checks.check import FIRST_BATCHES, Feed, SetupCheck
 from lightning_gradwatch.checks.excerpts import excerpt
 from lightning_gradwatch.model.hooks import Hooks
+from lightning_gradwatch.state.values import unexpanded
 
 # Two workers that give the same batches make it 0.5, and healthy runs 0.
 _REPEATED = 0.4
@@ -42,7 +43,7 @@ class RepeatCheck(SetupCheck):
         self._first_step, self._knows_epochs, self._is_on_host = 0, False, False
 
     def on_batch(self, feed: Feed, hooks: Hooks) -> None:
-        if not (tensors := sorted(feed.tensors, key=Tensor.numel, reverse=True)[:_MOST_TENSORS]):
+        if not (tensors := sorted(map(unexpanded, feed.tensors), key=Tensor.numel, reverse=True)[:_MOST_TENSORS]):
             self.is_done = True
             return self.cannot_judge(self.kinds[0], "the step was given no batch of tensors")
         largest, self._first_step = tensors[0], self._first_step if self._prints else self.step

@@ -18,7 +18,7 @@ from lightning_gradwatch.state.randomness import (
     is_generator,
     set_generator_state,
 )
-from lightning_gradwatch.state.values import bytes_to_copy, is_plain, unexpanded
+from lightning_gradwatch.state.values import bytes_to_copy, copy_of, is_plain
 
 # An accumulation window can be a whole epoch long, and a batch can refer to a whole data set.
 _MOST_BYTES = 2**30
@@ -55,7 +55,7 @@ class Microbatch(NamedTuple):
             parameter.requires_grad_(requires_grad)
 
     def fresh_arguments(self) -> tuple[Any, ...]:
-        return tuple(map_tensors(_copy, self.arguments, objects=True))
+        return tuple(map_tensors(copy_of, self.arguments, objects=True))
 
 
 class Window:
@@ -88,7 +88,7 @@ class Window:
     def note_arrival(self, modules: Sequence[nn.Module], batch: Any) -> None:
         """Before the batch-transfer hooks. Only the first batch is copied, unless they are seen to write in place."""
         tensors = [tensor for _, tensor in find_tensors(batch, objects=True)]
-        take = _copy if self._copies and self._transfer_writes is not False else _same
+        take = copy_of if self._copies and self._transfer_writes is not False else _same
         self._arrival = self._microbatch(modules, (batch,), -1, take), tensors, write_counts(tensors)
 
     def keep(
@@ -149,7 +149,7 @@ class Window:
 
     def _count_and_take(self, tensor: Tensor) -> Tensor:
         self._bytes += bytes_to_copy(tensor)
-        return _copy(tensor) if self._copies and self._bytes <= _MOST_BYTES else _same(tensor)
+        return copy_of(tensor) if self._copies and self._bytes <= _MOST_BYTES else _same(tensor)
 
 
 def _is_statistic(value: Any) -> TypeGuard[Tensor]:
@@ -160,9 +160,3 @@ def _is_statistic(value: Any) -> TypeGuard[Tensor]:
 def _same(tensor: Tensor) -> Tensor:
     """The same memory in a new object, which makes ``map_tensors`` copy whatever holds it."""
     return tensor.detach().requires_grad_(tensor.requires_grad)
-
-
-def _copy(tensor: Tensor) -> Tensor:
-    if tensor.requires_grad:
-        return tensor.detach().clone().requires_grad_()
-    return tensor.clone() if (stored := unexpanded(tensor)) is tensor else stored.clone().expand_as(tensor)

@@ -97,6 +97,13 @@ def unexpanded(tensor: Tensor) -> Tensor:
     )
 
 
+def copy_of(tensor: Tensor) -> Tensor:
+    """A copy outside any graph. An expanded tensor stays one, unless it wants a gradient of its own."""
+    if tensor.requires_grad:
+        return tensor.detach().clone().requires_grad_()
+    return tensor.clone() if (stored := unexpanded(tensor)) is tensor else stored.clone().expand_as(tensor)
+
+
 def bytes_to_copy(tensor: Tensor) -> int:
     return unexpanded(tensor).numel() * tensor.element_size()
 

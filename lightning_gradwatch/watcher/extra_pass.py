@@ -23,6 +23,7 @@ from lightning_gradwatch.origin.shield import Shield
 from lightning_gradwatch.records.options import Options
 from lightning_gradwatch.records.problems import Failures, GradWatchWarning, describe_error
 from lightning_gradwatch.state.untouched import untouched
+from lightning_gradwatch.state.values import copy_of
 
 _NOT_ALLOWED = "the extra pass is off, which extra_pass=True turns on"
 _OUT_OF_MEMORY = "the extra pass ran out of memory"
@@ -128,7 +129,7 @@ class ExtraPass:
     ) -> None:
         host = self._host
         assert not isinstance(host.replay, NoReplay)
-        self._scale, copies = host.loss_scale(), tuple(map_tensors(_copy, arguments, objects=True))
+        self._scale, copies = host.loss_scale(), tuple(map_tensors(copy_of, arguments, objects=True))
         with (
             untouched(host.module, host.layout.ranks.device),
             self._other_gradients_hidden(),
@@ -157,10 +158,6 @@ def _checkpoint_without_reentry(function: Callable[..., Any], keeps_random_state
     """Reentrant checkpointing refuses ``autograd.grad``. Like it, this gives no gradient unless an input wants one."""
     with torch.set_grad_enabled(torch.is_grad_enabled() and any(getattr(arg, "requires_grad", False) for arg in args)):
         return checkpoint.checkpoint(function, *args, use_reentrant=False, preserve_rng_state=keeps_random_state)
-
-
-def _copy(tensor: Tensor) -> Tensor:
-    return tensor.detach().clone().requires_grad_(tensor.requires_grad)
 
 
 def _is_out_of_memory(error: Exception) -> bool:

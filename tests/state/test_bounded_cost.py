@@ -33,11 +33,12 @@ def test_a_large_constant_buffer_and_the_weights_are_copied_on_the_first_step_al
     assert sum(copied) == 0
 
 
-def test_an_expanded_mask_is_copied_as_it_is_stored(monkeypatch):
-    class Masked(Regressor):
-        def training_step(self, batch, batch_idx):
-            return super().training_step(batch[:2], batch_idx) + batch[2][0, 0, 0] + self.mask[0, 0, 0]
+class Masked(Regressor):
+    def training_step(self, batch, batch_idx):
+        return super().training_step(batch[:2], batch_idx) + batch[2][0, 0, 0] + self.mask[0, 0, 0]
 
+
+def test_an_expanded_mask_is_copied_as_it_is_stored(monkeypatch):
     monkeypatch.setattr(
         "tests.support.counting.MEASURING", ("lightning_gradwatch.state", "lightning_gradwatch.origin.window")
     )
@@ -46,6 +47,18 @@ def test_an_expanded_mask_is_copied_as_it_is_stored(monkeypatch):
     with Allocations() as allocations:
         fit(module, [(x, y, mask) for x, y in data(2)].__iter__(), GradWatch())
     assert 2e6 <= allocations.peak < 5e6
+
+
+@pytest.mark.parametrize("extra_pass", [False, True])
+def test_no_check_or_replay_writes_out_an_expanded_mask(extra_pass):
+    """The checks run outside dispatch modes, so only the profiler sees what they allocate."""
+    module, mask = Masked(), torch.zeros(1, 500, 500).expand(400, 500, 500)
+    module.register_buffer("mask", mask)
+    batches = [(x, y, mask) for x, y in data(3, bad=[2])]
+    with torch.profiler.profile(profile_memory=True) as profile:
+        (incident,) = watched(module, iter(batches), on_nonfinite="skip", extra_pass=extra_pass).incidents
+    assert incident.origin.phase == "input"
+    assert 1e6 <= max(event.cpu_memory_usage for event in profile.events()) < 5e6
 
 
 @pytest.mark.parametrize("shape", ["flat", "nested", "mapping"])
