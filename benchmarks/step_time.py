@@ -126,7 +126,7 @@ def chart(means, path):
     panels = np.atleast_1d(figure.subplots(1, len(means), sharey=True))
     for axes, (workload, ratios) in zip(panels, means.items(), strict=True):
         colours = [style.LINE_COLOURS[0] if name in OURS else "#999999" for name in ratios]
-        bars = axes.barh(list(ratios), np.array(list(ratios.values())) - 1, left=1, color=colours)
+        bars = axes.barh(list(ratios), [max(ratio - 1, 0) for ratio in ratios.values()], left=1, color=colours)
         axes.bar_label(bars, [f"{ratio:.2f}" for ratio in ratios.values()], padding=3, fontsize=9)
         axes.set(
             title=workload, xlabel="step time / unwatched step time", xlim=(1, 1 + 1.25 * (max(ratios.values()) - 1))
