@@ -14,8 +14,8 @@ from torch import Tensor
 from lightning_gradwatch.checks.influence import Influence, Inlet, Vertex, downstream, mask_at, sizes_along
 from lightning_gradwatch.checks.loss_graph import LossGraph
 from lightning_gradwatch.checks.node_sites import site_of
-from lightning_gradwatch.model import private
 from lightning_gradwatch.model.graph import operator_of, parents_of
+from lightning_gradwatch.model.saved import Unreadable, saved
 
 _LONGEST_SHIFT = 3
 # The share of the labels that must equal the input. A masked model's is 0.1 to 0.9.
@@ -89,8 +89,8 @@ def _predictions(graph: LossGraph) -> Iterator[_Prediction]:
     for node in graph.head:
         if operator_of(node) == "Gather" and operator_of(source := parents_of(node)[0]) == "LogSoftmax":
             try:
-                index = private.saved(node, "index")
-            except private.Unreadable:
+                index = saved(node, "index")
+            except Unreadable:
                 continue
             scores_at = Vertex.made_by(source, index.device)
             if index.shape == (*scores_at.shape[:-1], 1):

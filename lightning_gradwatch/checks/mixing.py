@@ -16,6 +16,7 @@ from lightning_gradwatch.checks.node_sites import site_of
 from lightning_gradwatch.model import private
 from lightning_gradwatch.model.graph import operator_of, parents_of
 from lightning_gradwatch.model.names import ancestors, inner_modules
+from lightning_gradwatch.model.saved import saved
 
 # The share of a sample's gradient that falls on others. It is exactly 0 in a healthy model.
 _MIXED = 1e-4
@@ -142,9 +143,7 @@ class _Search:
 
     def _meant(self, nodes: set[Any]) -> list[Any]:
         """The operators that mix samples on purpose."""
-        moments = [
-            node for node in nodes if operator_of(node) in _MOMENTS and 0 in (private.saved(node, "dim", None) or ())
-        ]
+        moments = [node for node in nodes if operator_of(node) in _MOMENTS and 0 in (saved(node, "dim", None) or ())]
         is_batch_norm = len(moments) > 1 or any(operator_of(node) != "Mean" for node in moments)  # written by hand
         return [node for node in nodes if self._is_meant(node) or (is_batch_norm and node in moments)]
 
@@ -156,7 +155,7 @@ class _Search:
         if op in _GATHERING:
             return size >= math.prod(private.node_shape(*node.next_functions[0]))
         is_adjacency = op == "Mm" and parents_of(node)[0] is None and private.node_shape(node)[0] == self._count
-        is_batch_norm = "BatchNorm" in op and private.saved(node, "training", False)
+        is_batch_norm = "BatchNorm" in op and saved(node, "training", False)
         return size == 1 or is_adjacency or is_batch_norm
 
 

@@ -13,7 +13,8 @@ import torch
 from torch import Tensor
 
 from lightning_gradwatch.model.graph import VIEWS, operator_of, parents_of
-from lightning_gradwatch.model.private import Unreadable, node_shape, saved
+from lightning_gradwatch.model.private import node_shape
+from lightning_gradwatch.model.saved import Unreadable, saved
 
 # The sample of one call has at most this many logits and this many values of keys, unless one sequence needs more.
 _MOST_LOGITS, _MOST_KEY_VALUES = 2**18, 2**20

@@ -4,7 +4,6 @@ import inspect
 import traceback
 
 import lightning as L
-import pytest
 import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
@@ -43,16 +42,6 @@ def test_a_gradient_hook_without_a_handle_keeps_its_place_among_others():
     private.hook_gradient(output, lambda gradient: seen.append(gradient.item()))
     (output * 3).backward()
     assert seen == [3, 30]
-
-
-def test_what_a_node_has_saved():
-    x = torch.randn(2, 3, requires_grad=True)
-    node = (result := x.softmax(-1)).grad_fn
-    assert (private.saved(node, "dim"), private.saved(node, "scale", default=1)) == (-1, 1)
-    assert private.saved(node, "result").equal(result)
-    assert private.node_shape(node) == (2, 3)
-    with pytest.raises(private.Unreadable):
-        private.saved(checkpoint(torch.softmax, x, 0, use_reentrant=False).grad_fn, "result")
 
 
 def test_the_state_of_autograd():
@@ -132,7 +121,7 @@ def test_what_a_replay_reads_from_autograd_and_the_stack():
 def test_what_the_checks_read_from_a_graph():
     with private.around_node_stacks(lambda _: ["ours"]), torch.autograd.set_detect_anomaly(True, False):
         node = (torch.ones(3, 1, dtype=torch.float64, requires_grad=True) * torch.ones(2)).grad_fn
-    assert private.recorded_stack(node) == ["ours"]
+    assert (private.recorded_stack(node), private.node_shape(node)) == (["ours"], (3, 2))
     assert (private.node_dtype(node, 0), private.saved_shapes(node)) == (torch.float64, [(2,)])
 
 

@@ -16,7 +16,8 @@ from lightning_gradwatch.measure.logits import reader_of
 from lightning_gradwatch.measure.probes.probe import Probe, Run
 from lightning_gradwatch.measure.taps import Tap
 from lightning_gradwatch.model.graph import nodes_behind
-from lightning_gradwatch.model.private import Unreadable, node_number, plain_arithmetic
+from lightning_gradwatch.model.private import node_number, plain_arithmetic
+from lightning_gradwatch.model.saved import Unreadable
 from lightning_gradwatch.records.row import Layer
 from lightning_gradwatch.records.stats import ATTENDS, FOCUS
 

@@ -15,7 +15,7 @@ from typing_extensions import override
 from lightning_gradwatch.measure.exchange import Parts, Received
 from lightning_gradwatch.measure.probes.probe import Probe, Run
 from lightning_gradwatch.model.graph import VIEWS, operator_of, parents_of
-from lightning_gradwatch.model.private import Unreadable, saved
+from lightning_gradwatch.model.saved import Unreadable, saved
 from lightning_gradwatch.records.stats import SKILL
 
 _MOST_SAMPLES, _FEWEST_SAMPLES, _MOST_FEATURES = 64, 2, 32
