@@ -24,7 +24,7 @@ def observe(name: str, tensor: Tensor) -> Tensor:
 
 
 def _observe(name: object, tensor: object) -> None:
-    if not isinstance(name, str) or not isinstance(tensor, Tensor | torch.fx.Proxy):
+    if not isinstance(name, str) or not isinstance(tensor, (Tensor, torch.fx.Proxy)):  # torch 2.6 compiles no `|`
         raise TypeError(
             f"`observe` takes a name and then a tensor, but got a {type(name).__name__} and a {type(tensor).__name__}."
         )
