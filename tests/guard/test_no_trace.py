@@ -23,10 +23,24 @@ def linear():
     return nn.Linear(6, 3)
 
 
+class Outputs(torchmetrics.Metric):
+    """A metric whose state is a list. Unlike `CatMetric`, it keeps NaN in every version."""
+
+    def __init__(self):
+        super().__init__()
+        self.add_state("values", [], "cat")
+
+    def update(self, value):
+        self.values.append(value)
+
+    def compute(self):
+        return torch.cat(self.values)
+
+
 class Logging(Regressor):
     def __init__(self):
         super().__init__(linear(), partial(torch.optim.Adam, lr=0.3))
-        self.error, self.outputs = torchmetrics.MeanSquaredError(), torchmetrics.CatMetric(nan_strategy="disable")
+        self.error, self.outputs = torchmetrics.MeanSquaredError(), Outputs()
         self.scores = torchmetrics.MetricCollection(
             {"a": torchmetrics.MeanAbsoluteError(), "b": torchmetrics.MeanAbsoluteError()}
         )
