@@ -7,7 +7,8 @@ from typing import Any
 from lightning_gradwatch.checks.loss_graph import LossGraph, upstream
 from lightning_gradwatch.checks.node_sites import site_of
 from lightning_gradwatch.model.graph import operator_of, parents_of
-from lightning_gradwatch.model.private import node_shape, saved_shapes
+from lightning_gradwatch.model.private import node_shape
+from lightning_gradwatch.model.saved import Unreadable, saved
 
 Shape = tuple[int, ...]
 
@@ -80,4 +81,10 @@ def _is_meant(graph: LossGraph, node: Any, parent: Any, own: Shape, table: Shape
 
 def _has_own_table(node: Any, table: Shape) -> bool:
     """Whether the node weighs the pairs with a constant of their full shape."""
-    return operator_of(node) == "Mul" and None in parents_of(node) and table in saved_shapes(node)
+    if operator_of(node) != "Mul" or None not in (parents := parents_of(node)):
+        return False
+    try:
+        constant = saved(node, "self" if parents[0] is None else "other", default=None)
+    except Unreadable:
+        return False
+    return getattr(constant, "shape", None) == table

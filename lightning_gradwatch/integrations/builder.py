@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from lightning_gradwatch.model.host import Host
+from lightning_gradwatch.model.saved import saved_tensors_readable
 from lightning_gradwatch.outputs.recorder import Earlier, Recorder
 from lightning_gradwatch.outputs.results import Results
 from lightning_gradwatch.records.options import Options
@@ -36,6 +37,7 @@ def build(
     recorder = Recorder(options, results, host.layout.ranks.rank == 0, loggers, earlier, on_summary)
     undo.callback(recorder.close)
     every = default_interval if options.every_n_steps is None else options.every_n_steps
+    undo.enter_context(saved_tensors_readable())
     return Watcher(host, options, every, state, recorder, lambda: results.folder), recorder
 
 

@@ -240,12 +240,6 @@ def node_dtype(node: Any, index: int) -> torch.dtype:
     return node._input_metadata[index].dtype
 
 
-def saved_shapes(node: Any) -> list[tuple[int, ...]]:
-    """Those of a binary operator's saved operands. Unpacking one could run a checkpointed forward again."""
-    saved = [getattr(getattr(node, f"_raw_saved_{name}", None), "data", None) for name in ("self", "other")]
-    return [tuple(tensor.shape) for tensor in saved if isinstance(tensor, Tensor)]
-
-
 def left_out_by_ddp(root: nn.Module) -> set[int]:
     """The ``id`` of each parameter that DDP was told not to keep the same on all ranks."""
     ignored = {

@@ -1,9 +1,18 @@
 """Reading what an autograd node has saved for its backward. The names that it uses are private to torch."""
 
+import threading
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+
+from lightning_gradwatch.model.patching import replaced
+
+_NODES_SHOW_HOOKS = hasattr(torch._C._autograd.SavedTensor, "unpack_hook")
+_push_hooks = torch._C._autograd._push_saved_tensors_default_hooks
+_reader = threading.local()
 
 
 class Unreadable(Exception):
@@ -22,16 +31,47 @@ def saved(node: Any, name: str, default: Any = Unreadable) -> Any:
     if (packed := getattr(node, f"_raw_saved_{name}", None)) is None:
         value = getattr(node, f"_saved_{name}")
         return _signed(value) if type(value) in (int, tuple) else value
-    hook = getattr(packed, "unpack_hook", Unreadable)  # older versions of torch do not tell
-    # Checkpointing's second run saves tensors as they are.
-    if hook is not None and not getattr(hook, "__qualname__", "").startswith("_recomputation_hook"):
+    if not (_is_harmless(packed.unpack_hook) if _NODES_SHOW_HOOKS else _hooks_are_guarded()):
         raise Unreadable
-    if (tensor := getattr(node, f"_saved_{name}")) is None and default is not Unreadable:
+    _reader.is_reading = True
+    try:
+        tensor = getattr(node, f"_saved_{name}")
+    finally:
+        _reader.is_reading = False
+    if tensor is None and default is not Unreadable:
         return default
     is_plain = type(tensor) in (Tensor, nn.Parameter) and tensor.layout is torch.strided and not tensor.is_nested
     if not is_plain or not tensor.untyped_storage().nbytes():  # FSDP frees the storage of a parameter
         raise Unreadable
     return tensor.detach()
+
+
+def saved_tensors_readable() -> AbstractContextManager[None]:
+    """Lets ``saved`` read tensors in older versions of torch too, whose nodes do not show their unpack hooks.
+
+    There, the hooks that are set inside this context refuse to run for ``saved``.
+    """
+    if _NODES_SHOW_HOOKS:
+        return nullcontext()
+    return replaced(torch._C._autograd, _push_hooks.__name__, _push_guarded_hooks)
+
+
+def _hooks_are_guarded() -> bool:
+    return getattr(torch._C._autograd, _push_hooks.__name__) is _push_guarded_hooks
+
+
+def _push_guarded_hooks(pack: Callable[[Tensor], Any], unpack: Callable[[Any], Tensor]) -> None:
+    def guarded(packed: Any) -> Tensor:
+        if getattr(_reader, "is_reading", False):
+            raise Unreadable
+        return unpack(packed)
+
+    _push_hooks(pack, unpack if _is_harmless(unpack) else guarded)
+
+
+def _is_harmless(unpack: object) -> bool:
+    """Checkpointing's second run saves tensors as they are."""
+    return unpack is None or getattr(unpack, "__qualname__", "").startswith("_recomputation_hook")
 
 
 def _signed(value: Any) -> Any:

@@ -122,7 +122,7 @@ def test_what_the_checks_read_from_a_graph():
     with private.around_node_stacks(lambda _: ["ours"]), torch.autograd.set_detect_anomaly(True, False):
         node = (torch.ones(3, 1, dtype=torch.float64, requires_grad=True) * torch.ones(2)).grad_fn
     assert (private.recorded_stack(node), private.node_shape(node)) == (["ours"], (3, 2))
-    assert (private.node_dtype(node, 0), private.saved_shapes(node)) == (torch.float64, [(2,)])
+    assert private.node_dtype(node, 0) is torch.float64
 
 
 def test_the_parameters_that_ddp_is_told_to_leave_alone():
