@@ -1,6 +1,7 @@
 """What enters the model's first layers: how large it is, and whether it differs between samples."""
 
 import math
+import threading
 from collections import Counter
 from typing import Any
 
@@ -38,6 +39,7 @@ class InputCheck(SetupCheck):
         self._varies: list[Tensor] = []
         self._from_batch: list[Tensor] = []
         self._batches = self._first_step = 0
+        self._lock = threading.Lock()
 
     def on_batch(self, feed: Feed, hooks: Hooks) -> None:
         if feed.number + 1 >= FIRST_BATCHES:
@@ -57,7 +59,7 @@ class InputCheck(SetupCheck):
             modules = list(targets.values())
         else:
             modules = list(self._first_layers.values())
-        hooks.before(modules, lambda *call: self.attempt(self._before_layer, *call))
+        hooks.before(modules, self._on_call)
 
     def on_run_end(self) -> None:
         self.is_done = True
@@ -76,6 +78,10 @@ class InputCheck(SetupCheck):
         self.note("inputs_constant")
         sizes = {name: math.sqrt(sum(each) / len(each)) for name, each in zip(self._squares, squares, strict=True)}
         self.note("inputs_not_scaled", self._first_step, rms={n: rms for n, rms in sizes.items() if math.isfinite(rms)})
+
+    def _on_call(self, *call: Any) -> None:
+        with self._lock:  # a forward may run on several threads
+            self.attempt(self._before_layer, *call)
 
     def _before_layer(self, module: nn.Module, args: Any, kwargs: Any) -> None:
         name, is_norm = self._names[id(module)], "Norm" in type(module).__name__

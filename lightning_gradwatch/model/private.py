@@ -120,7 +120,8 @@ class plain_arithmetic:
         self._before, self._no_autocast = (torch.is_grad_enabled(), gc.isenabled()), torch._C._DisableAutocast()
         self._no_autocast.__enter__()
         torch._C._set_grad_enabled(False)
-        gc.disable()
+        if self._before[1]:  # otherwise another thread may switch it on, and this one would leave it off
+            gc.disable()
 
     def __exit__(self, *error: Any) -> None:
         had_gradients, was_collecting = self._before

@@ -1,5 +1,9 @@
 """The order of the batches, and what they hold."""
 
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -8,6 +12,7 @@ from torch.utils.data import DataLoader
 
 from tests.support.cases import batches, digits, mlp
 from tests.support.mistakes import Stepper, classifier, classify, found_at_once, found_in, kinds, labelled
+from tests.support.runs import Regressor, data, watched
 
 pytestmark = pytest.mark.filterwarnings(r"ignore:.*from step \d+")
 CE = F.cross_entropy
@@ -139,3 +144,18 @@ def test_large_inputs_are_blamed_only_for_harm_that_they_can_have_done(net, expe
     x, y = digits()
     findings = found_in(Stepper(classify, net=net()), batches(255 * x, y), {"every_n_steps": 5}, max_steps=45)
     assert kinds(findings) == expected
+
+
+def test_a_first_layer_that_two_threads_enter_at_once():
+    class Slow(nn.Linear):
+        def parameters(self, recurse=True):
+            if threading.current_thread().name == "forward_0":
+                time.sleep(0.2)  # the other thread overtakes it inside the check's hook
+            return super().parameters(recurse)
+
+    class Threaded(Regressor):
+        def forward(self, x):
+            with ThreadPoolExecutor(2, "forward") as pool:
+                return torch.cat(list(pool.map(self.net, x.chunk(2))))
+
+    assert not {"inputs_constant", "inputs_not_scaled"} & set(watched(Threaded(Slow(6, 3)), data(1)).history.unchecked)
