@@ -13,7 +13,7 @@ from lightning_gradwatch.records.bins import NONFINITE_BIN
 from lightning_gradwatch.records.history import read_rows
 from tests.integrations.test_compile import outcome
 from tests.support.reference import MEASURES, statistics
-from tests.support.runs import Memory, Regressor, assert_identical, data, fit, scaler, watched
+from tests.support.runs import Memory, Regressor, assert_identical, data, fit, needs_torchscript, scaler, watched
 
 
 class Gate(nn.Module):
@@ -138,12 +138,15 @@ def test_compiled_code_is_left_whole_and_the_extra_pass_observes():
     check(watch.history, "act_grad", "net.logits", [[gradient] for gradient in gate.gradients])
 
 
-def test_a_model_that_observes_can_be_scripted_and_traced():
+@pytest.mark.parametrize(
+    "export", [pytest.param(lambda model: torch.jit.script(model), marks=needs_torchscript), torch.fx.symbolic_trace]
+)
+def test_a_model_that_observes_can_be_scripted_and_traced(export):
     class Plain(nn.Module):
         def forward(self, x):
             return observe("double", 2 * x)
 
-    for model in (torch.jit.script(Plain()), torch.fx.symbolic_trace(Plain()), Plain()):
+    for model in (export(Plain()), Plain()):
         assert model(torch.ones(())) == 2
 
 

@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 from lightning_gradwatch import track, watch_loop
-from tests.support.runs import Regressor, assert_no_hooks, data, small_net, watched
+from tests.support.runs import Regressor, assert_no_hooks, data, needs_torchscript, small_net, watched
 
 
 def double(module, args, output):
@@ -43,7 +43,8 @@ def test_a_copy_made_in_a_measured_step_has_the_users_hooks_and_not_ours(copier)
         assert not any(vars(part._forward_hooks) or part._forward_hooks_with_kwargs for part in net.modules())
 
 
-@pytest.mark.parametrize("export", [lambda net, x: torch.jit.script(net), torch.jit.trace])
+@needs_torchscript
+@pytest.mark.parametrize("export", [lambda net, x: torch.jit.script(net), lambda net, x: torch.jit.trace(net, x)])
 def test_a_model_can_be_scripted_or_traced_in_a_measured_step(export):
     class Exporting(Regressor):
         def forward(self, x):

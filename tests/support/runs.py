@@ -9,6 +9,7 @@ from pathlib import Path
 
 import lightning as L
 import numpy as np
+import pytest
 import torch
 import torch.nn.functional as F
 from lightning.pytorch.loggers import Logger
@@ -196,3 +197,6 @@ def python(*arguments, timeout=240, **settings):
     env = os.environ | {"PYTHONPATH": str(ROOT)} | settings.pop("env", {})
     command = [sys.executable, *map(str, arguments)]
     return subprocess.run(command, capture_output=True, text=True, timeout=timeout, env=env, **settings)
+
+
+needs_torchscript = pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="this torch has no TorchScript")
