@@ -47,7 +47,8 @@ class Activations:
         self._waiting: dict[int, tuple[str, list[Probe]]] = {}
         self._in_backward = False
         self._root_depth = 0
-        self._hooks, self._lock = Hooks(), threading.Lock()
+        self._hooks = self._usual_hooks = Hooks(run.layers.traced)
+        self._lock = threading.Lock()
         self._indices: dict[int, int] = {}
         self._undo: ExitStack | None = None
 
@@ -56,6 +57,7 @@ class Activations:
         """An extra pass is eager, shows its loss, and goes to the training step past DDP and its like."""
         self._sees_batches = self._host.sees_batches or is_extra_pass
         self._step_is_a_call = self._host.step_is_a_call and not is_extra_pass
+        self._hooks = Hooks() if is_extra_pass else self._usual_hooks
         with ExitStack() as self._undo:
             self._undo.callback(setattr, self, "_undo", None)
             self._undo.callback(self._hooks.close)

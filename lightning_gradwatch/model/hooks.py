@@ -6,6 +6,7 @@ import traceback
 from collections import OrderedDict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -71,12 +72,18 @@ class _Attachment(NamedTuple):
 class Hooks:
     """Forward hooks that leave no trace in results, compiled graphs or copies of the model. ``close`` takes them off.
 
+    Args:
+        traced: The ``id`` of modules that get no hooks. ``leave_traced_modules`` adds to it.
+
     Attributes:
         saw_compile: Whether ``torch.compile`` traced something while they were attached.
     """
 
-    def __init__(self) -> None:
-        self.saw_compile = False
+    def __init__(self, traced: set[int] | None = None) -> None:
+        self.saw_compile = self._has_new_graph = False
+        self._traced = set() if traced is None else traced
+        self._with_own_forward: set[int] = set()
+        self._called: set[int] = set()
         self._attachments: list[_Attachment] = []
         self._undo = ExitStack()
 
@@ -103,18 +110,38 @@ class Hooks:
         """
         self.before((module for module in modules if isinstance(module, nn.TransformerEncoderLayer)), self._step_aside)
 
+    def leave_traced_modules(self) -> None:
+        """After a step, give up the modules with a replaced ``forward`` that a new graph seems to have taken in.
+
+        A graph is guarded on such a module's table of hooks, so each call with our hooks on would compile it again.
+        """
+        if self._has_new_graph and (traced := self._with_own_forward - self._called):
+            self._traced |= traced
+            for attachment in self._attachments:
+                attachment.take_off([attachment.modules.pop(key) for key in traced & attachment.modules.keys()])
+        self._has_new_graph = False
+        self._called.clear()
+
     def close(self) -> None:
+        self.leave_traced_modules()
         self._undo.close()
         self._take_all_off()
-        self._attachments = []
+        self._attachments, self._with_own_forward = [], set()
 
     def _attach(self, modules: Iterable[nn.Module], function: Callable[..., None], is_pre_hook: bool) -> None:
-        if chosen := {id(module): module for module in modules}:
+        if chosen := {id(module): module for module in modules if id(module) not in self._traced}:
+            if with_own_forward := {key for key, module in chosen.items() if "forward" in vars(module)}:
+                self._with_own_forward |= with_own_forward
+                function = partial(self._note_call, function)
             if not self._attachments:
                 self._undo.enter_context(private.around_compiles(self._before_compile, self._put_all_on))
                 self._undo.enter_context(private.around_scripting(self._all_off))
             self._attachments.append(_Attachment(next(_keys), _Hook(function), is_pre_hook, chosen))
             self._attachments[-1].put_on(chosen.values())
+
+    def _note_call(self, function: Callable[..., None], module: nn.Module, *args: Any) -> None:
+        self._called.add(id(module))
+        function(module, *args)
 
     def _step_aside(self, layer: Any, args: Any, kwargs: Any) -> None:
         if layer.training or not layer.self_attn.batch_first:
@@ -145,7 +172,7 @@ class Hooks:
     def _before_compile(self, *_: object) -> None:
         # Nothing on a module shows that a compiled function calls it. A graph that was traced with our hooks would be
         # guarded on them, and be compiled again when they are gone.
-        self.saw_compile = True
+        self.saw_compile = self._has_new_graph = True
         self._take_all_off()
 
     def _take_all_off(self) -> None:

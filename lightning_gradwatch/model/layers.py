@@ -61,6 +61,8 @@ class Layers:
         """The modules with layers that hooks cannot see, each with the reason."""
         self.targets: dict[str, Targets] = {}
         """For every module, whether it is a layer or not."""
+        self.traced: set[int] = set()
+        """What the run's ``Hooks`` have learnt: the ``id`` of modules on which a hook would cost a new graph."""
         self.waiting = False
         """Whether there are new layers that have no slot yet."""
         self._include, self._exclude, self._blocks = include, exclude, blocks

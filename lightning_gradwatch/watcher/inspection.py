@@ -88,7 +88,7 @@ class Inspection:
             return
         if position == self._position and position.batch_idx >= 0:  # LBFGS runs one batch many times
             return
-        feed, hooks = Feed(self._batches, position, arguments), Hooks()
+        feed, hooks = Feed(self._batches, position, arguments), Hooks(self._layers.traced)
         self._position, self._batches = position, self._batches + 1
         self._run_extra_pass(feed)
         self._each("on_batch", feed, hooks)

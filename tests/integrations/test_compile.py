@@ -1,3 +1,5 @@
+from contextlib import nullcontext
+
 import pytest
 import torch
 from torch import nn
@@ -6,7 +8,7 @@ from torch._dynamo.testing import CompileCounterWithBackend
 from lightning_gradwatch import GradWatch, GradWatchWarning, NonFiniteError, watch_loop
 from tests.integrations.loop.test_steps import train
 from tests.support.reference import Reference
-from tests.support.runs import Manual, Regressor, assert_identical, data, fit, state_of
+from tests.support.runs import Manual, Regressor, assert_identical, data, fit, needs_torchscript, state_of
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*inside (a )?compiled")
 
@@ -68,6 +70,14 @@ def free_function(backend, middle=Middle):
     return Hidden(net(middle))
 
 
+def free_function_over_a_replaced_forward(backend):
+    """As Accelerate leaves a module. Newer versions of torch then guard a graph on its table of hooks."""
+    module = free_function(backend)
+    for layer in (module.net[0], module.net[1]):
+        layer.forward = layer.forward
+    return module
+
+
 def outcome(make, backend, *callbacks, **settings):
     torch.compiler.reset()
     counter = CompileCounterWithBackend(backend)
@@ -75,7 +85,17 @@ def outcome(make, backend, *callbacks, **settings):
 
 
 @pytest.mark.parametrize(
-    "make", [whole, whole_and_manual, part, part_in_place, method, free_function, free_function_with_a_break]
+    "make",
+    [
+        whole,
+        whole_and_manual,
+        part,
+        part_in_place,
+        method,
+        free_function,
+        free_function_with_a_break,
+        free_function_over_a_replaced_forward,
+    ],
 )
 def test_the_same_results_from_the_same_graphs(make):
     watch = GradWatch(every_n_steps=2)
@@ -115,6 +135,7 @@ def test_a_compiled_block_is_measured_from_outside():
     assert watch.history["act_l2"].layers == ["net.0", "net.1", "net.2"]
 
 
+@needs_torchscript
 def test_a_scripted_part_is_named_too():
     module = Regressor(net())
     module.net[1] = torch.jit.script(module.net[1])
@@ -153,3 +174,34 @@ def test_a_plain_loop_with_a_compiled_model_and_optimizer(shown):
         return model.state_dict(), counter.frame_count
 
     assert_identical(run(True), run(False))
+
+
+def test_a_plain_loop_whose_compiled_function_calls_a_replaced_forward():
+    def run(watching):
+        torch.compiler.reset()
+        model, counter = net(), CompileCounterWithBackend("aot_eager")
+        model.forward, optimizer = model.forward, torch.optim.Adam(model.parameters())
+        with watch_loop(model, optimizer, every_n_steps=2) if watching else nullcontext():
+            compute_loss = torch.compile(lambda x, y: (model(x) - y).square().mean(), backend=counter)
+            for batch in data(12):
+                optimizer.zero_grad()
+                compute_loss(*batch).backward()
+                optimizer.step()
+        return model.state_dict(), counter.frame_count
+
+    assert_identical(run(True), run(False))
+
+
+def test_a_replaced_forward_beside_compiled_code_is_still_measured():
+    def make(backend):
+        module = part(backend)
+        module.net[2].forward = module.net[2].forward
+        return module
+
+    outcome(make, "eager", watch := GradWatch(every_n_steps=4))
+    assert watch.history["act_l2"].present.tolist() == [[True, True]] * 4
+
+
+def test_the_extra_pass_measures_a_replaced_forward_that_is_traced():
+    outcome(free_function_over_a_replaced_forward, "eager", watch := GradWatch(every_n_steps=4, extra_pass=True))
+    assert watch.history["act_l2"].present[1:].tolist() == [[True] * 5] * 3

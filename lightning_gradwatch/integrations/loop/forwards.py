@@ -32,6 +32,7 @@ class FirstForward:
         return self._first is not None
 
     def expect(self) -> None:
+        self._hooks.leave_traced_modules()
         needs_parts, self._first = self._first is not self._root, None
         if needs_parts != self._hooks_parts:
             self._hooks_parts = needs_parts
