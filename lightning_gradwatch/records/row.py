@@ -28,6 +28,7 @@ class Flag(IntFlag):
     RAN = 16
     HELD_STILL = 32  # it ran in eval mode with gradients switched off, which people do on purpose
     RATE_LOWERED = 64  # a scheduler holds its learning rate below the initial one
+    RECTIFIES = 128  # it is a ReLU module, whatever its class is called
 
 
 class Column(NamedTuple):

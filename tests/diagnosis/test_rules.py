@@ -160,6 +160,10 @@ OTHERS = {
         altered(Chain(64, 32, 32, 10, between=[F.relu]), lambda net: net.layers[1].bias.fill_(-9)),
         *(ADAM, CE, "dead_units", "layers.1"),
     ),
+    "a dead subclass of ReLU": lambda: (
+        altered(mlp(64, 32, 10, act=type("Rectifier", (nn.ReLU,), {})), lambda net: net[0].bias.fill_(-20)),
+        *(ADAM, CE, "dead_units", "1"),
+    ),
     "one dead convolution": lambda: (
         altered(convnet(), lambda net: net[5].bias.fill_(-50)),
         SGD,

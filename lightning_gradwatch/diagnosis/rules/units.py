@@ -5,7 +5,7 @@ import numpy as np
 from lightning_gradwatch.diagnosis.recollection import LOSS, Recollection
 from lightning_gradwatch.diagnosis.rule import Needs, Rule, Sign
 from lightning_gradwatch.records import stats
-from lightning_gradwatch.records.row import Row
+from lightning_gradwatch.records.row import Flag, Row
 
 # Healthy ReLU layers are up to 0.82 dead on one batch, and less over several.
 DEAD = 0.9
@@ -30,7 +30,8 @@ class DeadRelus(Rule):
             return None
         share = seen.latest(stats.LONG_DEAD)
         # A layer before a functional ReLU is judged by its gradient, which is also zero if something later blocks it.
-        is_module = np.array([layer.type.endswith(("ReLU", "ReLU6")) for layer in seen.layers], bool)
+        is_named = np.array([layer.type.endswith(("ReLU", "ReLU6")) for layer in seen.layers], bool)
+        is_module = seen.ever(Flag.RECTIFIES) | is_named  # a history of format 1 has only the name
         is_negative = seen.latest("act_mean") < -seen.latest("act_abs_mean") / 2
         dead = (share >= DEAD) & (is_module | is_negative)
         if not dead.any():

@@ -9,6 +9,7 @@ from torch import Tensor
 from typing_extensions import override
 
 from lightning_gradwatch.measure.exchange import Parts, Received
+from lightning_gradwatch.measure.nonlinearities import RECTIFIERS
 from lightning_gradwatch.measure.probes.probe import Probe, Run
 from lightning_gradwatch.measure.totals import Totals
 from lightning_gradwatch.model.optimizers import learning_rate
@@ -58,6 +59,7 @@ class Roles(Probe):
         unknown = np.flatnonzero((self._flags[slots] & Flag.TRAINABLE.value) == 0)
         self._mark(slots[unknown[_trainable([layers.parameters[at] for at in unknown.tolist()])]], Flag.TRAINABLE)
         self._mark(calls, Flag.RAN)
+        self._mark([at for at in self._calls if isinstance(layers.entries[at].module, RECTIFIERS)], Flag.RECTIFIES)
         return {"flags": self._flags, "calls": calls}
 
     @override
