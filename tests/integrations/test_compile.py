@@ -108,6 +108,7 @@ def test_the_same_results_from_the_same_graphs(make):
     reference.check(watch.history, ["grad", "weight"], measures=["l2", "inf"], rel=1e-4)
 
 
+@pytest.mark.heavy
 def test_with_inductor_in_bf16():
     settings = {"precision": "bf16-mixed"}
     assert_identical(

@@ -303,6 +303,7 @@ def test_unused_parameters_are_named_in_ddps_error(results):
 
 
 @pytest.mark.parametrize("policy", ["skip", "raise"])
+@pytest.mark.heavy
 def test_the_parent_of_spawned_processes_gets_the_results(results, policy):
     (parent,) = results(f"spawn-{policy}")
     assert [incident.step for incident in parent["incidents"]] == [3]

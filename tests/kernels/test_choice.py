@@ -72,7 +72,7 @@ def test_large_tensors_are_shared_among_torchs_threads(monkeypatch):
     assert table.marks.tolist() == [0, 0, 1]
 
 
-@pytest.mark.parametrize("architecture", [80, 90])
+@pytest.mark.parametrize("architecture", [pytest.param(80, marks=pytest.mark.heavy), 90])
 def test_triton_compiles_with_wide_loads_and_keeps_subnormals(architecture):
     pytest.importorskip("triton")
     result = python("-m", "tests.kernels.compile_for_cuda", architecture, env={"TRITON_INTERPRET": "0"})

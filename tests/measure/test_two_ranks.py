@@ -8,7 +8,7 @@ import torch
 from tests.measure.two_ranks import Model, sequences
 from tests.support.runs import Regressor, assert_identical, python, watched
 
-pytestmark = pytest.mark.xdist_group("two ranks")
+pytestmark = [pytest.mark.heavy, pytest.mark.xdist_group("two ranks")]
 
 
 @pytest.fixture(scope="module")

@@ -55,13 +55,8 @@ def test_every_name_argument_statistic_and_finding_is_documented():
     assert [measure for measure in measures if f"{measure}`" not in text] == []
 
 
-@pytest.mark.parametrize(
-    "file",
-    [
-        pytest.param(file, id=file.stem, marks=() if file.stem == "quick_start" else pytest.mark.heavy)
-        for file in sorted((ROOT / "notebooks").glob("*.ipynb"))
-    ],
-)
+@pytest.mark.heavy
+@pytest.mark.parametrize("file", sorted((ROOT / "notebooks").glob("*.ipynb")), ids=lambda file: file.stem)
 def test_a_notebook_runs_and_is_stored_with_its_outputs(file, monkeypatch):
     nbclient, nbformat = pytest.importorskip("nbclient"), pytest.importorskip("nbformat")
 

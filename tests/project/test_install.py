@@ -10,7 +10,7 @@ from tests.project.test_docs import PAGES, snippets
 from tests.support.runs import ROOT, python
 
 
-@pytest.mark.parametrize("source", ["wheel", "git"])
+@pytest.mark.parametrize("source", ["wheel", pytest.param("git", marks=pytest.mark.heavy)])
 def test_an_installed_copy_does_the_main_job(source, tmp_path):
     shutil.copytree(
         ROOT / "lightning_gradwatch", "clone/lightning_gradwatch", ignore=shutil.ignore_patterns("__pycache__")
