@@ -2,7 +2,6 @@
 
 import linecache
 import math
-import socket
 
 import numpy as np
 import pandas as pd
@@ -11,8 +10,9 @@ import torch
 
 from lightning_gradwatch.records.history import read_rows
 from tests.integrations.distributed_run import Net, WithGain
+from tests.support.ranks import run_on_loopback, torchrun
 from tests.support.reference import Reference, statistics, total_norm
-from tests.support.runs import assert_identical, data, fit, python
+from tests.support.runs import assert_identical, data, fit
 
 TORCH = ["ddp", "fsdp", "fsdp-no-shard", "fsdp2", "tensor-parallel", "sequence-parallel"]
 if torch.__version__ < "2.7":  # FSDP2 needs CUDA there, and sequence-parallel weights drift from the reference
@@ -23,14 +23,8 @@ pytestmark = pytest.mark.xdist_group("distributed")
 
 
 def launch(folder, *arguments):
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        port = probe.getsockname()[1]
-    launcher = ["-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1", f"--master-port={port}"]
-    env = {"GLOO_SOCKET_IFNAME": next(name for _, name in socket.if_nameindex() if name.startswith("lo"))}
-    command = [*launcher * (arguments != ("spawn",)), "-m", "tests.integrations.distributed_run", *arguments]
-    result = python(*command, cwd=folder, env=env | {"DS_ACCELERATOR": "cpu"})
-    assert result.returncode == 0, result.stderr[-6000:]
+    launcher = [] if arguments == ("spawn",) else torchrun()
+    run_on_loopback(folder, *launcher, "-m", "tests.integrations.distributed_run", *arguments)
 
 
 @pytest.fixture(scope="module")

@@ -1,12 +1,11 @@
 """Observed tensors, attention logits and the extra pass, on two processes over loopback."""
 
-import socket
-
 import pytest
 import torch
 
 from tests.measure.two_ranks import Model, sequences
-from tests.support.runs import Regressor, assert_identical, python, watched
+from tests.support.ranks import run_on_loopback, torchrun
+from tests.support.runs import Regressor, assert_identical, watched
 
 pytestmark = [pytest.mark.heavy, pytest.mark.xdist_group("two ranks")]
 
@@ -14,13 +13,7 @@ pytestmark = [pytest.mark.heavy, pytest.mark.xdist_group("two ranks")]
 @pytest.fixture(scope="module")
 def results(tmp_path_factory):
     folder = tmp_path_factory.mktemp("two_ranks")
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        port = probe.getsockname()[1]
-    launcher = ["-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1", f"--master-port={port}"]
-    env = {"GLOO_SOCKET_IFNAME": next(name for _, name in socket.if_nameindex() if name.startswith("lo"))}
-    result = python(*launcher, "-m", "tests.measure.two_ranks", cwd=folder, env=env)
-    assert result.returncode == 0, result.stderr[-6000:]
+    run_on_loopback(folder, *torchrun(), "-m", "tests.measure.two_ranks")
     return lambda scenario: [torch.load(folder / f"{scenario}.{rank}.pt", weights_only=False) for rank in (0, 1)]
 
 
