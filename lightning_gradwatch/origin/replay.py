@@ -22,6 +22,7 @@ from lightning_gradwatch.origin.sites import Line, failing_line
 from lightning_gradwatch.origin.tracer import Found, Trace, Tracer
 from lightning_gradwatch.origin.window import Microbatch
 from lightning_gradwatch.records.events import Origin
+from lightning_gradwatch.records.problems import describe_error, warn
 from lightning_gradwatch.state.randomness import RandomNumbers
 from lightning_gradwatch.state.untouched import untouched
 
@@ -134,12 +135,17 @@ class Replayer:
             with self.replaying():
                 yield rerun
 
-        with suppress(Exception, NeedsOtherRanks):  # it is still true that the step's batch held the value
+        try:
             if earlier := replace(self, replaying=transferring)._first_trace([arrival], None):
                 is_made = earlier.birth.reason.cause is not Cause.INPUT and earlier.origin.phase != "setup"
                 origin = replace(earlier.origin, phase="transfer") if is_made else earlier.origin
                 birth = replace(earlier.birth, path=trace.birth.path, spread=trace.birth.spread)
                 return earlier._replace(origin=origin, birth=birth, microbatch=trace.microbatch)
+        except (Exception, NeedsOtherRanks) as error:
+            warn(
+                f"GradWatch could not replay the batch-transfer hooks ({describe_error(error)}). The step's batch "
+                "held the non-finite value, and those hooks may have made it."
+            )
         return trace
 
     def _failure_under(self, shield: Shield, microbatch: Microbatch) -> "_Failure | None":

@@ -7,6 +7,7 @@ import os
 import random
 import shutil
 from collections import UserDict
+from contextlib import nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -249,3 +250,17 @@ def test_the_sample_of_each_format_reproduces(version):
         "input",
         "batch[0] held NaN (1 of 48 values, first at row 2, index [2, 1])",
     )
+
+
+@pytest.mark.parametrize("policy", ["skip", "raise"])
+def test_a_transfer_hook_that_cannot_be_replayed_is_not_passed_over_in_silence(policy):
+    class OnceABatch(Regressor):
+        def on_after_batch_transfer(self, batch, dataloader_idx):
+            return batch[0] * next(gains), batch[1]
+
+    gains, watch = iter([1.0, math.nan]), GradWatch(on_nonfinite=policy)
+    ending = pytest.raises(NonFiniteError) if policy == "raise" else nullcontext()
+    with pytest.warns(GradWatchWarning, match=r"could not replay the batch-transfer hooks \(StopIteration"), ending:
+        fit(OnceABatch(), data(2), watch)
+    (incident,) = watch.incidents
+    assert (incident.step, incident.origin.phase) == (1, "input")
