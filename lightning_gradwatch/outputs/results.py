@@ -4,7 +4,7 @@ import json
 import os
 import tempfile
 import uuid
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +12,7 @@ from lightning_gradwatch.origin.message import short_path
 from lightning_gradwatch.records.events import Finding, Incident, incident_from_json, incident_to_json
 from lightning_gradwatch.records.history import History
 from lightning_gradwatch.records.notebook import card
+from lightning_gradwatch.records.permissions import for_the_owner
 from lightning_gradwatch.records.timeline import finding_from_json
 from lightning_gradwatch.records.wording import counted
 
@@ -76,32 +77,45 @@ class Mailbox:
 
     ``ddp_spawn`` hands no callback state back to the parent, so a file does.
 
-    A spawned process that fails runs no hook on its way out, which is why the file is kept up to date as it goes.
+    A spawned process that fails runs no hook on its way out, which is why the letter is kept up to date as it goes.
+    Incidents are appended to a file of their own, so that each costs the same however many came before.
     """
 
     name: str = field(default_factory=lambda: uuid.uuid4().hex)
     owner: int = field(default_factory=os.getpid)
+    posted_incidents: int = 0
 
     @property
     def is_away(self) -> bool:
         return os.getpid() != self.owner
 
     def post(self, results: Results, state: dict[str, Any]) -> None:
-        letter = asdict(results) | {"incidents": [incident_to_json(i) for i in results.incidents], "state": state}
+        first_new = self.posted_incidents if self._incidents_file.exists() else 0
+        with open(self._incidents_file, "a", opener=for_the_owner) as file:
+            for incident in results.incidents[first_new:]:
+                file.write(json.dumps(incident_to_json(incident)) + "\n")
+        self.posted_incidents = len(results.incidents)
+        letter = asdict(replace(results, incidents=[])) | {"incidents": self.posted_incidents, "state": state}
         with tempfile.NamedTemporaryFile("w", delete=False) as draft:
             json.dump(letter, draft)
-        os.replace(draft.name, self._file)
+        os.replace(draft.name, self._letter_file)
 
     def collect(self) -> tuple[Results, dict[str, Any]] | None:
-        if self.is_away or not self._file.exists():
+        if self.is_away or not self._letter_file.exists():
             return None
-        letter = json.loads(self._file.read_text())
-        self._file.unlink()
+        letter = json.loads(self._letter_file.read_text())
+        lines = self._incidents_file.read_text().splitlines()[: letter["incidents"]]
+        self._letter_file.unlink()
+        self._incidents_file.unlink()
         state = letter.pop("state")
-        letter["incidents"] = [incident_from_json(incident) for incident in letter["incidents"]]
+        letter["incidents"] = [incident_from_json(json.loads(line)) for line in lines]
         letter["findings"] = [finding_from_json(found) for found in letter["findings"]]
         return Results(**letter), state
 
     @property
-    def _file(self) -> Path:
+    def _letter_file(self) -> Path:
         return Path(tempfile.gettempdir(), f"gradwatch-{self.name}.json")
+
+    @property
+    def _incidents_file(self) -> Path:
+        return self._letter_file.with_suffix(".jsonl")
