@@ -71,10 +71,10 @@ class Influence:
     @contextmanager
     def following(self) -> Iterator[None]:
         with ExitStack() as undo:
-            undo.enter_context(replaced(F, "batch_norm", _with_constant_statistics(F.batch_norm)))
+            undo.enter_context(replaced(F, "torch.nn.functional.batch_norm", _with_constant_statistics(F.batch_norm)))
             for module in self._modules.values():
                 if isinstance(module, nn.SyncBatchNorm):
-                    undo.enter_context(replaced(module, "training", False))
+                    undo.enter_context(replaced(module, "SyncBatchNorm.training", False))
                 if next(module.parameters(), None) is not None:
                     undo.enter_context(module.register_forward_pre_hook(self._before, with_kwargs=True))
                 undo.enter_context(module.register_forward_hook(self._after))

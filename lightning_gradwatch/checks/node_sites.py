@@ -11,6 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from lightning_gradwatch.model import private
+from lightning_gradwatch.model.anomaly import nodes_keep_their_stacks
 from lightning_gradwatch.model.names import inner_modules
 from lightning_gradwatch.origin.sites import Line, is_users
 
@@ -65,22 +66,18 @@ class NodeSites:
         self.saw_compile = False
         self._names = {id(module): name for name, module in inner_modules(root).items()}
         self._calls: list[LossCall] = []
-        self._is_ours = self._is_compiling = False
+        self._is_compiling = False
 
     @contextmanager
     def recording(self) -> Iterator[None]:
-        checks_nan, self._is_ours = torch.is_anomaly_check_nan_enabled(), not torch.is_anomaly_enabled()
         with (
             private.around_node_stacks(torch.compiler.disable(self._stack)),
             private.around_compiles(self._before_compile, self._after_compile),
+            nodes_keep_their_stacks(),
         ):
-            if self._is_ours:
-                torch.set_anomaly_enabled(True, False)
             try:
                 yield
             finally:
-                if self._is_as_we_set_it():  # the step may have turned it on for good
-                    torch.set_anomaly_enabled(False, checks_nan)
                 while self._calls:
                     self._calls.pop().operands.clear()
 
@@ -103,10 +100,10 @@ class NodeSites:
         if self._is_compiling:
             return format_stack()
         site = self.here()
-        if self._is_as_we_set_it():
-            stack = _Traceback([f'  File "{site.line.file}", line {site.line.number}\n'] if site.line else [])
-        else:
+        if torch.is_anomaly_enabled():  # by the user, who wants the whole stack
             stack = _Traceback(format_stack())
+        else:
+            stack = _Traceback([f'  File "{site.line.file}", line {site.line.number}\n'] if site.line else [])
         stack.site = site
         return stack
 
@@ -115,9 +112,6 @@ class NodeSites:
         if not self._calls or list(map(id, self._calls[-1].operands)) != list(map(id, operands)):
             self._calls.append(LossCall(name, operands))
         return self._calls[-1]
-
-    def _is_as_we_set_it(self) -> bool:
-        return self._is_ours and torch.is_anomaly_enabled() and not torch.is_anomaly_check_nan_enabled()
 
     def _before_compile(self, *_: object) -> None:
         self.saw_compile = self._is_compiling = True

@@ -46,16 +46,13 @@ class Gate:
 
     def install(self, undo: ExitStack, optimizers: Sequence[Any], scaler: Any) -> None:
         for index, optimizer in enumerate(optimizers):
-            undo.enter_context(
-                wrapped(
-                    optimizer, "step", partial(self._optimizer_step, index, LoweredRates(optimizer, self._lr_factor))
-                )
-            )
+            step = partial(self._optimizer_step, index, LoweredRates(optimizer, self._lr_factor))
+            undo.enter_context(wrapped(optimizer, "Optimizer.step", step))
         if scaler is not None:
             self.install_scaler(undo, optimizers, scaler)
 
     def install_scaler(self, undo: ExitStack, optimizers: Sequence[Any], scaler: Any) -> None:
-        undo.enter_context(wrapped(scaler, "step", partial(self._scaler_step, scaler, optimizers)))
+        undo.enter_context(wrapped(scaler, "GradScaler.step", partial(self._scaler_step, scaler, optimizers)))
 
     def _optimizer_step(
         self, index: int, rates: LoweredRates, step: Callable[..., Any], *args: Any, **kwargs: Any

@@ -21,24 +21,26 @@ if TYPE_CHECKING:  # a checker finds every hook of the two in conflict
 else:
     _OtherCallback = pytorch_lightning.Callback
 
+# Lightning sets these on every callback at the start of a run.
+_METHODS_OF_THE_MODULE = ("log", "log_dict")
+
 
 class BothCallbacks(lightning.pytorch.Callback, _OtherCallback):
     """Lightning ships under two names, each with its own classes. This serves the Trainers of both."""
 
     def __getstate__(self) -> dict[str, Any]:
-        # Lightning sets these two on every callback, and they are methods of the model.
-        return {name: value for name, value in vars(self).items() if name not in ("log", "log_dict")}
+        return {name: value for name, value in vars(self).items() if name not in _METHODS_OF_THE_MODULE}
+
+    def forget_module(self) -> None:
+        for name in _METHODS_OF_THE_MODULE:
+            vars(self).pop(name, None)
 
 
 def overrides(value: object, method: str) -> bool:
-    """Whether a class outside Lightning's base classes, or the instance, defines the hook."""
-    definers = (cls for cls in type(value).__mro__ if method in vars(cls))
-    return method in vars(value) or next(definers).__name__ not in (
-        "Callback",
-        "DataHooks",
-        "ModelHooks",
-        "LightningModule",
-    )
+    """Whether the hook comes from anywhere but Lightning's base classes. A proxy's comes from no class at all."""
+    definer = next((cls.__name__ for cls in type(value).__mro__ if method in vars(cls)), None)
+    is_lightnings = definer in ("Callback", "DataHooks", "ModelHooks", "LightningModule")
+    return not is_lightnings or method in getattr(value, "__dict__", ())
 
 
 def logging_step(trainer: Any) -> int:
@@ -55,9 +57,9 @@ def optimizer_wrappers(trainer: Any) -> list[Any]:
     return list(trainer.strategy._lightning_optimizers)
 
 
-def after_batch(trainer: Any) -> tuple[Any, str]:
-    """The method that logs a training batch's values, after every hook of that batch, and its owner."""
-    return trainer._logger_connector, "update_train_step_metrics"
+def logger_connector(trainer: Any) -> Any:
+    """Its ``update_train_step_metrics`` logs a training batch's values, after every hook of that batch."""
+    return trainer._logger_connector
 
 
 def validation_loop(trainer: Any) -> Any:
@@ -124,7 +126,7 @@ def as_if_in_fabric_backward() -> Iterator[None]:
     """Fabric raises in a backward that it did not start."""
     with ExitStack() as undo:
         for namespace in (lightning.fabric, lightning_fabric):
-            undo.enter_context(replaced(namespace.wrappers, "_in_fabric_backward", True))
+            undo.enter_context(replaced(namespace.wrappers, "fabric.wrappers._in_fabric_backward", True))
         yield
 
 

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable, Iterable
-from functools import cache
 from typing import Any
 
 import torch
@@ -55,8 +54,10 @@ class Nonlinearities:
 
     def limits(self) -> Tensor | None:
         """The flat ends that are known so far, as the limits of a table; ``None`` if there are none."""
+        saturating = tuple(_FLAT_OUTPUTS)
         for index, entry in enumerate(self._layers.entries):
-            if ends := _ends_of(type(entry.module)):  # type: ignore[arg-type]
+            if isinstance(entry.module, saturating):
+                ends = next(ends for base, ends in _FLAT_OUTPUTS.items() if isinstance(entry.module, base))
                 self.flat_ends[index] = ends(entry.module)
         if not self.flat_ends:
             return None
@@ -90,11 +91,6 @@ class Nonlinearities:
 
     def _is_activation(self, index: int) -> bool:
         return isinstance(self._layers.entries[index].module, (*RECTIFIERS, *_FLAT_OUTPUTS))
-
-
-@cache
-def _ends_of(cls: type) -> Callable[[Any], FlatEnds] | None:
-    return next((ends for base, ends in _FLAT_OUTPUTS.items() if issubclass(cls, base)), None)
 
 
 def _producers(node: Node, outputs: dict[Node, list[int]], through: tuple[str, ...], reach: int = 4) -> list[int]:

@@ -1,13 +1,16 @@
 """Which modules are compiled or scripted, so that hooks cannot see into them."""
 
 from collections.abc import Sequence
-from functools import cache
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import nn
 
 from lightning_gradwatch.model import private
+
+# A class that is defined in a function keeps that function's data alive, so it is held weakly.
+_has_compiled: WeakKeyDictionary[type, bool] = WeakKeyDictionary()
 
 
 def opaque_kind(chain: Sequence[nn.Module]) -> str | None:
@@ -38,6 +41,8 @@ def _has_compiled_method(module: nn.Module) -> bool:
     return _class_has_compiled_method(cls) or any(map(private.is_compiled_function, overriding))
 
 
-@cache
 def _class_has_compiled_method(cls: type) -> bool:
-    return any(private.is_compiled_function(v) for base in cls.__mro__ for v in vars(base).values() if callable(v))
+    if cls not in _has_compiled:
+        methods = (value for base in cls.__mro__ for value in vars(base).values() if callable(value))
+        _has_compiled[cls] = any(map(private.is_compiled_function, methods))
+    return _has_compiled[cls]

@@ -1,65 +1,97 @@
-"""Replacing an attribute for a while."""
+"""Replacing an attribute of someone else's object for a while.
 
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+A patch is named by its row in ``PATCHES``, as ``"Owner.attribute"``. Patches of one attribute may end in any order.
+"""
+
+from collections.abc import Callable
 from functools import wraps
-from types import MethodType
+from types import MethodType, ModuleType
 from typing import Any
+
+from lightning_gradwatch.model.patch_table import PATCHES
 
 _MISSING = object()
 
-
-@contextmanager
-def replaced(owner: object, name: str, value: object) -> Iterator[None]:
-    """Shadow an attribute on one instance. If someone else has replaced it by the end, theirs stays."""
-    attributes = vars(owner)
-    before = attributes.get(name, _MISSING)
-    attributes[name] = value
-    try:
-        yield
-    finally:
-        if attributes.get(name) is value:
-            if before is _MISSING:
-                del attributes[name]
-            else:
-                attributes[name] = before
+active: list["Patch"] = []
+"""The patches that are in place, oldest first."""
 
 
-@contextmanager
-def wrapped(owner: object, name: str, around: Callable[..., Any]) -> Iterator[None]:
-    """Route calls of a method through ``around(original, *args, **kwargs)``."""
-    original = getattr(owner, name)
-    active = True
+class Patch:
+    """One attribute that is replaced for the length of a ``with`` block.
 
-    # Schedulers look for their mark on `optimizer.step`, and wrap it themselves if it is a bound method.
-    @wraps(getattr(original, "__func__", original))
-    def method(_: object, *args: Any, **kwargs: Any) -> Any:
-        return around(original, *args, **kwargs) if active else original(*args, **kwargs)
+    If someone else has replaced it again by the end, theirs stays.
+    """
 
-    try:
-        with replaced(owner, name, MethodType(method, owner)):
-            yield
-    finally:
-        active = False  # whoever wrapped our wrapper still calls it
+    def __init__(self, owner: object, target: str, value: object) -> None:
+        if target not in PATCHES:
+            raise LookupError(f"{target} has no row in the table of patches.")
+        self.owner, self.target, self.value = owner, target, value
+        self.name = target.rpartition(".")[2]
+        self.shadowed: object = _MISSING
+        self.original: Any = None
+        """What the attribute gives without this patch."""
+
+    def __enter__(self) -> None:
+        self.shadowed = vars(self.owner).get(self.name, _MISSING)
+        self.original = getattr(self.owner, self.name, None)
+        active.append(self)
+        self._write(self.value)
+
+    def __exit__(self, *_: object) -> None:
+        later = active[active.index(self) + 1 :]
+        active.remove(self)
+        for patch in later:
+            if patch.owner is self.owner and patch.name == self.name and patch.shadowed is self.value:
+                patch.shadowed, patch.original = self.shadowed, self.original
+                return
+        if vars(self.owner).get(self.name, _MISSING) is self.value:
+            self._write(self.shadowed)
+
+    def _write(self, value: object) -> None:
+        if isinstance(self.owner, type):
+            setattr(self.owner, self.name, value)
+        elif value is _MISSING:
+            del vars(self.owner)[self.name]
+        else:
+            vars(self.owner)[self.name] = value
 
 
-def silenced(owner: object, name: str) -> AbstractContextManager[None]:
-    return replaced(owner, name, lambda *args, **kwargs: None)
+class _Wrapper(Patch):
+    def __init__(self, owner: object, target: str, around: Callable[..., Any]) -> None:
+        super().__init__(owner, target, None)
+        self._around: Callable[..., Any] | None = around
+        original = getattr(owner, self.name)
+
+        def function(*args: Any, **kwargs: Any) -> Any:
+            if self._around is None:
+                return self.original(*args, **kwargs)
+            return self._around(self.original, *args, **kwargs)
+
+        def method(_: object, *args: Any, **kwargs: Any) -> Any:
+            if self._around is None:
+                return self.original(*args, **kwargs)
+            return self._around(self.original, *args, **kwargs)
+
+        if isinstance(owner, type | ModuleType):
+            self.value = wraps(original)(function)
+        else:  # schedulers look for their mark on `optimizer.step`, and wrap it themselves if it is a bound method
+            self.value = MethodType(wraps(getattr(original, "__func__", original))(method), owner)
+
+    def __exit__(self, *_: object) -> None:
+        self._around = None  # whoever wrapped our wrapper still calls it
+        super().__exit__()
 
 
-@contextmanager
-def wrapped_in_class(cls: type, name: str, around: Callable[..., Any]) -> Iterator[None]:
-    """Route every instance's calls of a method through ``around(original, instance, *args, **kwargs)``."""
-    original, active = vars(cls)[name], True
+def replaced(owner: object, target: str, value: object) -> Patch:
+    """Give the attribute another value."""
+    return Patch(owner, target, value)
 
-    @wraps(original)
-    def method(*args: Any, **kwargs: Any) -> Any:
-        return around(original, *args, **kwargs) if active else original(*args, **kwargs)
 
-    setattr(cls, name, method)
-    try:
-        yield
-    finally:
-        active = False
-        if vars(cls)[name] is method:
-            setattr(cls, name, original)
+def wrapped(owner: object, target: str, around: Callable[..., Any]) -> Patch:
+    """Route calls through ``around(original, *args, **kwargs)``. For a class, the instance is the first of ``args``."""
+    return _Wrapper(owner, target, around)
+
+
+def silenced(owner: object, target: str) -> Patch:
+    """Make a method do nothing."""
+    return Patch(owner, target, lambda *args, **kwargs: None)

@@ -4,7 +4,6 @@ import gc
 from collections import OrderedDict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
-from functools import partial
 from operator import attrgetter
 from types import FrameType
 from typing import Any
@@ -14,7 +13,7 @@ from torch import Tensor, nn
 from torch.autograd.graph import Node
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
-from lightning_gradwatch.model.patching import replaced
+from lightning_gradwatch.model.patching import wrapped
 
 __all__ = ["TorchDispatchMode"]
 
@@ -177,17 +176,14 @@ def around_compiles(before: Callable[..., None], after: Callable[..., None]) -> 
             callback_handler.remove_end_callback(after)
 
 
-@contextmanager
-def around_scripting(context: Callable[[], AbstractContextManager[None]]) -> Iterator[None]:
+def around_scripting(context: Callable[[], AbstractContextManager[None]]) -> AbstractContextManager[None]:
     """Enter this whenever ``torch.jit.script`` takes a module, since it would compile the module's hooks too."""
-    original = torch.jit._recursive.create_script_module
 
-    def create(*args: Any, **kwargs: Any) -> Any:
+    def create(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         with context():
             return original(*args, **kwargs)
 
-    with replaced(torch.jit._recursive, "create_script_module", create):
-        yield
+    return wrapped(torch.jit._recursive, "torch.jit._recursive.create_script_module", create)
 
 
 def is_tracing() -> bool:
@@ -224,13 +220,11 @@ def is_backward_call(frame: FrameType) -> bool:
     return frame.f_code.co_name == "_engine_run_backward"
 
 
-@contextmanager
-def around_node_stacks(around: Callable[[Callable[[], list[str]]], list[str]]) -> Iterator[None]:
+def around_node_stacks(around: Callable[[Callable[[], list[str]]], list[str]]) -> AbstractContextManager[None]:
     """In anomaly mode, each new autograd node keeps ``around(format_stack)`` in place of the formatted stack."""
     from torch.fx import traceback
 
-    with replaced(traceback, "format_stack", partial(around, traceback.format_stack)):
-        yield
+    return wrapped(traceback, "torch.fx.traceback.format_stack", around)
 
 
 def recorded_stack(node: Any) -> Any:

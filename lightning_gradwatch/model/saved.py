@@ -53,7 +53,7 @@ def saved_tensors_readable() -> AbstractContextManager[None]:
     """
     if _NODES_SHOW_HOOKS:
         return nullcontext()
-    return replaced(torch._C._autograd, _push_hooks.__name__, _push_guarded_hooks)
+    return replaced(torch._C._autograd, "torch._C._autograd._push_saved_tensors_default_hooks", _push_guarded_hooks)
 
 
 def _hooks_are_guarded() -> bool:

@@ -148,7 +148,7 @@ def failing_line(error: BaseException) -> Line | None:
 
 def keeping_fused_kernels() -> AbstractContextManager[None]:
     """Around a function mode, which would make torch's attention layers take their slow path."""
-    return replaced(torch.overrides, "has_torch_function", _has_subclass)
+    return replaced(torch.overrides, "torch.overrides.has_torch_function", _has_subclass)
 
 
 def _has_subclass(values: Iterable[Any]) -> bool:

@@ -130,13 +130,14 @@ class ExtraPass:
         host = self._host
         assert not isinstance(host.replay, NoReplay)
         self._scale, copies = host.loss_scale(), tuple(map_tensors(copy_of, arguments, objects=True))
+        without_reentry = SimpleNamespace(apply=_checkpoint_without_reentry)
         with (
             untouched(host.module, host.layout.ranks.device),
             self._other_gradients_hidden(),
             torch.compiler.set_stance("force_eager"),
             torch.autograd.set_detect_anomaly(False),  # a NaN is for the real step to meet
             torch.enable_grad(),
-            replaced(checkpoint, "CheckpointFunction", SimpleNamespace(apply=_checkpoint_without_reentry)),
+            replaced(checkpoint, "torch.utils.checkpoint.CheckpointFunction", without_reentry),
             Shield(host.module, lockstep).shielding(sys._getframe()),
             around(),
             host.replay() as rerun,

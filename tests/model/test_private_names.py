@@ -88,7 +88,7 @@ def test_lightnings_loops():
     class Look(L.Callback):
         def on_train_batch_end(self, trainer, module, *_):
             seen.append((internals.logging_step(trainer), internals.is_accumulating(trainer)))
-            assert callable(getattr(*internals.after_batch(trainer)))
+            assert callable(internals.logger_connector(trainer).update_train_step_metrics)
 
     seen = []
     fit(Regressor(), data(3), Look(), accumulate_grad_batches=2)

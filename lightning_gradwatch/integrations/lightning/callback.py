@@ -114,7 +114,8 @@ class GradWatch(HasResults, internals.BothCallbacks):
 
     @override
     def teardown(self, trainer: Any, pl_module: Any, stage: str) -> None:
-        self._stop_listening()
+        if self._fit is None:  # otherwise this ends a test in the middle of the fit
+            self._let_go()
 
     @override
     def on_fit_start(self, trainer: Any, pl_module: Any) -> None:
@@ -160,9 +161,14 @@ class GradWatch(HasResults, internals.BothCallbacks):
 
     @override
     def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
-        self._stop_listening()
+        self._let_go()
         if self._fit is not None:
             self._fit.interrupt()
+
+    def _let_go(self) -> None:
+        """A sweep keeps each trial's callback for its results, and that must not keep the model and its data."""
+        self._stop_listening()
+        self.forget_module()
 
     def _stop_listening(self) -> None:
         if self._listener is not None:

@@ -11,7 +11,7 @@ from lightning_gradwatch.integrations.lightning.host import TrainerHost
 from lightning_gradwatch.model.host import NoReplay
 from lightning_gradwatch.model.layout import Layout, Shards
 from lightning_gradwatch.model.modules import is_a
-from lightning_gradwatch.model.patching import replaced
+from lightning_gradwatch.model.patching import replaced, silenced
 
 
 class _PartitionedGradients(Layout):
@@ -115,13 +115,12 @@ class DeepSpeedHost(TrainerHost):
         def overflow(*_: Any, **__: Any) -> None:
             optimizer.overflow = True
 
-        with ExitStack() as undo:
-            if isinstance(self.layout, _PartitionedEverything):
-                undo.enter_context(replaced(optimizer, "_overflow_check_and_loss_scale_update", overflow))
-            else:
-                undo.enter_context(replaced(optimizer, "check_overflow", overflow))
-                undo.enter_context(replaced(optimizer, "check_grad_overflow", True))
-            undo.enter_context(replaced(optimizer, "_update_scale", lambda *_: None))
+        patches: dict[str, Any] = {"ZeroOptimizer.check_overflow": overflow, "ZeroOptimizer.check_grad_overflow": True}
+        if isinstance(self.layout, _PartitionedEverything):
+            patches = {"ZeroOptimizer._overflow_check_and_loss_scale_update": overflow}
+        with silenced(optimizer, "ZeroOptimizer._update_scale"), ExitStack() as undo:
+            for target, value in patches.items():
+                undo.enter_context(replaced(optimizer, target, value))
             type(optimizer).step(optimizer)
 
 

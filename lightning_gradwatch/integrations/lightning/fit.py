@@ -61,7 +61,7 @@ class Fit:
         self._watcher, self._recorder = build(
             self._host, options, results, trainer.loggers, trainer.log_every_n_steps, self._undo, state, self._publish
         )
-        self._undo.enter_context(wrapped(trainer.strategy, "teardown", self._teardown))
+        self._undo.enter_context(wrapped(trainer.strategy, "Strategy.teardown", self._teardown))
         self._gate = Gate(self._admit, self._after_step, lambda: self._watcher.rollbacks.lr_factor)
         self._unused = UnusedParameters(trainer)
         check = ValidationCheck(self._host, options.explain, self._watcher.is_finite, self._on_note)
@@ -73,12 +73,16 @@ class Fit:
             or any(internals.overrides(other, "on_before_optimizer_step") for other in (*later, self._module))
         )
         self._callback = callback
+        patches: list[tuple[Any, str, Callable[..., Any]]] = [
+            (internals.logger_connector(trainer), "LoggerConnector.update_train_step_metrics", self._after_batch),
+            (internals.validation_loop(trainer), "EvaluationLoop.run", self._validate),
+            (trainer, "Trainer.save_checkpoint", self._save_checkpoint),
+            (trainer.strategy, "Strategy.on_exception", self._unused.explain),
+        ]
         if self._host.transfer is not None or _runs_user_code_before_the_step(trainer, callback):
-            self._undo.enter_context(wrapped(trainer.precision_plugin, "convert_input", self._before_transfer))
-        self._undo.enter_context(wrapped(*internals.after_batch(trainer), self._after_batch))
-        self._undo.enter_context(wrapped(internals.validation_loop(trainer), "run", self._validate))
-        self._undo.enter_context(wrapped(trainer, "save_checkpoint", self._save_checkpoint))
-        self._undo.enter_context(wrapped(trainer.strategy, "on_exception", self._unused.explain))
+            patches.append((trainer.precision_plugin, "Precision.convert_input", self._before_transfer))
+        for patch in patches:
+            self._undo.enter_context(wrapped(*patch))
         self._undo.callback(on_end)
 
     def start(self) -> None:
@@ -101,9 +105,9 @@ class Fit:
         self._batch_undo.close()
         self._host.batch_idx = batch_idx
         for name, around in (
-            ("on_train_batch_start", self._gate_optimizers),
-            ("training_step", self._training_step),
-            ("backward", self._backward),
+            ("Strategy.on_train_batch_start", self._gate_optimizers),
+            ("Strategy.training_step", self._training_step),
+            ("Strategy.backward", self._backward),
         ):
             self._batch_undo.enter_context(wrapped(self._trainer.strategy, name, around))
 
@@ -169,7 +173,7 @@ class Fit:
         if not self._is_watched():
             return run()
         self._watcher.pause()
-        with wrapped(self._trainer.strategy, "validation_step", self._watcher.inspection.validate):
+        with wrapped(self._trainer.strategy, "Strategy.validation_step", self._watcher.inspection.validate):
             return run() if self._validation is None else self._validation.run(run)
 
     def _gate_optimizers(self, hook: Callable[..., None], *args: Any) -> None:

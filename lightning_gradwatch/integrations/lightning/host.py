@@ -130,8 +130,8 @@ class TrainerHost:
         loop = self.trainer.fit_loop
         self.trainer.should_stop = True
         # Either minimum would override it.
-        self._undo.enter_context(replaced(loop, "min_epochs", 0))
-        self._undo.enter_context(replaced(loop.epoch_loop, "min_steps", None))
+        self._undo.enter_context(replaced(loop, "FitLoop.min_epochs", 0))
+        self._undo.enter_context(replaced(loop.epoch_loop, "TrainingEpochLoop.min_steps", None))
 
     def setting(self) -> dict[str, Any]:
         trainer = self.trainer
@@ -165,19 +165,20 @@ class TrainerHost:
     def replaying(self) -> Iterator[Rerun]:
         trainer = self.trainer
         with ExitStack() as undo:
-            for owner, name in ((self.module, "log"), (self.module, "log_dict"), (trainer, "save_checkpoint")):
-                undo.enter_context(silenced(owner, name))
+            undo.enter_context(silenced(self.module, "LightningModule.log"))
+            undo.enter_context(silenced(self.module, "LightningModule.log_dict"))
+            undo.enter_context(silenced(trainer, "Trainer.save_checkpoint"))
             undo.callback(setattr, trainer, "loggers", trainer.loggers)
             trainer.loggers = [DummyLogger() for _ in trainer.loggers]
             for optimizer in (*internals.optimizer_wrappers(trainer), *trainer.optimizers):
-                undo.enter_context(replaced(optimizer, "step", lambda closure=None, **_: closure and closure()))
+                undo.enter_context(replaced(optimizer, "Optimizer.step", _only_the_closure))
             for config in trainer.lr_scheduler_configs:
-                undo.enter_context(silenced(config.scheduler, "step"))
+                undo.enter_context(silenced(config.scheduler, "LRScheduler.step"))
             if self.scaler is not None:  # it then passes everything through, and keeps its state
-                for name, passing in (("scale", lambda loss: loss), ("step", lambda optimizer, **_: optimizer.step())):
-                    undo.enter_context(replaced(self.scaler, name, passing))
-                for name in ("unscale_", "update"):
-                    undo.enter_context(silenced(self.scaler, name))
+                undo.enter_context(replaced(self.scaler, "GradScaler.scale", lambda loss: loss))
+                undo.enter_context(replaced(self.scaler, "GradScaler.step", lambda optimizer, **_: optimizer.step()))
+                undo.enter_context(silenced(self.scaler, "GradScaler.unscale_"))
+                undo.enter_context(silenced(self.scaler, "GradScaler.update"))
             yield self._rerun
 
     def _rerun(self, arguments: tuple[Any, ...], backward: Callable[..., None]) -> None:
@@ -185,7 +186,7 @@ class TrainerHost:
             backward(loss, *args, **kwargs)
 
         strategy = self.trainer.strategy
-        with replaced(strategy, "backward", manual_backward):
+        with replaced(strategy, "Strategy.backward", manual_backward):
             if is_a(strategy.model, "FullyShardedDataParallel"):  # whose outermost wrapper is around the module
                 output = type(strategy).training_step(strategy, *arguments)
             else:  # past DDP, which would wait for the other ranks' gradients
@@ -194,3 +195,7 @@ class TrainerHost:
         loss = output.get("loss") if isinstance(output, Mapping) else output
         if self.module.automatic_optimization and loss is not None:
             backward(loss / self.trainer.accumulate_grad_batches)
+
+
+def _only_the_closure(closure: Callable[[], Any] | None = None, **_: Any) -> Any:
+    return closure and closure()

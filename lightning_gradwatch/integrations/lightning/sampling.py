@@ -23,8 +23,8 @@ class SampleListener:
     def __init__(self, trainer: Any) -> None:
         self._trainer, self._undo = trainer, ExitStack()
         loop = trainer.fit_loop
-        self._undo.enter_context(wrapped(loop, "setup_data", self._setup_data))
-        self._undo.enter_context(wrapped(loop.epoch_loop, "on_run_start", self._start_epoch))
+        self._undo.enter_context(wrapped(loop, "FitLoop.setup_data", self._setup_data))
+        self._undo.enter_context(wrapped(loop.epoch_loop, "TrainingEpochLoop.on_run_start", self._start_epoch))
 
     def close(self) -> None:
         self._undo.close()
@@ -36,7 +36,7 @@ class SampleListener:
                 _listen(loader := process(loader), undo)
                 return loader
 
-            undo.enter_context(wrapped(self._trainer.strategy, "process_dataloader", listen))
+            undo.enter_context(wrapped(self._trainer.strategy, "Strategy.process_dataloader", listen))
             setup_data()
 
     def _start_epoch(self, start: Callable[[Any], None], fetcher: Any) -> None:
@@ -61,7 +61,7 @@ def _listen(loader: Any, undo: ExitStack) -> None:
     is_stock = isinstance(loader, DataLoader) and type(loader).__iter__ is DataLoader.__iter__
     if is_stock and getattr(loader, "in_order", True) and not isinstance(loader.dataset, IterableDataset):
         name = "sampler" if loader.batch_sampler is None else "batch_sampler"
-        undo.enter_context(replaced(loader, name, _RememberingSampler(getattr(loader, name), loader)))
+        undo.enter_context(replaced(loader, f"DataLoader.{name}", _RememberingSampler(getattr(loader, name), loader)))
 
 
 class _RememberingSampler:

@@ -51,7 +51,7 @@ class ValidationCheck:
         if self._is_done:
             return validate()
         self._modules, self._found = list(self._host.module.modules()), None
-        with wrapped(self._trainer.strategy, "validation_step", self._step):
+        with wrapped(self._trainer.strategy, "Strategy.validation_step", self._step):
             result = validate()
         with self._contained():
             self._found = self._found or self._monitored()
@@ -104,6 +104,9 @@ class ValidationCheck:
         def log(name: str, value: Any, *_: Any, **__: Any) -> None:
             logged.append(value)
 
+        def log_dict(dictionary: Mapping[str, Any], *_: Any, **__: Any) -> None:
+            logged.extend(dictionary.values())
+
         def rerun(arguments: tuple[Any, ...], backward: Callable[..., None]) -> None:
             with torch.no_grad(), self._trainer.precision_plugin.val_step_context():
                 output = module.validation_step(*arguments)
@@ -113,8 +116,8 @@ class ValidationCheck:
 
         with (
             self._host.replaying(),
-            replaced(module, "log", log),
-            replaced(module, "log_dict", lambda dictionary, *_, **__: logged.extend(dictionary.values())),
+            replaced(module, "LightningModule.log", log),
+            replaced(module, "LightningModule.log_dict", log_dict),
         ):
             yield rerun
 

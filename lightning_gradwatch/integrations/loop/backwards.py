@@ -11,7 +11,7 @@ from torch import Tensor
 from lightning_gradwatch.integrations.loop.host import LoopHost
 from lightning_gradwatch.model.graph import leaves_of
 from lightning_gradwatch.model.nested import tensors_in
-from lightning_gradwatch.model.patching import wrapped, wrapped_in_class
+from lightning_gradwatch.model.patching import wrapped
 from lightning_gradwatch.model.private import write_counts
 
 
@@ -49,12 +49,12 @@ class Backwards:
         self._scaler: Any = None
 
     def install(self, undo: ExitStack) -> None:
-        undo.enter_context(wrapped(torch.autograd, "backward", torch.compiler.disable(self._backward)))
+        undo.enter_context(wrapped(torch.autograd, "torch.autograd.backward", torch.compiler.disable(self._backward)))
         if self._host.scaler is None:
             base: type = torch.amp.GradScaler
             for cls in (base, *base.__subclasses__()):
                 if "scale" in vars(cls):
-                    undo.enter_context(wrapped_in_class(cls, "scale", self._scale))
+                    undo.enter_context(wrapped(cls, "GradScaler.scale", self._scale))
 
     def were_cleared(self, optimizers: Collection[int]) -> bool:
         """Whether the loop has thrown away the gradients that these were given. It reads only if they have changed."""

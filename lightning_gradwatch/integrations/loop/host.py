@@ -14,7 +14,7 @@ from lightning_gradwatch.model.host import NoReplay, Replay, Rerun
 from lightning_gradwatch.model.layout import compute_device, is_sharded, layout_of
 from lightning_gradwatch.model.modules import is_a
 from lightning_gradwatch.model.nested import map_tensors
-from lightning_gradwatch.model.patching import silenced, wrapped_in_class
+from lightning_gradwatch.model.patching import silenced, wrapped
 from lightning_gradwatch.model.ranks import Ranks
 from lightning_gradwatch.origin.invocation import loss_in
 from lightning_gradwatch.records.outcome import StepOutcome
@@ -92,9 +92,9 @@ class LoopHost:
     @contextmanager
     def replaying(self) -> Iterator[Rerun]:
         with ExitStack() as undo:
-            undo.enter_context(wrapped_in_class(DistributedDataParallel, "forward", _past_ddp))
+            undo.enter_context(wrapped(DistributedDataParallel, "DistributedDataParallel.forward", _past_ddp))
             for optimizer in self._optimizers:
-                undo.enter_context(silenced(optimizer, "step"))
+                undo.enter_context(silenced(optimizer, "Optimizer.step"))
             if self._has_fabric:
                 undo.enter_context(internals.as_if_in_fabric_backward())
             yield self._rerun

@@ -2,7 +2,6 @@
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from functools import cache
 
 import numpy as np
 import torch
@@ -24,6 +23,9 @@ _LONG_SILENCE = 128
 _MOST_PER_STEP = _LONG_SILENCE / 3 + 1
 # A call takes one launch. Only this many calls of one layer take two more, to be merged.
 _MOST_CALLS_KEPT = 16
+# What follows these modules has its units in dimension 1, or in the last.
+_UNITS_FIRST = (CONVOLUTION, NORM_WITH_STATISTICS, nn.GroupNorm)
+_UNITS_LAST = (nn.Linear, nn.LayerNorm, nn.Embedding, nn.RNNBase)
 
 
 class DeadUnits(Probe):
@@ -43,9 +45,13 @@ class DeadUnits(Probe):
 
     @override
     def on_output(self, layer: int, output: Tensor) -> None:
-        is_map, rectifies = _traits(type(self.run.layers.entries[layer].module))  # type: ignore[arg-type]
-        self._was_map[layer] = self._is_map = self._is_map if is_map is None else is_map
-        if rectifies:
+        module = self.run.layers.entries[layer].module
+        if isinstance(module, _UNITS_FIRST):
+            self._is_map = True
+        elif isinstance(module, _UNITS_LAST):
+            self._is_map = False
+        self._was_map[layer] = self._is_map
+        if isinstance(module, RECTIFIERS):
             self._note(layer, output, is_gradient=False)
 
     @override
@@ -114,11 +120,3 @@ class DeadUnits(Probe):
         calls.append((activity, tensor.numel() // len(activity)))
         if len(calls) == _MOST_CALLS_KEPT:
             calls[:] = [(torch.stack([call[0] for call in calls]).any(0), sum(call[1] for call in calls))]
-
-
-@cache
-def _traits(cls: type) -> tuple[bool | None, bool]:
-    """Whether what follows such a module has its units in dimension 1, if the class tells; and whether it rectifies."""
-    is_map = issubclass(cls, (CONVOLUTION, NORM_WITH_STATISTICS, nn.GroupNorm))
-    tells = is_map or issubclass(cls, nn.Linear | nn.LayerNorm | nn.Embedding | nn.RNNBase)
-    return is_map if tells else None, issubclass(cls, RECTIFIERS)
