@@ -18,8 +18,8 @@ class GAN(L.LightningModule):
     def __init__(self) -> None:
         super().__init__()
         self.automatic_optimization = False
-        self.generator = network(16, 128, 128, 64).append(nn.Tanh())
-        self.critic = network(64, 128, 64, 1)
+        self.generator = network(16, 96, 128, 160, 64).append(nn.Tanh())
+        self.critic = network(64, 128, 48, 1)
 
     def training_step(self, batch: list[torch.Tensor]) -> None:
         real = 2 * batch[0].flatten(1) - 1

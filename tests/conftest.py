@@ -23,6 +23,7 @@ if not torch.cuda.is_available():  # Triton reads it when it is imported, which 
     os.environ["TRITON_INTERPRET"] = "1"
 
 from lightning_gradwatch.kernels.devices import wide_dtype
+from lightning_gradwatch.model import patching
 from tests.support import stand_in
 from tests.support.backends import use_backend
 
@@ -97,3 +98,12 @@ def _distributions_check_their_arguments():
 @pytest.fixture(params=["numba", "reference"])
 def either_backend(request, monkeypatch):
     use_backend(request.param, monkeypatch)
+
+
+@pytest.fixture(autouse=True)
+def _no_patch_outlasts_its_test():
+    yield
+    left = [patch.target for patch in patching.active]
+    while patching.active:
+        patching.active[-1].__exit__()
+    assert left == []

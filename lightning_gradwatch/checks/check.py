@@ -13,9 +13,9 @@ from lightning_gradwatch.model import private
 from lightning_gradwatch.model.hooks import Hooks
 from lightning_gradwatch.model.host import Host
 from lightning_gradwatch.model.layers import Layers
-from lightning_gradwatch.model.nested import find_tensors
+from lightning_gradwatch.model.nested import tensors_in
 from lightning_gradwatch.model.ranks import Ranks
-from lightning_gradwatch.records.problems import Failures, GradWatchWarning, describe_error
+from lightning_gradwatch.records.problems import Failures, pass_on_if_not_ours
 from lightning_gradwatch.records.row import Note, Position
 from lightning_gradwatch.state.values import is_plain
 
@@ -39,7 +39,7 @@ class Feed:
 
     @cached_property
     def tensors(self) -> list[Tensor]:
-        found = (tensor for _, tensor in find_tensors(self.arguments, objects=True))
+        found = tensors_in(self.arguments, objects=True)
         return [t for t in found if is_plain(t) and t.ndim and t.numel() and not isinstance(t, nn.Parameter)]
 
 
@@ -105,10 +105,9 @@ class SetupCheck:
         try:
             with private.outside_modes(), private.plain_arithmetic():
                 method(*args)
-        except GradWatchWarning:  # the user's filter made one of our warnings an error
-            raise
         except Exception as error:
+            pass_on_if_not_ours(error)
             self.is_done = True
             for kind in self.kinds:
-                self.cannot_judge(kind, f"its check failed with {describe_error(error)}")
+                self.cannot_judge(kind, f"its check failed with {type(error).__name__}")
             self._failures.report(f"check for {' and '.join(self.kinds)}", error)

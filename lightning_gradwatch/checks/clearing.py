@@ -1,6 +1,5 @@
 """Gradients that an optimizer has applied, and that are still there when it steps again."""
 
-import weakref
 from dataclasses import dataclass, field
 
 import torch
@@ -18,7 +17,8 @@ _UPDATES = 4
 class _Applied:
     """The gradients of an optimizer's first update, as far as they are still the same objects."""
 
-    gradients: list[tuple[Tensor, "weakref.ref[Tensor]"]]
+    gradients: list[tuple[Tensor, int]]
+    """Each parameter, with its gradient's ``id``. A weak reference would keep ``Module.to`` from swapping it."""
     step: int
     total: int
     updates: int = 1
@@ -29,7 +29,7 @@ class _Applied:
     """By the parameter's ``id``, on its device: whether no backward pass has found its gradient cleared."""
 
     def kept(self) -> list[Tensor]:
-        self.gradients = [(p, old) for p, old in self.gradients if p.grad is not None and p.grad is old()]
+        self.gradients = [(p, old) for p, old in self.gradients if p.grad is not None and id(p.grad) == old]
         return [parameter for parameter, _ in self.gradients]
 
 
@@ -57,7 +57,7 @@ class ClearingCheck(SetupCheck):
             return
         if (applied := self._applied.get(optimizer)) is None:
             parameters = self.host.layout.parameters(self.host.optimizers()[optimizer])
-            gradients = [(p, weakref.ref(p.grad)) for p in parameters if p.grad is not None]
+            gradients = [(p, id(p.grad)) for p in parameters if p.grad is not None]
             self._applied[optimizer] = _Applied(gradients, self.step, len(gradients))
         elif not (kept := applied.kept()):
             self._acquit(optimizer)

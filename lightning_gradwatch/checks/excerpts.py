@@ -6,7 +6,7 @@ from typing import TypeVar
 import torch
 from torch import Tensor
 
-from lightning_gradwatch.model.layout import local_part
+from lightning_gradwatch.model.readable import local_part
 from lightning_gradwatch.state.values import is_plain, unexpanded
 
 T = TypeVar("T")

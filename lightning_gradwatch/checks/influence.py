@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torch.autograd.graph import GradientEdge, get_gradient_edge
 
 from lightning_gradwatch.model import private
+from lightning_gradwatch.model.hooks import changing_hooks
 from lightning_gradwatch.model.names import called_modules
 from lightning_gradwatch.model.nested import tensors_in
 from lightning_gradwatch.model.patching import replaced
@@ -75,9 +76,9 @@ class Influence:
             for module in self._modules.values():
                 if isinstance(module, nn.SyncBatchNorm):
                     undo.enter_context(replaced(module, "SyncBatchNorm.training", False))
-                if next(module.parameters(), None) is not None:
-                    undo.enter_context(module.register_forward_pre_hook(self._before, with_kwargs=True))
-                undo.enter_context(module.register_forward_hook(self._after))
+            with_weights = [module for module in self._modules.values() if next(module.parameters(), None) is not None]
+            undo.enter_context(changing_hooks(with_weights, self._before, is_pre_hook=True))
+            undo.enter_context(changing_hooks(self._modules.values(), self._after, is_pre_hook=False))
             yield
 
     def gradient(self, of: Vertex, chosen: Tensor, by: Vertex, along: int | None = None) -> Tensor | None:
@@ -105,7 +106,7 @@ class Influence:
             return (*args[:key], data, *args[key + 1 :]), kwargs
         return args, kwargs | {key: data}
 
-    def _after(self, module: nn.Module, args: tuple[Any, ...], output: Any) -> Any:
+    def _after(self, module: nn.Module, args: tuple[Any, ...], _: dict[str, Any], output: Any) -> Any:
         is_lookup = isinstance(module, nn.Embedding) and bool(args) and isinstance(output, Tensor)
         is_lookup = is_lookup and output.shape[:-1] == getattr(args[0], "shape", None)
         if is_lookup and _can_want_gradients(output):

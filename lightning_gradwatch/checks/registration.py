@@ -15,7 +15,7 @@ from lightning_gradwatch.model.graph import parents_of
 from lightning_gradwatch.model.hooks import Hooks
 from lightning_gradwatch.model.layout import is_sharded
 from lightning_gradwatch.model.names import tensor_name
-from lightning_gradwatch.state.attributes import is_helper
+from lightning_gradwatch.state.reachable import is_helper
 
 _OF_EVERY_MODULE = frozenset(vars(nn.Module()))
 _DEEPEST, _MOST_ITEMS = 4, 256
@@ -68,14 +68,15 @@ class RegistrationCheck(SetupCheck):
 
     def on_run_end(self) -> None:
         self.is_done = True
-        if self._leaves is None:
+        leaves, self._leaves = self._leaves, None
+        if leaves is None:
             return
-        known, held = (self._known(), self._held()) if self._leaves else (set(), {})
+        known, held = (self._known(), self._held()) if leaves else (set(), {})
         names: dict[str, NodeSite] = {}
         temporary = []
         # Whoever calls the optimizer themselves may also train a copy for one step, as meta-learning does.
         is_automatic = self.host.sees_batches and not self.host.gathers_by_hand
-        for leaf in self._leaves:
+        for leaf in leaves:
             if (tensor := leaf.tensor()) is None:
                 temporary += [leaf.site] if leaf.is_parameter and is_automatic else []
             elif (key := id(tensor)) in held and key not in known and (leaf.is_parameter or self._batches):

@@ -14,9 +14,12 @@ from lightning_gradwatch.measure.accumulator import Accumulator
 from lightning_gradwatch.measure.exchange import Exchange, read
 from lightning_gradwatch.measure.totals import Totals, merged_moments
 from lightning_gradwatch.model.layers import Layers
-from lightning_gradwatch.model.layout import Layout, local_part
+from lightning_gradwatch.model.layout import Layout, Shards
 from lightning_gradwatch.model.private import plain_arithmetic
+from lightning_gradwatch.model.readable import local_part, why_unreadable
 from lightning_gradwatch.records.problems import Failures
+
+_USUAL = {Tensor, type(None)}
 
 
 class Gradients(NamedTuple):
@@ -64,7 +67,8 @@ class GradientCheck:
 
     def add_loss(self, total: Tensor | None, loss: Tensor) -> Tensor | None:
         with self._failures.contained("read the loss, so the guard does NOT check it"):
-            value = to_device(local_part(loss).sum(dtype=wide_dtype(loss.device)), self._device)
+            loss = local_part(loss)
+            value = to_device(loss.sum(dtype=wide_dtype(loss.device)), self._device)
             return value if total is None else total + value
         return total
 
@@ -75,6 +79,8 @@ class GradientCheck:
         new = new or partial(Accumulator, self._layers.slots, Depth.NORM)
         with self._failures.contained("read the gradients, so the guard does NOT check them"), plain_arithmetic():
             shards, slots = self._layout.gradients(parameters), self._layers.slots_of(parameters).tolist()
+            if not _USUAL.issuperset(map(type, shards.tensors)):
+                self._note_unread(parameters, shards.tensors)
             return Gradients(new(scale=lambda: scale, marks=len(parameters)).add_all(shards, slots), parameters)
         return Gradients(new(), parameters)
 
@@ -109,6 +115,20 @@ class GradientCheck:
     def any_gradient(self, parameters: Sequence[Tensor]) -> bool:
         """Whether this rank holds a gradient that is not zero. It reads from the device."""
         return bool(self.reduce(parameters, None).accumulator.merged(self._device).moments[:, PEAK].any())
+
+    def is_finite_here(self, losses: Sequence[Tensor]) -> bool:
+        """Whether these losses and the gradients on this rank's parameters are. It reads, and takes no collective."""
+        with plain_arithmetic():
+            tensors = [*losses, *(p.grad for p in self._layers.root.parameters() if p.grad is not None)]
+            total = Accumulator(1, Depth.NORM).add_all(Shards.alike(list(map(local_part, tensors))), [0] * len(tensors))
+            return bool(total.merged(self._device).moments[0, PEAK].isfinite())
+
+    def _note_unread(self, parameters: Sequence[Tensor], gradients: Sequence[Tensor | None]) -> None:
+        reasons = {id(p): why_unreadable(g) for p, g in zip(parameters, gradients, strict=True) if g is not None}
+        names = self._layers.parameter_names() if any(reasons.values()) else {}
+        for key, reason in reasons.items():
+            if reason:
+                self._failures.note_unread(f"{names.get(key, 'a parameter')}.grad", reason)
 
     def culprits(
         self, reading: Reading, gradients: Gradients, applied: Gradients | None

@@ -17,11 +17,12 @@ from lightning_gradwatch.measure.exchange import Exchange
 from lightning_gradwatch.model import private
 from lightning_gradwatch.model.buffers import may_be_infinite
 from lightning_gradwatch.model.layers import Layers
-from lightning_gradwatch.model.layout import Layout, Shards, local_part
+from lightning_gradwatch.model.layout import Layout, Shards
 from lightning_gradwatch.model.modules import is_real
 from lightning_gradwatch.model.names import tensor_name
 from lightning_gradwatch.model.nested import find_tensors, tensors_in
 from lightning_gradwatch.model.optimizers import optimizer_state
+from lightning_gradwatch.model.readable import PACKED, can_be_read, local_part, packed_weights, why_unreadable
 from lightning_gradwatch.records.problems import Failures
 from lightning_gradwatch.state.values import is_plain
 
@@ -87,7 +88,9 @@ class StateCheck:
 
     def has_placeholder_room(self) -> bool:
         """Whether the model has a buffer that could hold a placeholder. With several ranks, one of them may."""
-        return self._layout.ranks.size > 1 or any(map(self._may_hold_placeholders, self._walk([], buffers_only=True)))
+        with private.plain_arithmetic():
+            buffers = self._walk([], buffers_only=True)
+            return self._layout.ranks.size > 1 or any(map(self._may_hold_placeholders, buffers))
 
     def excuse_placeholders(self) -> None:
         """Never count the NaN that is in buffers now, except in running statistics. It may read from the device."""
@@ -107,13 +110,12 @@ class StateCheck:
         """Whether anything on this rank is poisoned, as a flag on its device."""
         device = self._layout.ranks.device
         with self._contained():
-            if self._excused or buffers_only:
+            strict, lenient = ([], []) if self._excused or buffers_only else self._all_tensors(optimizers)
+            if not strict or self._layers.packed or not all(map(can_be_read, strict + lenient)):
                 held = list(self._walk(optimizers, buffers_only))
                 strict, lenient = (
                     [h.tensor for h in held if h.rule == rule] for rule in (_MUST_BE_FINITE, _MAY_BE_INFINITE)
                 )
-            else:
-                strict, lenient = self._all_tensors(optimizers)
             rules = [_MUST_BE_FINITE] * len(strict) + [_MAY_BE_INFINITE] * len(lenient)
             tables = Accumulator(2, Depth.NORM).add_all(Shards.alike(strict + lenient), rules).tables()
             if tables:
@@ -203,15 +205,17 @@ class StateCheck:
 
     def _walk_model(self, optimizers: Sequence[Any], buffers_only: bool) -> Iterator[_Held]:
         holders = {id(p): type(o).__name__ for o in optimizers for p in self._layout.parameters(o) if p.requires_grad}
+        packed = set() if buffers_only else packed_weights(self._layers.root.modules())
         for prefix, module in self._layers.root.named_modules():
             layer = self._layers.layer_of(prefix)
             for name, buffer in private.own_buffers(module).items():
-                if is_real(buffer):
-                    yield _Held(
-                        "buffer", tensor_name(prefix, name), layer, local_part(buffer), _buffer_rule(module, name)
-                    )
+                if is_real(buffer) and self._is_readable(tensor_name(prefix, name), values := local_part(buffer)):
+                    yield _Held("buffer", tensor_name(prefix, name), layer, values, _buffer_rule(module, name))
             for name, parameter in () if buffers_only else private.own_parameters(module).items():
-                if parameter is not None and (weight := self._layout.weights([parameter]).tensors[0]) is not None:
+                weight = None if parameter is None else self._layout.weights([parameter]).tensors[0]
+                if id(parameter) in packed:
+                    self._failures.note_unread(tensor_name(prefix, name), PACKED)
+                elif weight is not None and self._is_readable(tensor_name(prefix, name), weight):
                     holder = None if id(parameter) in self._written_elsewhere else holders.get(id(parameter))
                     yield _Held("weight", tensor_name(prefix, name), layer, weight, _MUST_BE_FINITE, holder, parameter)
 
@@ -223,7 +227,13 @@ class StateCheck:
                 layer = None if slot is None else self._layers.entries[slot].name
                 for path, tensor in find_tensors(state):
                     name = f"{names.get(id(parameter), 'a parameter')}: {'.'.join(map(str, path))}"
-                    yield _Held("optimizer", name, layer, local_part(tensor), _MUST_BE_FINITE, type(optimizer).__name__)
+                    if self._is_readable(name, values := local_part(tensor)):
+                        yield _Held("optimizer", name, layer, values, _MUST_BE_FINITE, type(optimizer).__name__)
+
+    def _is_readable(self, name: str, values: Tensor) -> bool:
+        if reason := why_unreadable(values):
+            self._failures.note_unread(name, reason)
+        return reason is None
 
 
 def _buffer_rule(module: nn.Module, name: str) -> int:

@@ -12,13 +12,15 @@ from lightning_gradwatch.outputs.results import Results
 from lightning_gradwatch.records.options import Options
 from lightning_gradwatch.watcher.watcher import Watcher
 
+DEFAULT_INTERVAL = 50
+
 
 def build(
     host: Host,
     options: Options,
     results: Results,
     loggers: Sequence[Any],
-    default_interval: int,
+    log_interval: int,
     undo: ExitStack,
     state: Mapping[str, Any] | None = None,
     on_summary: Callable[[dict[str, float]], None] = lambda summary: None,
@@ -27,16 +29,18 @@ def build(
 
     Args:
         results: Is kept up to date. Its folder is where the history goes.
-        default_interval: How often to measure if the options do not say.
+        log_interval: How often the host logs, and so how often to measure if the options do not say. At 0, the
+            history and the diagnosis get steps at the default interval, and the loggers get only incidents.
         undo: Takes what must be closed when the run ends.
         state: What an earlier run left, if this one goes on from there.
         on_summary: Is given each summary, on every rank.
     """
     state = state or {}
+    every = (log_interval or DEFAULT_INTERVAL) if options.every_n_steps is None else options.every_n_steps
+    logs_rows = bool(options.every_n_steps or log_interval)
     earlier = Earlier(Path(state["history"]), state["run"], state["next_step"]) if state.get("history") else None
-    recorder = Recorder(options, results, host.layout.ranks.rank == 0, loggers, earlier, on_summary)
+    recorder = Recorder(options, results, host.layout.ranks.rank == 0, loggers, earlier, on_summary, logs_rows)
     undo.callback(recorder.close)
-    every = default_interval if options.every_n_steps is None else options.every_n_steps
     undo.enter_context(saved_tensors_readable())
     return Watcher(host, options, every, state, recorder, lambda: results.folder), recorder
 

@@ -91,7 +91,7 @@ def _step_of_a_loop(
         warn(f"The arguments of the class {listing(sorted(unsaved))} were not saved, so `compute_loss` gets None.")
     host = LoopHost(module, [], None)
     host.losses = setting["accumulate_grad_batches"]
-    return host, [microbatch._replace(arguments=(microbatch.arguments[0], call)) for microbatch, call in calls]
+    return host, [microbatch.with_arguments(microbatch.arguments[0], call) for microbatch, call in calls]
 
 
 def _step_of_a_trainer(

@@ -11,6 +11,7 @@ from lightning_gradwatch.kernels.forms import contiguous_parts
 from lightning_gradwatch.kernels.spans import SPAN, span_of, spans_of
 from lightning_gradwatch.kernels.table import Table
 from lightning_gradwatch.model.private import plain_arithmetic
+from lightning_gradwatch.model.readable import local_part
 
 
 def accumulate(
@@ -23,7 +24,8 @@ def accumulate(
     """Add the values of each tensor to its row of the table. Nothing is read back from an accelerator.
 
     Args:
-        tensors: Of any shape, layout and dtype, on the table's device. Integers count for nothing.
+        tensors: Of any shape, layout and dtype, on the table's device. Integers count for nothing, and nor do
+            tensors that cannot be read.
         rows: The row of each tensor. Several may share one.
         table: What is added to.
         multiplicities: How many values each value of a tensor stands for. By default, 1.
@@ -42,7 +44,7 @@ def accumulate(
         )
         more, items = [], []
         for at in left:
-            for part, multiplicity in contiguous_parts(tensor := tensors[at].detach(), multiplicities[at]):
+            for part, multiplicity in contiguous_parts(tensor := local_part(tensors[at]), multiplicities[at]):
                 if kernel is None or (span := span_of(part, rows[at], places[at], multiplicity)) is None:
                     items.append(reference.Item(part, rows[at], places[at], multiplicity))
                 elif len(tensors) > 1 and part.layout is tensor.layout and part.data_ptr() == tensor.data_ptr():

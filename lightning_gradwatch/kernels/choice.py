@@ -14,7 +14,7 @@ from lightning_gradwatch.kernels import reference
 from lightning_gradwatch.kernels.spans import Span, spans_of
 from lightning_gradwatch.kernels.table import Depth, Table
 from lightning_gradwatch.model.private import outside_modes, plain_arithmetic
-from lightning_gradwatch.records.problems import describe_error, warn
+from lightning_gradwatch.records.problems import describe_error, pass_on_if_not_ours, warn
 
 
 class Kernel(Protocol):
@@ -52,6 +52,7 @@ def _choose(device: torch.device) -> None:
             with outside_modes(), plain_arithmetic():
                 _check(kernel, device)
         except Exception as error:  # a compiler can fail in any way, and the reference is always there
+            pass_on_if_not_ours(error)
             kernel, cause = None, describe_error(error)
     _chosen[device] = kernel
     if cause is not None:

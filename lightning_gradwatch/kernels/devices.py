@@ -5,13 +5,16 @@ from functools import cache
 import torch
 from torch import Tensor
 
+from lightning_gradwatch.records.problems import pass_on_if_not_ours
+
 
 @cache
 def wide_dtype(device: torch.device) -> torch.dtype:
     """The widest float that a device has."""
     try:
         torch.empty(0, dtype=torch.float64, device=device)
-    except (TypeError, RuntimeError):
+    except (TypeError, RuntimeError) as error:
+        pass_on_if_not_ours(error)
         return torch.float32
     return torch.float64
 

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from lightning_gradwatch.kernels.devices import wide_dtype
 from lightning_gradwatch.model.private import is_zero_tensor
+from lightning_gradwatch.model.readable import why_unreadable
 
 SMALL = 3 * 2**14
 """Up to this size a tensor is its own sample."""
@@ -19,7 +20,7 @@ PARTS = 4
 
 def contiguous_parts(tensor: Tensor, multiplicity: float) -> Iterator[tuple[Tensor, float]]:
     """The floating-point values of a tensor in any order, each part with how many values one of its own stands for."""
-    if not (tensor.is_floating_point() or tensor.is_complex()) or tensor.numel() == 0:
+    if why_unreadable(tensor) or not (tensor.is_floating_point() or tensor.is_complex()) or tensor.numel() == 0:
         return
     if tensor.is_nested:
         for part in tensor.unbind():

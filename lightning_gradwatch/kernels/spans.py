@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from lightning_gradwatch.kernels.forms import sample_stride
+from lightning_gradwatch.records.problems import pass_on_if_not_ours
 
 FLOAT32, BFLOAT16, FLOAT16 = range(3)
 _CODES = {torch.float32: FLOAT32, torch.bfloat16: BFLOAT16, torch.float16: FLOAT16}
@@ -44,7 +45,8 @@ def spans_of(
         return spans[:0], range(len(tensors))
     try:
         spans["address"] = list(map(Tensor.data_ptr, tensors))
-    except RuntimeError:  # one is sparse
+    except RuntimeError as error:  # one is sparse
+        pass_on_if_not_ours(error)
         return spans[:0], range(len(tensors))
     spans["size"] = sizes = list(map(Tensor.numel, tensors))
     spans["code"] = [_CODES.get(dtype, -1) for dtype in map(attrgetter("dtype"), tensors)]

@@ -34,6 +34,7 @@ class Accumulator:
         marks: int = 0,
     ) -> None:
         self._new_table = lambda device: Table(rows, depth, device, histograms, scale(), limits, marks)
+        self._has_marks = marks > 0
         self._tables: list[Table] = []
         self._open: dict[Hashable, Table] = {}
         self._waiting: dict[Table, list[tuple[Tensor, int]]] = defaultdict(list)
@@ -66,7 +67,7 @@ class Accumulator:
         return self
 
     def absorb(self, other: "Accumulator") -> None:
-        """Take over the tables of an accumulator with the same rows."""
+        """Take over the tables of an accumulator with the same rows. Its marks, of other tensors, stay its own."""
         self._tables += other.tables()
 
     def close_tables(self) -> None:
@@ -85,7 +86,7 @@ class Accumulator:
             for other in self._tables:
                 if other is not table:
                     table.add_rows(other)
-                    if table.marks is not None and other.marks is not None:
+                    if self._has_marks and table.marks is not None and other.marks is not None:
                         table.marks += other.marks.to(device)
         self._tables = [table]
         return table

@@ -16,7 +16,7 @@ from lightning_gradwatch.measure.probes.probe import Probe, Run
 from lightning_gradwatch.model import private
 from lightning_gradwatch.model.compiled import takes_hooks
 from lightning_gradwatch.model.hooks import Hooks, running_modules
-from lightning_gradwatch.model.layout import is_partial_sum, local_part
+from lightning_gradwatch.model.readable import is_partial_sum, local_part, why_unreadable
 from lightning_gradwatch.records.problems import Failures
 
 
@@ -147,7 +147,7 @@ class Activations:
             name += "_observed"
         if self._counts() and layers.is_selected(name):
             with self._failures.contained("measure an activation"), self._lock, private.outside_modes():
-                if not private.in_backward() and (values := _local_values(tensor)) is not None:
+                if not private.in_backward() and (values := self._values(name, tensor)) is not None:
                     self._observations.add_values(name, values, behind=self._last_called)
                 self._hook_gradient(tensor, _GradientHook(self, name, None))
 
@@ -170,10 +170,10 @@ class Activations:
     def _take_output(self, index: int, module: nn.Module, inputs: Any, tensors: list[Tensor]) -> None:
         # Checkpointing runs a forward twice. Its values count once, but either run may be the one to get gradients.
         first_run = not private.in_backward()
-        if first_run and (not tensors or tensors[0].numel()):  # an expert that was given no tokens did not run
+        if first_run and (not tensors or Tensor.numel(tensors[0])):  # an expert that was given no tokens did not run
             self._note_call(index, is_held_still=not module.training and not private.gradients_wanted())
         for tensor in tensors:
-            if first_run and self._outputs is not None and (values := _local_values(tensor)) is not None:
+            if first_run and self._outputs is not None and (values := self._values(index, tensor)) is not None:
                 self._nonlinearities.note_output(index, tensor)
                 self._outputs.add(values, index)
                 for probe in self._for_outputs:
@@ -182,11 +182,23 @@ class Activations:
                 carrier = gradient_carrier(tensor, tensors, inputs)
                 self._hook_gradient(carrier, _GradientHook(self, index, view_geometry(tensor, carrier)))
 
+    def _values(self, index: int | str, tensor: Tensor) -> Tensor | None:
+        """``None`` for one rank's term of a sum, since it would take a collective for each layer to add those up."""
+        if type(tensor) is Tensor:
+            return tensor
+        if is_partial_sum(tensor):
+            return None
+        values = local_part(tensor)
+        if reason := why_unreadable(values):
+            name = index if isinstance(index, str) else self._layers.entries[index].name
+            self._failures.note_unread(f"the output of {name or 'the model'}", reason)
+        return None if reason else values
+
     def _hook_gradient(self, tensor: Tensor, hook: "_GradientHook") -> None:
         if self._gradients is None or not tensor.requires_grad or self._undo is None:
             return
         if tensor.is_leaf:
-            self._undo.enter_context(tensor.register_hook(hook))
+            self._undo.enter_context(Tensor.register_hook(tensor, hook))
         else:  # it ends with its graph
             private.hook_gradient(tensor, hook)
 
@@ -195,7 +207,7 @@ class Activations:
         if not counts or gradient is None or self._undo is None or self._gradients is None:
             return
         try:
-            if (values := _local_values(gradient)) is not None:
+            if (values := self._values(index, gradient)) is not None:
                 with self._lock, private.outside_modes():
                     if isinstance(index, str):
                         self._observations.add_gradient(index, values)
@@ -221,10 +233,3 @@ class _GradientHook:
 
     def __call__(self, gradient: Tensor | None) -> None:
         self.activations.take_gradient(self.index, self.geometry, gradient)
-
-
-def _local_values(tensor: Tensor) -> Tensor | None:
-    """``None`` for one rank's term of a sum, since it would take a collective for each layer to add those up."""
-    if type(tensor) is Tensor:
-        return tensor
-    return None if is_partial_sum(tensor) else local_part(tensor)

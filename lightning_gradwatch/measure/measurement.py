@@ -135,8 +135,7 @@ class Measurement:
             if gradients is not None:
                 self._sources["grad"].absorb(gradients)
             self._seen["grad"].update(map(id, parameters))
-            if self._host.layout.ranks.size > 1:  # a sharded model shows full parameters until the backward is over
-                self._layers.refresh()
+            self._layers.refresh()  # a sharded model, even on one rank, shows full parameters until its backward ends
             self._add_weights(self._layers.parameters if self._whole else parameters)
             for probe in self._probes:
                 probe.before_update(optimizer, parameters)
@@ -197,6 +196,7 @@ class Measurement:
     def _tables(self, overflowed: bool) -> dict[str, Table]:
         self._meter.run.nonlinearities.learn()
         if self._whole and not self._seen["weight"]:  # no optimizer came to its step
+            self._layers.refresh()
             self._add_weights(self._layers.parameters)
         accumulators = self._sources | {name: own for probe in self._probes for name, own in probe.tables.items()}
         device = self._host.layout.ranks.device

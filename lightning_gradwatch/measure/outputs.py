@@ -12,8 +12,8 @@ from lightning_gradwatch.model.private import view_base
 def floating_outputs(output: Any) -> list[Tensor]:
     """Each floating-point or complex tensor of an output, once."""
     if isinstance(output, Tensor):
-        return [output] if output.is_floating_point() or output.is_complex() else []
-    return list({id(t): t for t in tensors_in(output) if t.is_floating_point() or t.is_complex()}.values())
+        return [output] if output.dtype.is_floating_point or output.dtype.is_complex else []
+    return list({id(t): t for t in tensors_in(output) if t.dtype.is_floating_point or t.dtype.is_complex}.values())
 
 
 def gradient_carrier(tensor: Tensor, outputs: Sequence[Tensor], inputs: Any) -> Tensor:
@@ -23,18 +23,18 @@ def gradient_carrier(tensor: Tensor, outputs: Sequence[Tensor], inputs: Any) -> 
     One on its base does. But the base's gradient is the view's only if nothing else can use the base.
     """
     base = view_base(tensor)
-    if base is None or base.is_leaf or base.numel() != tensor.numel() or base.dtype != tensor.dtype:
+    if base is None or base.is_leaf or base.shape.numel() != tensor.shape.numel() or base.dtype != tensor.dtype:
         return tensor
     others = [other for other in outputs if other is not tensor]
     # An input that was itself changed in place has no other use left: all its aliases now hold this output.
     was_overwritten = base.grad_fn is not None and base.grad_fn.name().endswith("CopySlices")
     others += [other for other in tensors_in(inputs) if not (was_overwritten and other is tensor)]
     shared = any(other is base or view_base(other) is base for other in others)
-    return tensor if shared or not base.is_contiguous() or 0 in tensor.stride() else base
+    return tensor if shared or not Tensor.is_contiguous(base) or 0 in Tensor.stride(tensor) else base
 
 
 def view_geometry(tensor: Tensor, carrier: Tensor) -> tuple[Any, Any] | None:
-    return None if carrier is tensor else (tensor.shape, tensor.stride())
+    return None if carrier is tensor else (tensor.shape, Tensor.stride(tensor))
 
 
 def as_view(gradient: Tensor, geometry: tuple[Any, Any] | None) -> Tensor:

@@ -31,7 +31,8 @@ class _Hook:
 
     def __call__(self, *args: Any) -> None:
         if not (torch.compiler.is_compiling() or _Hook.muted or private.is_tracing()):
-            self._function(*args)
+            with private.outside_subclasses():
+                self._function(*args)
 
 
 class _WithoutOurHooks:
@@ -50,7 +51,7 @@ class _Attachment(NamedTuple):
     """One hook on many modules. An object for each would wake the garbage collector in a deep model."""
 
     key: int
-    hook: _Hook
+    hook: Callable[..., Any]
     is_pre_hook: bool
     modules: dict[int, nn.Module]
 
@@ -182,6 +183,17 @@ class Hooks:
     def _put_all_on(self, *_: object) -> None:
         for attachment in self._attachments:
             attachment.put_on(attachment.modules.values())
+
+
+@contextmanager
+def changing_hooks(modules: Iterable[nn.Module], function: Callable[..., Any], is_pre_hook: bool) -> Iterator[None]:
+    """For an extra pass: hooks with keyword arguments whose result counts, and that stay out of copies of the model."""
+    attachment = _Attachment(next(_keys), function, is_pre_hook, {id(module): module for module in modules})
+    try:
+        attachment.put_on(attachment.modules.values())
+        yield
+    finally:
+        attachment.take_off(attachment.modules.values())
 
 
 def tell_observers(name: str, tensor: Tensor) -> None:

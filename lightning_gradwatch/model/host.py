@@ -5,6 +5,7 @@ from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 from torch import Tensor, nn
+from torch.utils.data import DataLoader
 
 from lightning_gradwatch.model.layout import Layout
 from lightning_gradwatch.records.outcome import StepOutcome
@@ -32,11 +33,17 @@ class NoReplay(NamedTuple):
 
 
 class Samples(NamedTuple):
-    """The indices that a batch's samples have in their data set."""
+    """The indices that a batch's samples have in their data set, and the way from there to the step.
+
+    Attributes:
+        transfer: Makes the step's batch from the loader's.
+        may_be_reordered: Whether one of the user's hooks may have moved the rows on that way.
+    """
 
     indices: tuple[int, ...]
-    is_order_known: bool
-    """False if the user's own ``collate_fn`` made the batch, which may have sorted its rows."""
+    loader: DataLoader
+    transfer: Callable[[Any], Any]
+    may_be_reordered: bool
 
 
 class Plan(NamedTuple):

@@ -14,6 +14,7 @@ from lightning_gradwatch.model.compiled import opaque_kind, takes_hooks
 from lightning_gradwatch.model.modules import is_real
 from lightning_gradwatch.model.names import ancestors, called_modules, clean_name, tensor_name
 from lightning_gradwatch.model.private import own_children, own_parameters
+from lightning_gradwatch.model.readable import can_be_read, packed_weights
 from lightning_gradwatch.records.row import Holds, Layer
 from lightning_gradwatch.records.selection import is_selected, matches
 from lightning_gradwatch.records.wording import listing
@@ -55,6 +56,8 @@ class Layers:
         """The layer of each parameter, by ``id``."""
         self.parameters: list[Tensor] = []
         """The parameters of all layers, in the order of ``owners``."""
+        self.packed: set[int] = set()
+        """The ``id`` of the parameters that hold quantization codes, and no values."""
         self.selected = np.zeros(1, bool)
         """Whether each slot is to be measured."""
         self.opaque: dict[str, str] = {}
@@ -109,8 +112,9 @@ class Layers:
         return np.array(slots, np.intp)
 
     def measured(self, parameters: Sequence[Tensor]) -> Sequence[Tensor]:
-        """Those of the parameters that are in a selected layer."""
-        return list(itertools.compress(parameters, self.selected[self.slots_of(parameters)].tolist()))
+        """Those of the parameters that are in a selected layer, and whose values can be read."""
+        selected = itertools.compress(parameters, self.selected[self.slots_of(parameters)].tolist())
+        return [parameter for parameter in selected if id(parameter) not in self.packed and can_be_read(parameter)]
 
     def layer_of(self, module_name: str) -> str:
         return self._module_layers.get(module_name, clean_name(module_name))
@@ -226,6 +230,7 @@ class Layers:
                     self.parameters.append(parameter)
                     self.entries[index].parameters.append(parameter)
         self.selected = np.array([entry.selected for entry in self.entries] + [False])
+        self.packed = packed_weights(self.modules)
         self._scanned = self._contents()
         self._child_tables = list(map(own_children, self.modules))
         self._children = list(itertools.chain.from_iterable(map(_values, self._child_tables)))

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from lightning_gradwatch.model.modules import device_of, is_a, is_real
 from lightning_gradwatch.model.ranks import Ranks
+from lightning_gradwatch.model.readable import is_distributed, is_partial_sum, local_part
 
 Shard = tuple[Tensor, float]
 """A plain local tensor, and the multiplicity of its values: one over the number of ranks that hold it."""
@@ -101,7 +102,7 @@ class Layout:
         if not is_real(tensor):
             return None
         if not is_distributed(tensor):
-            return tensor, 1 / self.ranks.size
+            return local_part(tensor), 1 / self.ranks.size
         placements = zip(tensor.device_mesh.shape, tensor.placements, strict=True)
         pieces = math.prod(size for size, place in placements if not (place.is_replicate() or place.is_partial()))
         return local_part(tensor), pieces / self.ranks.size
@@ -175,22 +176,6 @@ def _outermost(module: nn.Module) -> nn.Module:
 
 def _has_part(module: nn.Module, class_name: str) -> bool:
     return any(is_a(part, class_name) for part in {type(part): part for part in module.modules()}.values())
-
-
-def is_distributed(tensor: Any) -> bool:
-    return hasattr(tensor, "device_mesh")
-
-
-def is_partial_sum(tensor: Any) -> bool:
-    return is_distributed(tensor) and any(place.is_partial() for place in tensor.placements)
-
-
-def local_part(tensor: Any) -> Tensor:
-    """This rank's values, outside any graph."""
-    tensor = tensor.detach()
-    if is_distributed(tensor):
-        tensor = tensor.to_local()
-    return tensor.wait() if hasattr(tensor, "trigger_wait") else tensor  # the result of a collective in flight
 
 
 def _finish_partial_sums(tensors: Sequence[Any], shards: list[Shard | None]) -> None:

@@ -3,7 +3,7 @@
 import gc
 from collections import OrderedDict
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from operator import attrgetter
 from types import FrameType
 from typing import Any
@@ -14,6 +14,7 @@ from torch.autograd.graph import Node
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
 from lightning_gradwatch.model.patching import wrapped
+from lightning_gradwatch.records.problems import tolerated
 
 __all__ = ["TorchDispatchMode"]
 
@@ -44,7 +45,7 @@ def hook_gradient(tensor: Tensor, hook: Callable[..., None]) -> None:
         tensor.grad_fn._register_hook_dict(tensor)  # type: ignore[union-attr]
         hooks[_OUR_KEY] = hook
     else:
-        tensor.register_hook(hook)
+        Tensor.register_hook(tensor, hook)
 
 
 def foreach_norm(tensors: Sequence[Tensor], order: float, dtype: torch.dtype) -> Sequence[Tensor]:
@@ -66,10 +67,10 @@ def is_zero_tensor(tensor: Tensor) -> bool:
 
 def write_counts(tensors: Sequence[Tensor]) -> list[int]:
     """How often each tensor has been changed in place. Writes through ``.data`` are not counted."""
-    try:
-        return list(map(_version, tensors))
-    except RuntimeError:  # a tensor that was made in inference mode keeps no count
-        return [0 if tensor.is_inference() else tensor._version for tensor in tensors]
+    with torch._C.DisableTorchFunctionSubclass():
+        if not any(map(Tensor.is_inference, tensors)):  # a tensor that was made in inference mode keeps no count
+            return list(map(_version, tensors))
+        return [0 if Tensor.is_inference(tensor) else tensor._version for tensor in tensors]
 
 
 def stored_sparse_values(tensor: Tensor) -> Tensor:
@@ -104,12 +105,36 @@ def outside_modes() -> AbstractContextManager[Any]:
     return _disable_current_modes() if torch._C._len_torch_dispatch_stack() else _NO_CONTEXT
 
 
+def outside_subclasses() -> AbstractContextManager[Any]:
+    """Keep a tensor subclass's ``__torch_function__`` from being called. Operators then give plain tensors."""
+    return torch._C.DisableTorchFunctionSubclass()
+
+
+def has_own_operators(cls: type[Tensor]) -> bool:
+    return cls.__torch_dispatch__ is not Tensor.__torch_dispatch__
+
+
+def has_storage(tensor: Tensor) -> bool:
+    """False for a sparse tensor, and for one inside ``vmap``."""
+    return torch._C._has_storage(tensor)
+
+
+def local_tensor(distributed: Any) -> Tensor:
+    """``to_local`` without its autograd node."""
+    return distributed._local_tensor
+
+
+def as_subclass(tensor: Tensor, cls: type[Tensor]) -> Tensor:
+    """A leaf of that class on the same memory. None of the class's own code runs."""
+    return Tensor._make_subclass(cls, tensor, tensor.requires_grad)
+
+
 def outside_function_modes() -> AbstractContextManager[Any]:
     return torch._C.DisableTorchFunction()
 
 
 class plain_arithmetic:
-    """No graph, and no autocast on any device. Hooks enter it often, and this costs a fifth of ``torch.no_grad``.
+    """No graph, no autocast and no subclass's code. Hooks enter it often, and it costs a fifth of ``torch.no_grad``.
 
     The garbage collector waits too. Thousands of short-lived tuples would otherwise count as survivors, and bring on
     full collections that take longer than a step.
@@ -118,6 +143,8 @@ class plain_arithmetic:
     def __enter__(self) -> None:
         self._before, self._no_autocast = (torch.is_grad_enabled(), gc.isenabled()), torch._C._DisableAutocast()
         self._no_autocast.__enter__()
+        self._no_subclasses = torch._C.DisableTorchFunctionSubclass()
+        self._no_subclasses.__enter__()
         torch._C._set_grad_enabled(False)
         if self._before[1]:  # otherwise another thread may switch it on, and this one would leave it off
             gc.disable()
@@ -127,6 +154,7 @@ class plain_arithmetic:
         if was_collecting:
             gc.enable()
         torch._C._set_grad_enabled(had_gradients)
+        self._no_subclasses.__exit__(*error)
         self._no_autocast.__exit__(*error)
 
 
@@ -171,7 +199,7 @@ def around_compiles(before: Callable[..., None], after: Callable[..., None]) -> 
     try:
         yield
     finally:
-        with suppress(ValueError):  # `torch.compiler.reset()` has removed them
+        with tolerated(ValueError):  # `torch.compiler.reset()` has removed them
             callback_handler.remove_start_callback(before)
             callback_handler.remove_end_callback(after)
 

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from lightning_gradwatch.model import private
 from lightning_gradwatch.model.nested import map_tensors, tensors_in
+from lightning_gradwatch.records.problems import pass_on_if_not_ours
 from lightning_gradwatch.state.randomness import RandomNumbers
 from lightning_gradwatch.state.snapshot import Snapshot
 
@@ -102,6 +103,7 @@ class Call(NamedTuple):
             is_random = torch.Tag.nondeterministic_seeded in self.operator.tags
             with Snapshot(RandomNumbers(place, leave=("python", "numpy"))) if is_random else nullcontext():
                 result = call.make()
-        except (RuntimeError, TypeError, ValueError):
+        except (RuntimeError, TypeError, ValueError) as error:
+            pass_on_if_not_ours(error)
             return None
         return call.outputs(result)

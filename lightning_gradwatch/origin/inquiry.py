@@ -1,20 +1,24 @@
 """Decides which ranks replay a step, alone or together, and gathers what they found."""
 
-from collections.abc import Callable, Collection, Iterator
-from contextlib import AbstractContextManager, contextmanager, suppress
+from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from dataclasses import replace
-from typing import Any
+from typing import Any, cast
 
-from lightning_gradwatch.model.host import Host, NoReplay
+from lightning_gradwatch.model.host import Host, NoReplay, Replay
 from lightning_gradwatch.model.layout import is_sharded
+from lightning_gradwatch.origin.evidence import frames_hold_nonfinite, holds_nonfinite, names_nonfinite
 from lightning_gradwatch.origin.lockstep import Lockstep, NeedsOtherRanks
+from lightning_gradwatch.origin.message import words_of
 from lightning_gradwatch.origin.reasons import Cause
 from lightning_gradwatch.origin.replay import Replayer
 from lightning_gradwatch.origin.samples import RowFinder, Suspects
 from lightning_gradwatch.origin.symptoms import Account
 from lightning_gradwatch.origin.tracer import Trace
 from lightning_gradwatch.origin.window import Microbatch, Window
-from lightning_gradwatch.records.problems import Failures, describe_error
+from lightning_gradwatch.records.problems import Failures, pass_on_if_not_ours
+from lightning_gradwatch.state.reachable import ITERATOR, QUEUE, Obstacle
+from lightning_gradwatch.state.untouched import obstacles_in
 
 NOT_AGAIN = "the replay did not fail: the step depends on something that is not replayed"
 _ELSEWHERE = "it began on another rank"
@@ -41,7 +45,7 @@ class Inquiry:
         failures: Failures,
     ) -> None:
         self._host, self._window, self._failures = host, window, failures
-        self._rewound, self._from_start, self._rows = rewound, from_start, RowFinder()
+        self._rewound, self._from_start, self._rows = rewound, from_start, RowFinder(self._without_trace)
 
     def accounts(self, obstacle: str | None, first_bad_rank: int | None = None) -> list[Account]:
         """Every rank's account. Every rank must call it.
@@ -60,43 +64,64 @@ class Inquiry:
             own = Account(why_unknown="another rank could not join the replay", needs_other_ranks=True)
         else:
             own = self._attempt(lambda replayer: replayer.trace(self._window.microbatches))
-        reports = ranks.share((self._with_suspects(own, is_alone=True), obstacle))
-        accounts = [account for account, _ in reports]
+        reports = ranks.share((self._with_suspects(own, is_alone=True), obstacle, len(self._window.microbatches)))
+        accounts, obstacles, counts = map(list[Any], zip(*reports, strict=True))
         is_needed = any(a.needs_other_ranks for a in accounts) and not any(a.trace for a in accounts)
-        if is_needed and not any(obstacle for _, obstacle in reports):
-            accounts = ranks.share(self._with_suspects(self._together(), is_alone=False))
-            failed = [account.why_unknown for account in accounts if account.has_raised]
-            return [replace(account, why_unknown=next(iter(failed), account.why_unknown)) for account in accounts]
+        if is_needed and not any(obstacles):
+            accounts = ranks.share(self._with_suspects(self._together(max(counts)), is_alone=False))
+            if failed := next((account for account in accounts if account.has_raised), None):
+                return [replace(a, why_unknown=failed.why_unknown, error_words=failed.error_words) for a in accounts]
         return accounts
 
-    def account_of_error(self, error: Exception) -> Account | None:
+    def account_of_error(self, error: Exception, state_is_finite: Callable[[], bool]) -> Account | None:
         """``None`` unless a non-finite value made the last batch raise. It takes no collective."""
-        if self.obstacle() or is_sharded(self._host.module):
+        if is_sharded(self._host.module) or not self._has_evidence(error, state_is_finite) or self.obstacle():
             return None
         account = self._attempt(lambda replayer: replayer.trace_failure(self._window.microbatches, error))
         return account.trace and self._with_suspects(account, is_alone=True)
 
     def samples(self) -> Suspects:
         """The samples of this rank's batches, with none singled out."""
-        return Suspects(
-            present=[
-                i for microbatch in self._window.microbatches if microbatch.samples for i in microbatch.samples.indices
-            ]
-        )
+        return Suspects(present=list(self._window.indices))
 
     def obstacle(self) -> str | None:
         if isinstance(self._host.replay, NoReplay):
             return self._host.replay.reason
         is_unseen = not (self._host.sees_batches or self._window.microbatches)
-        return self._window.incomplete or (_NO_CALL if is_unseen else None)
+        if reason := self._window.incomplete or (_NO_CALL if is_unseen else None):
+            return reason
+        queues = [obstacle.name for obstacle in self._unrestorable() if obstacle.kind == QUEUE]
+        return f"the step uses {queues[0]!r}, which holds {QUEUE}, and a replay might wait on it" if queues else None
 
-    def _together(self) -> Account:
-        host, lockstep = self._host, Lockstep(self._host.layout.ranks)
+    def _unrestorable(self) -> list[Obstacle]:
+        with self._failures.contained("see what a step uses"):
+            return obstacles_in(self._host.module, [o for each in self._window.microbatches[-1:] for o in each.others])
+        return []
+
+    def _has_evidence(self, error: Exception, state_is_finite: Callable[[], bool]) -> bool:
+        """Whether to run a step that raised again. One that draws from an iterator would lose a batch to that."""
+        if names_nonfinite(error):
+            return True
+        with self._failures.contained("look for non-finite values behind an exception"):
+            batches = [microbatch.arguments for microbatch in self._window.microbatches[-1:]]
+            if any(map(holds_nonfinite, batches)) or frames_hold_nonfinite(error) or not state_is_finite():
+                return all(obstacle.kind != ITERATOR for obstacle in self._unrestorable())
+        return False
+
+    def _without_trace(self, function: Callable[[], Any], start: Microbatch, others: Sequence[Any]) -> Any:
+        replayer = self._replayer()
+        if isinstance(self._host.replay, NoReplay):
+            replayer = replace(replayer, replaying=cast(Replay, nullcontext))
+        return replayer.without_trace(function, start, others)
+
+    def _together(self, count: int) -> Account:
+        """A rank that has kept fewer than ``count`` batches repeats its last, for the others' collectives."""
+        host, lockstep, kept = self._host, Lockstep(self._host.layout.ranks), self._window.microbatches
 
         def trace(replayer: Replayer) -> Trace | None:
-            return replace(replayer, rewound=self._rewound_with_gradients).trace_together(
-                self._window.microbatches, lockstep
-            )
+            replayer = replace(replayer, rewound=self._rewound_with_gradients)
+            found = replayer.trace_together(kept + kept[-1:] * (count - len(kept)), lockstep)
+            return found and found._replace(microbatch=min(found.microbatch, len(kept) - 1))
 
         account = self._attempt(trace)
         if lockstep.has_broken:
@@ -117,7 +142,8 @@ class Inquiry:
     def _attempt(self, replay: Callable[[Replayer], Trace | None]) -> Account:
         account = attempt(lambda: replay(self._replayer()))
         if account.trace is not None:
-            account.batch_idx = self._window.microbatches[account.trace.microbatch].batch_idx
+            microbatch = self._window.microbatches[account.trace.microbatch]
+            account.batch_idx, account.call = microbatch.batch_idx, microbatch.number
         return account
 
     def _with_suspects(self, account: Account, is_alone: bool) -> Account:
@@ -144,11 +170,13 @@ def attempt(replay: Callable[[], Trace | None]) -> Account:
             why_unknown="the step calls a collective, which one rank cannot replay alone", needs_other_ranks=True
         )
     except Exception as error:
-        return Account(why_unknown=f"the replay itself raised {describe_error(error)}", has_raised=True)
+        pass_on_if_not_ours(error)
+        cause = f"the replay itself raised {type(error).__name__}"
+        return Account(why_unknown=cause, error_words=words_of(error), has_raised=True)
     return Account(why_unknown=NOT_AGAIN) if trace is None else Account(trace.origin, trace)
 
 
 def first_traced(accounts: list[Account]) -> int | None:
     """The rank on which it began. One that was sent the value, or met it later, did not begin it."""
-    claims = [(a.trace.microbatch, a.trace.birth.claim, rank) for rank, a in enumerate(accounts) if a.trace is not None]
+    claims = [(a.call, a.trace.birth.claim, rank) for rank, a in enumerate(accounts) if a.trace is not None]
     return min(claims)[-1] if claims else None

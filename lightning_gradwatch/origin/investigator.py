@@ -56,6 +56,11 @@ class Investigator:
         self._rewound, self._from_start = rewound, from_start
         self._inquiry = Inquiry(host, window, rewound, from_start, failures)
         self._count = 0
+        self._public_messages: dict[str, str] = {}
+
+    def for_the_record(self, incident: Incident) -> Incident:
+        """The latest incident as loggers and the history get it: without an exception's words, which may be data."""
+        return replace(incident, message=self._public_messages.get(incident.message, incident.message))
 
     def nonfinite(self, symptoms: Symptoms) -> Incident:
         ranks = self._host.layout.ranks
@@ -77,9 +82,9 @@ class Investigator:
             saved = ranks.share(self._save(symptoms) if ranks.rank == (rank or 0) else saved)[rank or 0]
         return self._incident_of(symptoms, account, rank, *saved)
 
-    def look_into_error(self, error: Exception) -> Account | None:
+    def look_into_error(self, error: Exception, state_is_finite: Callable[[], bool]) -> Account | None:
         """``None`` unless a non-finite value made the training step raise."""
-        return self._inquiry.account_of_error(error) if self._options.explain else None
+        return self._inquiry.account_of_error(error, state_is_finite) if self._options.explain else None
 
     def error(self, symptoms: Symptoms, account: Account) -> Incident:
         self._count += 1
@@ -119,6 +124,9 @@ class Investigator:
         if symptoms.error and not layers and account.origin and account.origin.layer:
             layers = [account.origin.layer]
         text = message.nonfinite_message(symptoms, account)
+        self._public_messages = {
+            text: message.nonfinite_message(replace(symptoms, error_words=""), replace(account, error_words=""))
+        }
         incident = _incident(symptoms.position, symptoms.action, layers, text, rank, account.origin, folder)
         return replace(incident, samples=tuple(sorted(account.suspects.guilty)))
 
@@ -157,7 +165,7 @@ class Investigator:
                     f"The batch was not saved: it holds {error}, which cannot be loaded with weights_only=True. "
                     "Tensors, numbers and strings in lists, tuples and dicts can."
                 ]
-            return saved.folder, [message.saved_sentence(saved, sharded)]
+            return saved.folder, message.saved_lines(saved, sharded)
         return None, []
 
 

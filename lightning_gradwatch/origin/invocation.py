@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from lightning_gradwatch.model.names import called_modules
-from lightning_gradwatch.model.nested import find_tensors
+from lightning_gradwatch.model.nested import Sealed, attributes_of, tensors_in
 
 Key = int | str
 """An argument's position, or its keyword."""
@@ -17,11 +17,8 @@ Key = int | str
 _STANDARD_METHODS = ("training_step", "forward")
 
 
-class Invocation:
-    """The function, the arguments that are no part of the batch, and the autocast that it ran under.
-
-    It has no ``__dict__``, so whatever searches a step's arguments for tensors passes over it.
-    """
+class Invocation(Sealed):
+    """The function, the arguments that are no part of the batch, and the autocast that it ran under."""
 
     __slots__ = ("autocast", "batch_keys", "function", "name", "others")
 
@@ -103,6 +100,12 @@ class Invocation:
             yield
 
 
+def used_by(arguments: tuple[Any, ...]) -> list[Any]:
+    """The function that a loop's step calls, and its arguments that are no part of the batch. A Trainer's has none."""
+    calls = [argument for argument in arguments if type(argument) is Invocation]
+    return [used for call in calls for used in (call.function, *call.others.values())]
+
+
 def name_of(function: Callable[..., Any]) -> str:
     return getattr(function, "__qualname__", type(function).__qualname__)
 
@@ -124,15 +127,16 @@ def loss_in(result: Any) -> Tensor:
 def _is_data(value: Any) -> bool:
     """An optimizer, or a trainer object, holds tensors too."""
     machinery = nn.Module | torch.optim.Optimizer
-    if any(isinstance(part, machinery) for part in (value, *getattr(value, "__dict__", {}).values())):
+    if any(issubclass(type(part), machinery) for part in (value, *attributes_of(value).values())):
         return False
-    return any(not isinstance(tensor, nn.Parameter) for _, tensor in find_tensors(value, objects=True))
+    return any(not isinstance(tensor, nn.Parameter) for tensor in tensors_in(value, objects=True))
 
 
 def _is_literal(value: Any) -> bool:
+    """A string is none, unless it is a key: a configuration may hold an access token."""
     if type(value) is dict:
-        return _is_literal(list(value.items()))
+        return all(type(key) in (str, int) for key in value) and _is_literal(list(value.values()))
     return all(map(_is_literal, value)) if type(value) in (tuple, list) else type(value) in _LITERALS
 
 
-_LITERALS = (bool, int, float, str, type(None), torch.dtype, torch.device)
+_LITERALS = (bool, int, float, type(None), torch.dtype, torch.device)

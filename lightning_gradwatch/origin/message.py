@@ -3,6 +3,7 @@
 import math
 import os
 from collections.abc import Iterator
+from dataclasses import replace
 from itertools import groupby
 
 from lightning_gradwatch.guard.divergence import Rise
@@ -15,19 +16,20 @@ from lightning_gradwatch.origin.samples import Suspects
 from lightning_gradwatch.origin.symptoms import Account, Return, Symptoms
 from lightning_gradwatch.origin.tracer import Trace
 from lightning_gradwatch.records.events import Origin
+from lightning_gradwatch.records.problems import describe_error
 from lightning_gradwatch.records.row import Note, Position
 from lightning_gradwatch.records.wording import counted, listing, printable
 
 _PARTS = {"weight": "weights", "buffer": "buffers", "optimizer": "optimizer state"}
 BROKEN = "FSDP cannot go on after a replay that was left in its middle. Resume with explain=False."
-_MOST_LISTED_SAMPLES = 32
+_MOST_LISTED_SAMPLES, _MOST_LISTED_ATTRIBUTES = 32, 8
 _LONGEST_ERROR, _LONGEST_LISTING = 200, 140
 
 
 def nonfinite_message(symptoms: Symptoms, account: Account) -> str:
     lines = [
         f"Non-finite {_subject(symptoms)} {_when(symptoms.position, account.rank)}. {_outcome(symptoms)}",
-        *([f"The exception was {symptoms.error[:_LONGEST_ERROR]}"] if symptoms.error else []),
+        *([f"The exception was {symptoms.error}{symptoms.error_words}"] if symptoms.error else []),
         *([f"There was no rollback, because {symptoms.why_no_rollback}."] if symptoms.why_no_rollback else []),
         *_origin(symptoms.position, account),
         *[BROKEN] * account.has_broken_the_run,
@@ -39,11 +41,16 @@ def nonfinite_message(symptoms: Symptoms, account: Account) -> str:
     return "\n".join(map(printable, [*lines, *account.remarks]))
 
 
+def words_of(error: Exception) -> str:
+    """What an incident's message quotes of an exception, after its class. It may be the user's data."""
+    return printable(describe_error(error)[:_LONGEST_ERROR]).removeprefix(type(error).__name__)
+
+
 def note(topic: str, position: Position, heading: str, account: Account) -> Note:
     """What becomes a finding of the kind ``topic``."""
     hint, origin = account.trace and trace_hint(account.trace), account.origin
     lines = [heading + (f" It began on rank {account.rank}." if account.rank is not None else "")]
-    lines += [*_origin(position, account), *([f"Try: {hint}"] if hint else [])]
+    lines += [*_origin(position, replace(account, error_words="")), *([f"Try: {hint}"] if hint else [])]
     place = {"file": origin and origin.file, "line": origin and origin.line}
     layers = [origin.layer] if origin and origin.layer else []
     return Note(topic, position.step, {"message": "\n".join(map(printable, lines)), "layers": layers, **place})
@@ -78,14 +85,21 @@ def _way_back(position: Position, plan: Return) -> str:
     )
 
 
-def saved_sentence(saved: Saved, sharded: bool) -> str:
-    weights = " and the weights" if saved.has_weights else ""
+def saved_lines(saved: Saved, sharded: bool) -> list[str]:
+    weights, contents = " and the weights" if saved.has_weights else "", saved.contents
     sentence = f"Saved the batch (your training data){weights} to {short_path(saved.folder)}."
+    extras = ["the random state", "the settings of the layers and the run"]
+    if attributes := [*contents.tensors, *contents.numbers]:
+        named = listing(attributes, max(len(contents.tensors), _MOST_LISTED_ATTRIBUTES))
+        extras.append(f"the attribute{'s' * (len(attributes) > 1)} {named}")
+    if contents.arguments:
+        extras.append(f"the call's argument{'s' * (len(contents.arguments) > 1)} {listing(contents.arguments)}")
     if not saved.has_weights:
-        sentence += f" The weights were left out, since they are {'sharded' if sharded else 'over 1 GB'}."
-    if saved.large_attributes:
-        sentence += f" Too large to save, so the module must bring them: {listing(saved.large_attributes)}."
-    return sentence
+        why = "sharded" if sharded else "over 1 GB, or not all of them can be read"
+        sentence += f" The weights were left out, since they are {why}."
+    if contents.too_large:
+        sentence += f" Too large to save, so the module must bring them: {listing(contents.too_large)}."
+    return [sentence, f"With that went {', '.join(extras[:-1])}{',' * (len(extras) > 2)} and {extras[-1]}."]
 
 
 def optimizer_origin(poison: list[Poison]) -> Origin | None:
@@ -150,7 +164,7 @@ def _outcome(symptoms: Symptoms) -> str:
 
 def _origin(position: Position, account: Account) -> Iterator[str]:
     if account.origin is None:
-        yield f"The origin is not known, because {account.why_unknown}."
+        yield f"The origin is not known, because {account.why_unknown}{account.error_words}."
     elif account.trace is None:
         op, reason = account.origin.op, account.origin.reason
         yield f"Origin: the optimizer ({op}): {reason}. That happened at or before this step."
@@ -158,8 +172,8 @@ def _origin(position: Position, account: Account) -> Iterator[str]:
         yield from _trace(account.trace)
     if account.batch_idx not in (None, position.batch_idx):
         yield f"It happened in batch {account.batch_idx}, whose gradients were accumulated into this step."
-    elif position.batch_idx < 0 and account.trace is not None and account.trace.microbatch:
-        yield f"It happened in call {account.trace.microbatch + 1} of `watch.call` in this step."
+    elif position.batch_idx < 0 and account.call:
+        yield f"It happened in call {account.call + 1} of `watch.call` in this step."
     yield from _samples(account.suspects)
 
 
@@ -192,9 +206,8 @@ def _trace(trace: Trace) -> Iterator[str]:
 def _samples(suspects: Suspects) -> Iterator[str]:
     quotes = "; ".join(suspects.quotes)
     if guilty := sorted(suspects.guilty):
-        proviso = "" if suspects.is_order_known else ", if the collate_fn keeps the order of a batch"
         subject = f"sample{' is' if len(guilty) == 1 else 's are'} {_numbers(guilty)}"
-        yield f"The guilty {subject} of the data set{proviso}{quotes and ': '}{quotes}."
+        yield f"The guilty {subject} of the data set{quotes and ': '}{quotes}."
     elif quotes:
         yield f"In the guilty rows, {quotes}."
     elif suspects.present:

@@ -22,8 +22,9 @@ from lightning_gradwatch.origin.sites import Line, failing_line
 from lightning_gradwatch.origin.tracer import Found, Trace, Tracer
 from lightning_gradwatch.origin.window import Microbatch
 from lightning_gradwatch.records.events import Origin
-from lightning_gradwatch.records.problems import describe_error, warn
+from lightning_gradwatch.records.problems import describe_error, pass_on_if_not_ours, warn
 from lightning_gradwatch.state.randomness import RandomNumbers
+from lightning_gradwatch.state.reachable import ITERATOR, QUEUE, obstacles_among
 from lightning_gradwatch.state.untouched import untouched
 
 
@@ -87,7 +88,7 @@ class Replayer:
         """The same while all ranks replay, each to the end of its last batch."""
         traces, failed = [], True
         try:
-            with self._from_the_start() as generators:
+            with self._from_the_start(microbatches) as generators:
                 for at, microbatch in enumerate(microbatches):
                     self._run(tracer := Tracer(self.module, lockstep, self.from_start), microbatch, generators)
                     traces += [tracer.trace._replace(microbatch=at)] if tracer.trace else []
@@ -110,8 +111,23 @@ class Replayer:
         tracer = Tracer(self.module, from_start=self.from_start)
         return self._failure_under(tracer, microbatch) is None and tracer.trace is None
 
+    def without_trace(self, function: Callable[[], Any], start: Microbatch, others: Sequence[Any]) -> Any:
+        """Run the user's data code again, from the state that ``start`` began in. ``others`` are put back too."""
+        if any(each.kind in (QUEUE, ITERATOR) for each in obstacles_among(("", other) for other in others)):
+            raise RuntimeError("Reading from it again would take data away from the run.")
+        results = []
+
+        def run(_: Shield) -> None:
+            with self.replaying():
+                results.append(function())
+
+        with untouched(self.module, self.device, others) as generators:
+            start.rewind(generators)
+            _run_under(Shield(self.module), run)
+        return results[0]
+
     def _first_trace(self, microbatches: Sequence[Microbatch], wanted: int | None) -> Trace | None:
-        with self._from_the_start() as generators:
+        with self._from_the_start(microbatches) as generators:
             for at, microbatch in enumerate(microbatches):
                 self._run(
                     tracer := Tracer(self.module, from_start=self.from_start, wanted=wanted), microbatch, generators
@@ -142,6 +158,7 @@ class Replayer:
                 birth = replace(earlier.birth, path=trace.birth.path, spread=trace.birth.spread)
                 return earlier._replace(origin=origin, birth=birth, microbatch=trace.microbatch)
         except (Exception, NeedsOtherRanks) as error:
+            pass_on_if_not_ours(error)
             warn(
                 f"GradWatch could not replay the batch-transfer hooks ({describe_error(error)}). The step's batch "
                 "held the non-finite value, and those hooks may have made it."
@@ -149,16 +166,18 @@ class Replayer:
         return trace
 
     def _failure_under(self, shield: Shield, microbatch: Microbatch) -> "_Failure | None":
-        with self._from_the_start() as generators:
+        with self._from_the_start([microbatch]) as generators:
             try:
                 self._run(shield, microbatch, generators)
             except Exception as error:
+                pass_on_if_not_ours(error)
                 return _Failure.of(error)
         return None
 
     @contextmanager
-    def _from_the_start(self) -> Iterator[RandomNumbers]:
-        with self.rewound(), untouched(self.module, self.device) as generators:
+    def _from_the_start(self, microbatches: Sequence[Microbatch]) -> Iterator[RandomNumbers]:
+        others = [other for microbatch in microbatches for other in microbatch.others]
+        with self.rewound(), untouched(self.module, self.device, others) as generators:
             yield generators
 
     def _run(self, shield: Shield, microbatch: Microbatch, generators: RandomNumbers) -> None:

@@ -4,31 +4,29 @@ import itertools
 import json
 import pickle
 import shutil
-import sys
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
 from lightning_gradwatch.model.modules import device_of, is_real
-from lightning_gradwatch.model.names import inner_modules, named_state, tensor_name
-from lightning_gradwatch.model.nested import map_tensors
-from lightning_gradwatch.origin.invocation import Invocation
+from lightning_gradwatch.model.names import inner_modules, named_state
+from lightning_gradwatch.model.nested import map_tensors, take_apart
+from lightning_gradwatch.model.readable import can_be_read, local_part
+from lightning_gradwatch.origin.repro_contents import Contents, own_values
 from lightning_gradwatch.origin.window import Microbatch
-from lightning_gradwatch.records.problems import describe_error, warn
+from lightning_gradwatch.records.permissions import for_the_owner
+from lightning_gradwatch.records.problems import describe_error, pass_on_if_not_ours, warn
 from lightning_gradwatch.records.wording import listing
-from lightning_gradwatch.state.attributes import is_helper
-from lightning_gradwatch.state.randomness import get_generator_state, is_generator
-from lightning_gradwatch.state.values import bytes_to_copy, is_plain
+from lightning_gradwatch.state.randomness import is_generator
+from lightning_gradwatch.state.reachable import is_helper
+from lightning_gradwatch.state.values import bytes_to_copy
 
 FORMAT = 2
 MOST_WEIGHT_BYTES = 10**9
-# An attribute that is larger than this is a table or a data set, which the module brings along by itself.
-MOST_ATTRIBUTE_BYTES = 2**24
 _INDEX, _BATCHES, _WEIGHTS = "repro.json", "batches.pt", "weights.pt"
 _REQUIRED = ("weights", "precision", "global_step", "epoch", "accumulate_grad_batches")
 _KINDS: dict[str, Any] = {
@@ -38,7 +36,6 @@ _KINDS: dict[str, Any] = {
     **dict.fromkeys(("max_epochs", "batches_per_epoch"), int | None),
     **dict.fromkeys(("rates", "schedule_steps", "bad_from_start"), list),
 }
-_PLAIN = (bool, int, float, str, type(None), Tensor)
 
 
 class UnsafeBatchError(Exception):
@@ -50,7 +47,7 @@ class Saved(NamedTuple):
 
     folder: Path
     has_weights: bool
-    large_attributes: list[str]
+    contents: Contents
 
 
 def save(
@@ -61,30 +58,42 @@ def save(
     setting: dict[str, Any],
     sharded: bool,
 ) -> Saved:
-    """Write a new folder, or leave nothing behind. The buffers must be as they were when the step began."""
+    """Write a new folder for its owner alone, or leave nothing behind. Buffers must be as the step found them."""
     parent.mkdir(parents=True, exist_ok=True)
     names = (f"step_{step}" + (f"_{n}" if n else "") for n in itertools.count())
     folder = next(parent / name for name in names if not (parent / name).exists())
-    folder.mkdir()
+    folder.mkdir(mode=0o700)
     try:
-        large: dict[str, None] = {}
-        torch.save([_stored(microbatch, module, large) for microbatch in microbatches], folder / _BATCHES)
+        contents = Contents(module)
+        _write(folder / _BATCHES, list(map(contents.of, microbatches)))
         try:
             torch.load(folder / _BATCHES, map_location="meta", weights_only=True)
         except pickle.UnpicklingError as error:
             classes = torch.serialization.get_unsafe_globals_in_checkpoint(folder / _BATCHES)
             raise UnsafeBatchError(listing(sorted(classes))) from error
-        state = {name: tensor.detach() for name, tensor in named_state(module)}
-        has_weights = not sharded and sum(map(bytes_to_copy, state.values())) <= MOST_WEIGHT_BYTES
+        state = dict(named_state(module))
+        is_whole = not sharded and all(map(can_be_read, state.values()))
+        has_weights = is_whole and sum(map(bytes_to_copy, state.values())) <= MOST_WEIGHT_BYTES
         if has_weights:
-            torch.save(state, folder / _WEIGHTS)
-        (folder / _INDEX).write_text(json.dumps({"format": FORMAT, "weights": has_weights, **setting}, indent=2) + "\n")
+            _write(folder / _WEIGHTS, {name: _weight(tensor) for name, tensor in state.items()})
+        with open(folder / _INDEX, "w", opener=for_the_owner) as file:
+            print(json.dumps({"format": FORMAT, "weights": has_weights, **setting}, indent=2), file=file)
     except BaseException as error:
         shutil.rmtree(folder, ignore_errors=True)
+        pass_on_if_not_ours(error)
         if isinstance(error, pickle.PicklingError | AttributeError | TypeError):  # not even pickle can store it
-            raise UnsafeBatchError(f"an object that cannot be pickled ({describe_error(error)})") from error
+            raise UnsafeBatchError(f"an object that cannot be pickled ({type(error).__name__})") from error
         raise
-    return Saved(folder, has_weights, list(large))
+    return Saved(folder, has_weights, contents)
+
+
+def _write(path: Path, value: Any) -> None:
+    with open(path, "wb", opener=for_the_owner) as file:
+        torch.save(value, file)
+
+
+def _weight(tensor: Tensor) -> Tensor:
+    return own_values(local_part(tensor))
 
 
 def read_setting(folder: Path) -> dict[str, Any]:
@@ -158,49 +167,6 @@ def _load_weights(state: dict[str, Tensor], module: nn.Module) -> None:
         own[name].data = saved.to(device)
 
 
-def _stored(microbatch: Microbatch, module: nn.Module, large: dict[str, None]) -> dict[str, Any]:
-    """``large`` gets the names of the attributes that are left out."""
-
-    def is_saved(owner: str, key: str, value: Any) -> bool:
-        if key.startswith("_") or not _is_plain(value):
-            return False
-        if is_large := _stored_bytes(value) > MOST_ATTRIBUTE_BYTES:
-            large[tensor_name(owner, key)] = None
-        return not is_large
-
-    attributes = {id(owner): kept for owner, kept in microbatch.attributes}
-    generators = {id(generator): state for generator, state in microbatch.generators}
-    trainable = {id(parameter): flag for parameter, flag in microbatch.trainable}
-    modules = {name: attributes.get(id(inner), vars(inner)) for name, inner in inner_modules(module).items()}
-    return {
-        "arguments": _plain(tuple(a.stored(module) if isinstance(a, Invocation) else a for a in microbatch.arguments)),
-        "batch_idx": microbatch.batch_idx,
-        "random": _without_arrays(microbatch.random),
-        "attributes": {
-            name: {key: _plain(value) for key, value in kept.items() if is_saved(name, key, value)}
-            for name, kept in modules.items()
-        },
-        "helpers": {
-            (name, key): {
-                k: _plain(v) for k, v in attributes[id(value)].items() if is_saved(tensor_name(name, key), k, v)
-            }
-            for name, kept in modules.items()
-            for key, value in kept.items()
-            if is_helper(value) and id(value) in attributes
-        },
-        "generators": {
-            (name, key): _without_arrays(generators.get(id(value), get_generator_state(value)))
-            for name, kept in modules.items()
-            for key, value in kept.items()
-            if is_generator(value)
-        },
-        "arrival": microbatch.arrival and _stored(microbatch.arrival, module, large),
-        "trainable": {
-            n: trainable.get(id(t), t.requires_grad) for n, t in named_state(module) if isinstance(t, nn.Parameter)
-        },
-    }
-
-
 def _restored(stored: dict[str, Any], module: nn.Module, batch_device: torch.device) -> Microbatch:
     def on(device: torch.device, value: Any) -> Any:
         return map_tensors(lambda tensor: tensor.to(device), value)
@@ -212,7 +178,7 @@ def _restored(stored: dict[str, Any], module: nn.Module, batch_device: torch.dev
     owners: list[Any] = [(modules[name], kept) for name, kept in stored["attributes"].items() if name in modules]
     owners += [(helper, kept) for helper, kept in helpers if is_helper(helper)]
     return Microbatch(
-        arguments=on(batch_device, stored["arguments"]),
+        record=take_apart(lambda tensor: tensor.to(batch_device), stored["arguments"]),
         batch_idx=stored["batch_idx"],
         random=stored["random"],
         attributes=[(owner, vars(owner) | on(device_of(module), kept)) for owner, kept in owners],
@@ -220,32 +186,3 @@ def _restored(stored: dict[str, Any], module: nn.Module, batch_device: torch.dev
         trainable=[(state[name], flag) for name, flag in stored["trainable"].items() if name in state],
         arrival=_restored(stored["arrival"], module, torch.device("cpu")) if stored.get("arrival") else None,
     )
-
-
-def _is_plain(value: Any) -> bool:
-    return all(map(_is_plain, value)) if type(value) in (tuple, list) else type(value) in _PLAIN
-
-
-def _stored_bytes(value: Any) -> int:
-    """A view is saved with all of its storage."""
-    if isinstance(value, Tensor):
-        return value.untyped_storage().nbytes() if is_plain(value) else bytes_to_copy(value)
-    return sum(map(_stored_bytes, value)) if type(value) in (tuple, list) else sys.getsizeof(value)
-
-
-def _plain(value: Any) -> Any:
-    """Mapping classes, such as a tokenizer's, are stored as the dicts that they act like."""
-    if isinstance(value, Mapping):
-        return {key: _plain(item) for key, item in value.items()}
-    if type(value) in (tuple, list):
-        return type(value)(map(_plain, value))
-    return value.detach().requires_grad_(value.requires_grad) if isinstance(value, Tensor) else value
-
-
-def _without_arrays(value: Any) -> Any:
-    """NumPy takes its generators' state back as lists."""
-    if isinstance(value, dict):
-        return {key: _without_arrays(item) for key, item in value.items()}
-    if isinstance(value, tuple):
-        return tuple(map(_without_arrays, value))
-    return value.tolist() if isinstance(value, np.ndarray) else value

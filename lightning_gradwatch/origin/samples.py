@@ -1,22 +1,24 @@
 """Singles out the guilty rows of a batch, and names their samples."""
 
-import re
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
-from os import PathLike
 from typing import Any
 
-import torch
-from torch import Tensor
-
-from lightning_gradwatch.model.nested import Attribute, Path, find_tensors, map_tensors, spell_path
+from lightning_gradwatch.model.nested import Path, find_tensors
+from lightning_gradwatch.model.readable import can_be_read, local_part
 from lightning_gradwatch.origin.births import Birth
+from lightning_gradwatch.origin.labels import labels_in, quotes_of
+from lightning_gradwatch.origin.lockstep import NeedsOtherRanks
 from lightning_gradwatch.origin.provenance import bad_places, dense
+from lightning_gradwatch.origin.recollate import Recollation, WithoutTrace, batch_axis, keeps_order, reordered
 from lightning_gradwatch.origin.tracer import Trace
 from lightning_gradwatch.origin.window import Microbatch
+from lightning_gradwatch.records.problems import pass_on_if_not_ours
 
-_ID_KEY = re.compile(r"(^|_)(ids?|idx|index|indices|uid)$", re.IGNORECASE)
-_MOST_QUOTED_ROWS, _MOST_QUOTED_FIELDS, _LONGEST_QUOTE = 3, 3, 100
+Passes = Callable[[Microbatch], bool]
+
+# Checking a sample takes a collation, and perhaps a replay.
+_MOST_CHECKED = 32
 
 
 @dataclass
@@ -32,73 +34,116 @@ class Suspects:
     guilty: list[int] = field(default_factory=list)
     quotes: list[str] = field(default_factory=list)
     present: list[int] = field(default_factory=list)
-    is_order_known: bool = True
 
     def __add__(self, other: "Suspects") -> "Suspects":
         lists = self.guilty + other.guilty, self.quotes + other.quotes, self.present + other.present
-        guilty, quotes, present = (list[Any](dict.fromkeys(each)) for each in lists)
-        return Suspects(guilty, quotes, present, self.is_order_known and other.is_order_known)
+        return Suspects(*(list[Any](dict.fromkeys(each)) for each in lists))
 
 
 class RowFinder:
     """Finds the guilty rows of a batch.
 
     Lives for a run, since a replay teaches it which parts of a batch may hold NaN without harm.
+
+    Args:
+        without_trace: Runs the loader's code and the hooks again, where they may have reordered the rows.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, without_trace: WithoutTrace | None = None) -> None:
+        self._without_trace = without_trace
         self._is_harmful: dict[Path, bool] = {}
 
-    def from_trace(
-        self, microbatches: Sequence[Microbatch], trace: Trace, passes: Callable[[Microbatch], bool]
-    ) -> Suspects:
+    def from_trace(self, microbatches: Sequence[Microbatch], trace: Trace, passes: Passes) -> Suspects:
         """A row that was computed counts only if the step ``passes`` once other rows stand in for it."""
         microbatch, birth = microbatches[trace.microbatch], trace.birth
-        batch, size = microbatch.arguments[0], _size(microbatch)
+        (batch, *rest), size = microbatch.arguments, _size(microbatch)
         rows = _rows_of(birth, size)
         if birth.path is not None:
-            for path, others in self._bad_rows(batch, size).items():
-                if path == birth.path or not others <= rows:
+            for path, others in self._bad_rows(microbatch).items():
+                if path == birth.path or not (others and others <= rows):
                     self._is_harmful[path] = path == birth.path or self._is_harmful.get(path, False)
-            found = _suspects(microbatch, rows, is_in_the_batch=trace.origin.phase == "input")
-            return found + self.from_batches(
-                [each for each in microbatches if each is not microbatch], only_guilty=True
-            )
-        for path in self._bad_rows(batch, size):
+            if trace.origin.phase != "input" and len(rows) == size:  # a hook spoiled all rows alike
+                found = _no_one(microbatch)
+            else:
+                found = self._suspects(microbatch, rows, lambda made: birth.path not in self._bad_rows(made))
+            others_of_the_step = [each for each in microbatches if each is not microbatch]
+            return found + self.from_batches(others_of_the_step, only_guilty=True)
+        for path in self._bad_rows(microbatch):
             self._is_harmful.setdefault(path, False)
-        if microbatch.samples is None and not any(_labels(batch, size, ())):
+        if microbatch.samples is None and not any(labels_in(batch, size)):
             return Suspects()  # no row could be named
 
         def passes_with(kept: Sequence[int]) -> bool:
-            order = [row if row in kept else kept[row % len(kept)] for row in range(size)]
-            mended = map_tensors(lambda tensor: _reordered(tensor, order), batch, objects=True)
-            return passes(microbatch._replace(arguments=(mended, *microbatch.arguments[1:])))
+            return passes(microbatch.with_arguments(reordered(batch, size, _filled(kept, size)), *rest))
 
-        if not (0 < len(rows) < size and passes_with([row for row in range(size) if row not in rows])):
+        if not (0 < len(rows) < size and passes_with(_without(rows, size))):
             rows = _bisected(range(size), passes_with)
-        return _suspects(microbatch, rows, is_in_the_batch=False)
+        return self._suspects(microbatch, rows, passes) if rows else _no_one(microbatch)
 
     def from_batches(self, microbatches: Sequence[Microbatch], only_guilty: bool = False) -> Suspects:
         """Without a replay, the guilty rows are those that hold a non-finite value."""
+
+        def harmful(microbatch: Microbatch) -> list[set[int]]:
+            return [rows for path, rows in self._bad_rows(microbatch).items() if self._is_harmful.get(path, True)]
+
         total = Suspects()
         for microbatch in microbatches:
-            by_path = self._bad_rows(microbatch.arguments[0], _size(microbatch))
-            rows = {row for path, rows in by_path.items() if self._is_harmful.get(path, True) for row in rows}
-            if rows or not only_guilty:
-                total += _suspects(microbatch, rows, is_in_the_batch=True)
+            if found := harmful(microbatch):
+                total += self._suspects(microbatch, set[int]().union(*found), lambda made: not harmful(made))
+            elif not only_guilty:
+                total += _no_one(microbatch)
         return total
 
-    def _bad_rows(self, batch: Any, size: int) -> dict[Path, set[int]]:
-        found = {}
-        for path, tensor in find_tensors(batch, objects=True):
-            if dense(tensor) is tensor and (bad := bad_places(tensor)) is not None:
-                if not (self._is_harmful.get(path) or tensor.is_complex()):
-                    bad &= ~tensor.isneginf()  # a mask's
-                if (axis := _batch_axis(tensor.shape, size)) is not None:
-                    found[path] = set(bad.movedim(axis, 0).reshape(size, -1).any(1).nonzero().flatten().tolist())
-                elif size == 1 and bad.any():
-                    found[path] = {0}
+    def _suspects(self, microbatch: Microbatch, rows: set[int], passes: Passes) -> Suspects:
+        """Name the samples of these rows. A batch ``passes`` if it is rid of what they were found for."""
+        samples, size = microbatch.samples, _size(microbatch)
+        places = rows
+        if samples is not None and size > 1 and (samples.may_be_reordered or not keeps_order(samples.loader)):
+            places = self._checked(microbatch, rows, passes)
+        # Whatever moved the rows may have left their ids where they were.
+        quotes = quotes_of(microbatch.arguments[0], size, sorted(rows)) if places == rows else []
+        indices = samples.indices if samples else ()
+        return Suspects([indices[place] for place in sorted(places) if indices], quotes, list(indices))
+
+    def _checked(self, microbatch: Microbatch, rows: set[int], passes: Passes) -> set[int]:
+        """The places of the samples with which the batch fails, and without which it passes."""
+        assert self._without_trace is not None
+        size = _size(microbatch)
+        try:
+            recollation = Recollation(microbatch, self._without_trace)
+
+            def passes_with(kept: Sequence[int]) -> bool:
+                return passes(recollation.microbatch_of(_filled(kept, size)))
+
+            for guess in (rows, recollation.with_nonfinite_values()):
+                if 0 < len(guess) < size and passes_with(rest := _without(guess, size)):
+                    return {place for place in sorted(guess)[:_MOST_CHECKED] if not passes_with([*rest, place])}
+            return _bisected(range(size), passes_with)
+        except (Exception, NeedsOtherRanks) as error:  # a data set may work only in a worker
+            pass_on_if_not_ours(error)
+            return set()
+
+    def _bad_rows(self, microbatch: Microbatch) -> dict[Path, set[int]]:
+        """For each tensor that is not finite, the rows that are not. It has none if no axis runs over the samples."""
+        found, size = {}, _size(microbatch)
+        for path, tensor in find_tensors(microbatch.arguments[0], objects=True):
+            if not can_be_read(tensor) or dense(values := local_part(tensor)) is not values:
+                continue
+            if (bad := bad_places(values)) is None:
+                continue
+            if not (self._is_harmful.get(path) or values.is_complex()):
+                bad &= ~values.isneginf()  # a mask's
+            if (axis := batch_axis(values.shape, size)) is not None:
+                rows = set(bad.movedim(axis, 0).reshape(size, -1).any(1).nonzero().flatten().tolist())
+            else:
+                rows = {0} if size == 1 else set()
+            if bad.any():
+                found[path] = rows
         return found
+
+
+def _no_one(microbatch: Microbatch) -> Suspects:
+    return Suspects(present=list(microbatch.samples.indices) if microbatch.samples else [])
 
 
 def _size(microbatch: Microbatch) -> int:
@@ -108,20 +153,24 @@ def _size(microbatch: Microbatch) -> int:
     return next((len(tensor) for _, tensor in find_tensors(microbatch.arguments[0], objects=True) if tensor.ndim), 0)
 
 
-def _batch_axis(shape: Sequence[int], size: int) -> int | None:
-    """Samples lie along the first axis, or along the second after time."""
-    return next((axis for axis, length in enumerate(shape[:2]) if length == size), None)
-
-
 def _rows_of(birth: Birth, size: int) -> set[int]:
     if size == 1:
         return {0}
-    if (axis := _batch_axis([length for length, _ in birth.spread], size)) is not None:
+    if (axis := batch_axis([length for length, _ in birth.spread], size)) is not None:
         return set(birth.spread[axis][1])
     if birth.path is None and size and birth.spread and birth.spread[0][0] % size == 0:
         length, places = birth.spread[0]  # positions or heads that were folded into the first axis
         return {place // (length // size) for place in places}
     return set()
+
+
+def _without(rows: Collection[int], size: int) -> list[int]:
+    return [row for row in range(size) if row not in rows]
+
+
+def _filled(kept: Sequence[int], size: int) -> list[int]:
+    """The kept rows in their places, and standing in for the others."""
+    return [row if row in kept else kept[row % len(kept)] for row in range(size)]
 
 
 def _bisected(rows: range, passes_with: Callable[[Sequence[int]], bool]) -> set[int]:
@@ -134,58 +183,9 @@ def _bisected(rows: range, passes_with: Callable[[Sequence[int]], bool]) -> set[
     (suspects,) = failing
     while len(suspects) > 1:
         first, second = _halves(suspects)
-        suspects = second if passes_with([row for row in rows if row not in second]) else first
-    return set(suspects) if passes_with([row for row in rows if row not in suspects]) else set()
+        suspects = second if passes_with(_without(second, len(rows))) else first
+    return set(suspects) if passes_with(_without(suspects, len(rows))) else set()
 
 
 def _halves(rows: range) -> tuple[range, range]:
     return rows[: len(rows) // 2], rows[len(rows) // 2 :]
-
-
-def _suspects(microbatch: Microbatch, rows: set[int], is_in_the_batch: bool) -> Suspects:
-    """Rows that make up the whole batch are singled out only if the bad values were already in it."""
-    size, (indices, is_order_known) = _size(microbatch), microbatch.samples or ((), True)
-    guilty = sorted(rows) if is_in_the_batch or len(rows) < size else []
-    fields = list(_labels(microbatch.arguments[0], size, ()))[:_MOST_QUOTED_FIELDS] if guilty else []
-    quotes = [
-        f"{spell_path('batch', (*path, row))} is {_shortened(values[row])}"
-        for row in guilty[:_MOST_QUOTED_ROWS]
-        for path, values in fields
-    ]
-    named = [indices[row] for row in guilty if indices]
-    return Suspects(named, quotes, list(indices), is_order_known or size == 1 or not named)
-
-
-def _labels(value: Any, size: int, path: Path) -> Iterator[tuple[Path, Sequence[Any]]]:
-    """The fields that have a string or a path for each row, or a number under a name such as ``image_id``."""
-    is_named_id = bool(path) and _ID_KEY.search(str(path[-1])) is not None
-    if isinstance(value, Tensor):
-        if is_named_id and value.shape == (size,) and not value.is_floating_point():
-            yield path, value.tolist()
-    elif isinstance(value, list | tuple) and len(value) == size and _are_labels(value, is_named_id):
-        yield path, value
-    elif len(path) < 3:
-        if isinstance(value, Mapping):
-            children = list(value.items())
-        elif isinstance(value, list | tuple):
-            children = list(enumerate(value))
-        else:
-            children = [(Attribute(name), item) for name, item in getattr(value, "__dict__", {}).items()]
-        for key, child in children:
-            yield from _labels(child, size, (*path, key))
-
-
-def _are_labels(items: Sequence[Any], is_named_id: bool) -> bool:
-    return all(isinstance(item, str | PathLike) or (is_named_id and isinstance(item, int)) for item in items)
-
-
-def _shortened(label: Any) -> str:
-    text = repr(label if isinstance(label, int) else str(label))
-    return text if len(text) <= _LONGEST_QUOTE else f"{text[:40]}...{text[43 - _LONGEST_QUOTE :]}"
-
-
-def _reordered(tensor: Tensor, order: list[int]) -> Tensor:
-    if tensor.layout is not torch.strided or (axis := _batch_axis(tensor.shape, len(order))) is None:
-        return tensor
-    chosen = tensor.detach().index_select(axis, torch.tensor(order, device=tensor.device))
-    return chosen.requires_grad_(tensor.requires_grad)

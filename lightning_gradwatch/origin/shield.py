@@ -123,6 +123,9 @@ class Shield(private.TorchDispatchMode):
     def _undo_later(self, target: Tensor, old: Tensor) -> None:
         if target.layout is torch.strided and target.untyped_storage() not in self.made:
             self._undo.callback(_write_back, target, old)
+            whole = target if (base := private.view_base(target)) is None else base
+            if not whole.requires_grad:
+                self._undo.callback(_leave_graph, whole)
 
     def _note_exposure(self, tensor: Tensor, site: Site) -> None:
         if type(tensor) is Tensor and tensor.layout is torch.strided and tensor.untyped_storage() in self.made:
@@ -153,3 +156,9 @@ class Healer(Shield):
 def _write_back(target: Tensor, old: Tensor) -> None:
     if target.shape == old.shape:
         target.data.copy_(old)
+
+
+def _leave_graph(tensor: Tensor) -> None:
+    """Adding a value that has a graph to a tensor, in place, makes that a part of the graph."""
+    if tensor.grad_fn is not None:
+        tensor.detach_()

@@ -33,7 +33,9 @@ class Symptoms:
     """The lowest learning rate."""
     loss: float | None = None
     error: str | None = None
-    """The exception that the training step raised."""
+    """The class of the exception that the training step raised."""
+    error_words: str = ""
+    """Its words, which may quote the user's data."""
     bad_loss_ranks: list[int] = field(default_factory=list)
     bad_layers: list[str] = field(default_factory=list)
     bad_parameters: list[str] = field(default_factory=list)
@@ -73,7 +75,11 @@ class Account:
     origin: Origin | None = None
     trace: Trace | None = None
     batch_idx: int | None = None
+    call: int = 0
+    """How many calls of the training step came before the failing one, in its step."""
     why_unknown: str = ""
+    error_words: str = ""
+    """Those of the exception that the replay raised. They may quote the user's data."""
     needs_other_ranks: bool = False
     has_raised: bool = False
     has_broken_the_run: bool = False

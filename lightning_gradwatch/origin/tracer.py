@@ -12,8 +12,8 @@ from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
 from lightning_gradwatch.model import private
-from lightning_gradwatch.model.layout import local_part
 from lightning_gradwatch.model.nested import find_tensors, spell_path
+from lightning_gradwatch.model.readable import local_part
 from lightning_gradwatch.origin import reasons, strangers
 from lightning_gradwatch.origin.births import Birth
 from lightning_gradwatch.origin.calls import Call

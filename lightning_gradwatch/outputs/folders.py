@@ -10,7 +10,7 @@ from typing import Any
 
 from lightning_gradwatch.outputs.writer import WRITING, Errand
 from lightning_gradwatch.records.connections import FolderInUseError
-from lightning_gradwatch.records.problems import Failures, describe_error, warn
+from lightning_gradwatch.records.problems import Failures, describe_error, pass_on_if_not_ours, warn
 from lightning_gradwatch.records.store import Store
 
 _MOST_RUNS_AT_ONCE = 256
@@ -42,7 +42,8 @@ def new_version(root: object) -> Path:
 
     try:
         return Errand(claim).result()
-    except (OSError, ValueError):  # opening the history says so
+    except (OSError, ValueError) as error:  # opening the history says so
+        pass_on_if_not_ours(error)
         return parent / "version_0"
 
 
@@ -53,6 +54,7 @@ def open_store(folder: Path, earlier: Path | None, first_step: int, failures: Fa
         Errand(lambda: folder.mkdir(parents=True, exist_ok=True)).result()
         store, obstacle = _open_in_or_below(folder, earlier, first_step)
     except Exception as error:
+        pass_on_if_not_ours(error)
         cause = f"in {folder}: {describe_error(error)}"
     else:
         if obstacle is not None:
@@ -60,7 +62,8 @@ def open_store(folder: Path, earlier: Path | None, first_step: int, failures: Fa
         return store
     try:
         store = Store(Path(tempfile.mkdtemp(prefix="gradwatch-")), earlier, first_step)
-    except Exception:
+    except Exception as error:
+        pass_on_if_not_ours(error)
         failures.report(WRITING, cause)
         return None
     failures.report(WRITING, f"{cause}; it goes to {store.file.parent} instead")

@@ -19,7 +19,7 @@ from lightning_gradwatch.records.files import find_run
 from lightning_gradwatch.records.history import History
 from lightning_gradwatch.records.options import Options
 from lightning_gradwatch.records.outcome import StepOutcome
-from lightning_gradwatch.records.problems import Failures, HistoryError, warn
+from lightning_gradwatch.records.problems import Failures, HistoryError, tolerated, warn
 from lightning_gradwatch.records.row import Note, Position, Row
 from lightning_gradwatch.records.schema import FILE_NAME
 from lightning_gradwatch.records.tables import Diagnosed, LoneNote, Record
@@ -52,6 +52,7 @@ class Recorder:
         results: Is kept up to date. Its folder is where the history goes; with none, nothing is written.
         leads: Whether this is rank zero.
         on_summary: Is given each summary.
+        logs_rows: Whether the loggers get measured steps.
     """
 
     def __init__(
@@ -62,9 +63,10 @@ class Recorder:
         loggers: Sequence[Any],
         earlier: Earlier | None = None,
         on_summary: Callable[[dict[str, float]], None] = lambda summary: None,
+        logs_rows: bool = True,
     ) -> None:
         self._options, self._results, self._leads, self._on_summary = options, results, leads, on_summary
-        self._failures = Failures()
+        self._failures, self._logs_rows = Failures(), logs_rows
         self._loggers = Loggers(loggers if self._leads else [], options.log_stats, self._failures)
         self._diagnoser = Diagnoser() if options.diagnose and self._leads else None
         self._writer: Writer | None = None
@@ -89,13 +91,16 @@ class Recorder:
         step = outcome.position.step
         curves = outcome.curves if step > self._step else {}  # a check of the state can conclude a step again
         self._step = step
-        moment = Moment(step, curves, outcome.notes, outcome.row, outcome.incident)
+        public = outcome.public_incident
+        moment = Moment(step, curves, outcome.notes, outcome.row, public)
         news = self._diagnose(lambda diagnoser: diagnoser.update(moment))
         self._write(moment, *(self._diagnosed() if news or outcome.row is not None else ()))
-        if outcome.incident is not None:
-            self._on_incident(outcome.incident)
+        if outcome.incident is not None and public is not None:
+            self._on_incident(outcome.incident, public)
         if outcome.summary:
-            self._on_step(outcome.position, outcome.summary, outcome.row)
+            self._on_summary(outcome.summary)
+            if self._leads and (self._logs_rows or outcome.incident is not None):
+                self._log_step(outcome.position, outcome.summary, outcome.row if self._logs_rows else None)
         self._on_findings(news)
 
     def on_note(self, note: Note) -> None:
@@ -114,28 +119,26 @@ class Recorder:
             with self._failures.contained("call `notify`"), Snapshot(OwnDraws()):
                 self._options.notify(event)
 
-    def _on_incident(self, incident: Incident) -> None:
+    def _on_incident(self, incident: Incident, public: Incident) -> None:
+        """``public`` is the same without the user's own words."""
         self._results.incidents.append(incident)
         self._notify(incident)
         self._incident_count = count = self._incident_count + 1
         if incident.action in ("raised", "stopped", "rolled_back") or count <= _EVERY_WARNING_UNTIL:
-            message = incident.message
+            remark = ""
         elif count.bit_count() == 1:
-            message = f"{incident.message}\nThis is incident {count}. The next warning is at {2 * count}."
+            remark = f"\nThis is incident {count}. The next warning is at {2 * count}."
         else:
             return
-        self._log_text("incidents", message)
+        self._log_text("incidents", public.message + remark)
         if incident.action != "raised":
-            self.tell(message)
+            self.tell(incident.message + remark)
 
     def _log_text(self, name: str, text: str) -> None:
         with Snapshot(OwnDraws()):
             self._loggers.log_text(name, text, max(self._step, 0))
 
-    def _on_step(self, position: Position, summary: dict[str, float], row: Row | None) -> None:
-        self._on_summary(summary)
-        if not self._leads:
-            return
+    def _log_step(self, position: Position, summary: dict[str, float], row: Row | None) -> None:
         if row is not None:
             self._undrawn_step = row.step
         with Snapshot(OwnDraws()):  # a logger's client may draw from the global generators
@@ -219,10 +222,8 @@ class Recorder:
     def _locate(self, earlier: Earlier, folder: Path) -> Path | None:
         """Where the checkpoint says it is, or in this run's folder, in case the two were moved together."""
         for file in dict.fromkeys((earlier.file, folder / FILE_NAME)):
-            try:
+            with tolerated(HistoryError, OSError):
                 return Errand(partial(find_run, file, earlier.run)).result()
-            except (HistoryError, OSError):
-                continue
         warn(f"The history of the resumed run cannot be read at {earlier.file}, so a new one starts at this step.")
         return None
 

@@ -4,11 +4,11 @@ import os
 import sqlite3
 import uuid
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from contextvars import ContextVar
 from pathlib import Path, PurePath
 
-from lightning_gradwatch.records.problems import HistoryError
+from lightning_gradwatch.records.problems import HistoryError, tolerated
 from lightning_gradwatch.records.schema import APPLICATION_ID, FORMAT
 
 # How long a reader waits. A writer holds its lock for milliseconds, unless the disk is slow.
@@ -94,7 +94,7 @@ def refuses_locks(folder: Path) -> bool:
     except sqlite3.OperationalError as error:
         return is_locked(error) or "I/O error" in str(error)
     finally:
-        with suppress(OSError):
+        with tolerated(OSError):
             os.unlink(probe)
     return False
 

@@ -31,6 +31,7 @@ class StepOutcome:
         row: The statistics of a measured step.
         curves: The numbers that are kept of every step: the loss, the total norm, the rate and the loss scale.
         notes: What the checks saw in it.
+        public_incident: The incident as loggers and the history get it.
     """
 
     position: Position
@@ -40,3 +41,4 @@ class StepOutcome:
     row: Row | None = None
     curves: dict[str, float] = field(default_factory=dict)
     notes: tuple[Note, ...] = ()
+    public_incident: Incident | None = None

@@ -6,6 +6,9 @@ from contextlib import contextmanager
 from importlib import import_module
 from types import ModuleType
 
+from lightning_gradwatch.records.signals import raised_by_signal
+from lightning_gradwatch.records.wording import listing
+
 
 class GradWatchWarning(UserWarning):
     """The category of every warning that this package gives."""
@@ -24,8 +27,27 @@ class Failures:
 
     def __init__(self) -> None:
         self._reported: set[str] = set()
+        self._unread: dict[str, dict[str, None]] = {}
+
+    def note_unread(self, name: str, reason: str) -> None:
+        """A tensor whose values cannot be read. ``reason`` follows "because", and is told only once in a run."""
+        if reason not in self._reported:
+            self._unread.setdefault(reason, {})[name] = None
+
+    def report_unread(self) -> None:
+        """One warning for all that were noted since the last call."""
+        if self._unread:
+            unread, self._unread = self._unread, {}
+            self._reported.update(unread)
+            parts = "; nor ".join(f"{listing(names)}, because {reason}" for reason, names in unread.items())
+            warn(
+                f"GradWatch cannot read {parts}. Those values are left out of their layers' statistics, and the guard "
+                "does NOT check them. All other tensors are measured and checked."
+            )
 
     def report(self, task: str, error: Exception | str) -> None:
+        if not isinstance(error, str):
+            pass_on_if_not_ours(error)
         if task not in self._reported:
             self._reported.add(task)
             cause = error if isinstance(error, str) else describe_error(error)
@@ -35,10 +57,28 @@ class Failures:
     def contained(self, task: str) -> Iterator[None]:
         try:
             yield
-        except GradWatchWarning:  # the user's filter made one of our warnings an error
-            raise
         except Exception as error:
             self.report(task, error)
+
+
+def pass_on_if_not_ours(error: BaseException) -> None:
+    """For each ``except`` that would go on: raise what only happened to pass through our code.
+
+    That is the exception of a signal's handler, and a warning of ours that the user's filter made an error.
+    """
+    if isinstance(error, GradWatchWarning):
+        raise error
+    if interruption := raised_by_signal(error):
+        raise interruption
+
+
+@contextmanager
+def tolerated(*kinds: type[Exception]) -> Iterator[None]:
+    """``contextlib.suppress``, for kinds that a signal's handler may raise too: ``TimeoutError`` is an ``OSError``."""
+    try:
+        yield
+    except kinds as error:
+        pass_on_if_not_ours(error)
 
 
 def describe_error(error: BaseException) -> str:

@@ -11,7 +11,7 @@ from pathlib import Path
 from lightning_gradwatch.records import connections, schema
 from lightning_gradwatch.records.connections import FolderInUseError, is_locked
 from lightning_gradwatch.records.files import aside_name, run_in
-from lightning_gradwatch.records.problems import HistoryError
+from lightning_gradwatch.records.problems import HistoryError, tolerated
 from lightning_gradwatch.records.tables import Record, Tables, is_urgent
 
 # Where no step is measured, the curves are written after this many steps.
@@ -79,7 +79,7 @@ class Store:
                 self._flush(insist=True)
         finally:
             self._db.close()
-            with suppress(OSError, HistoryError):
+            with tolerated(OSError, HistoryError):
                 if self._in_use != self.file and run_in(self.file) == self.run:
                     os.replace(self._in_use, self.file)
             self._unlock()

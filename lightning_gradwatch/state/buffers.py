@@ -7,6 +7,7 @@ from torch import Tensor, nn
 
 from lightning_gradwatch.model import private
 from lightning_gradwatch.model.modules import is_real
+from lightning_gradwatch.model.readable import stored_tensors
 from lightning_gradwatch.state.snapshot import Snapshot
 from lightning_gradwatch.state.values import Values
 
@@ -58,4 +59,4 @@ def _start_afresh(module: nn.Module) -> None:
 
 
 def _is_spoiled(buffer: Tensor | None) -> bool:
-    return buffer is not None and is_real(buffer) and bool(buffer.isnan().any())
+    return buffer is not None and is_real(buffer) and any(part.isnan().any() for part in stored_tensors(buffer))

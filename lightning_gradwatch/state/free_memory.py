@@ -6,6 +6,8 @@ from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
+from lightning_gradwatch.records.problems import tolerated
+
 # For cgroups 2 and 1: the mount, the file of the limit, and the kinds of use that the system cannot take back.
 _CGROUPS = {
     "": ("sys/fs/cgroup", "memory.max", ("anon", "shmem")),
@@ -18,9 +20,9 @@ def free_host_memory(root: Path = Path("/")) -> float:
     bounds = [math.inf]
     with suppress(AttributeError):  # Windows
         bounds.append(os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"))
-    with suppress(OSError, KeyError):
+    with tolerated(OSError, KeyError):
         bounds.append(1024 * _numbers(root / "proc/meminfo")["MemAvailable:"])
-    with suppress(OSError):
+    with tolerated(OSError):
         bounds += _room_in_cgroups(root)
     return min(bounds)
 
@@ -32,7 +34,7 @@ def _room_in_cgroups(root: Path) -> Iterator[int]:
             mount, limit, uses = _CGROUPS[controller]
             own = Path(path.lstrip("/"))
             for folder in (root / mount / group for group in (own, *own.parents)):
-                with suppress(OSError, ValueError):  # a group that is not mounted here, or whose limit is "max"
+                with tolerated(OSError, ValueError):  # a group that is not mounted here, or whose limit is "max"
                     used = _numbers(folder / "memory.stat")
                     yield int((folder / limit).read_text()) - sum(used.get(kind, 0) for kind in uses)
 

@@ -7,7 +7,6 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from lightning_gradwatch.model.layout import local_part
 from lightning_gradwatch.model.modules import is_a, is_real
 from lightning_gradwatch.model.nested import map_tensors, tensors_in
 from lightning_gradwatch.model.optimizers import optimizer_state
@@ -51,7 +50,7 @@ class TrainingState:
 def bytes_of_state(root: nn.Module, optimizers: Sequence[Any]) -> int:
     """What one ``TrainingState`` will take on this rank, if the optimizers keep two values for each weight."""
     tensors = (*_weights(root, optimizers), *filter(is_real, root.buffers()))
-    return sum(bytes_to_copy(local_part(tensor)) * (3 if tensor.requires_grad else 1) for tensor in tensors)
+    return sum(bytes_to_copy(tensor) * (3 if tensor.requires_grad else 1) for tensor in tensors)
 
 
 def _weights(root: nn.Module, optimizers: Sequence[Any]) -> list[Tensor]:

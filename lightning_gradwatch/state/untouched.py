@@ -1,9 +1,10 @@
 """Running a model's code without leaving a trace on it."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from itertools import chain
+from typing import Any
 
 import torch
 from torch import nn
@@ -12,7 +13,9 @@ from lightning_gradwatch.model.modules import is_real
 from lightning_gradwatch.state.attributes import Attributes
 from lightning_gradwatch.state.metrics import Metrics, metrics_in
 from lightning_gradwatch.state.randomness import RandomNumbers, drawn_by_other_threads
+from lightning_gradwatch.state.reachable import Obstacle, obstacles_among
 from lightning_gradwatch.state.snapshot import Snapshot
+from lightning_gradwatch.state.step_code import StepCode
 from lightning_gradwatch.state.values import is_plain
 from lightning_gradwatch.state.writes import ModelTensors, Writes
 
@@ -20,10 +23,13 @@ _is_inside = ContextVar("is_inside", default=False)
 
 
 @contextmanager
-def untouched(root: nn.Module, device: torch.device) -> Iterator[RandomNumbers]:
+def untouched(root: nn.Module, device: torch.device, others: Sequence[Any] = ()) -> Iterator[RandomNumbers]:
     """Hide the gradients; afterwards put back them, the buffers, the attributes and the random state.
 
     Writes into other tensors, and into large buffers, are undone by the tracer, which sees each of them happen.
+
+    Args:
+        others: What the code that is run uses beside the model. It is put back too.
 
     Yields:
         The random number generators that may be set, which are those that no other thread draws from.
@@ -32,12 +38,21 @@ def untouched(root: nn.Module, device: torch.device) -> Iterator[RandomNumbers]:
     writes.is_trial = False
     generators = RandomNumbers(device, leave=drawn_by_other_threads(device))
     totals = Metrics(metrics_in(modules), active=set())
-    with Snapshot(generators, ModelTensors(modules, (), writes), Attributes(modules), totals, _Hidden(root)):
+    attributes = Attributes(modules, StepCode(root, others).outside)
+    with Snapshot(generators, ModelTensors(modules, (), writes), attributes, totals, _Hidden(root)):
         token = _is_inside.set(True)
         try:
             yield generators
         finally:
             _is_inside.reset(token)
+
+
+def obstacles_in(root: nn.Module, others: Sequence[Any]) -> list[Obstacle]:
+    """What the model's step may use, and ``untouched`` cannot put back."""
+    code = StepCode(root, others)
+    modules = [vars(module) for module in root.modules()]
+    named = [(name, value) for attributes in modules for name, value in attributes.items() if name in code.names]
+    return obstacles_among([*named, *code.outside])
 
 
 def is_untouchable() -> bool:
@@ -50,7 +65,7 @@ class _Hidden:
 
     def __init__(self, root: nn.Module) -> None:
         self._kept = [
-            (p, p.data, p.grad, p.requires_grad)
+            (p, p.data if is_plain(p) else p, p.grad, p.requires_grad)
             for p in chain(root.parameters(), root.buffers())
             if is_real(p) and p.is_leaf
         ]
@@ -60,7 +75,7 @@ class _Hidden:
     def restore(self) -> None:
         for parameter, data, gradient, requires_grad in self._kept:
             parameter.grad = None
-            if is_plain(parameter):
+            if data is not parameter:
                 parameter.data = data
             if parameter.requires_grad != requires_grad:
                 parameter.requires_grad_(requires_grad)

@@ -1,14 +1,14 @@
 """The values of tensors, and the memory that they live in."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from operator import is_
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from lightning_gradwatch.model import private
-from lightning_gradwatch.model.layout import local_part
+from lightning_gradwatch.model.readable import PLAIN, is_freed, is_opaque, local_part, stored_tensors
 
 _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
@@ -44,7 +44,7 @@ class Values:
             for pairs in alike.values():
                 private.foreach_copy(*map(list, zip(*pairs, strict=True)))
         others = tensors if len(plain) < len(tensors) else ()
-        parts = [local_part(tensor) for tensor in others if not is_plain(tensor)]
+        parts = [part for tensor in others if not is_plain(tensor) for part in stored_tensors(tensor)]
         self._others = [(part, part.to("cpu" if on_host else part.device, copy=True)) for part in parts]
 
     def changed(self) -> list[Tensor]:
@@ -60,7 +60,8 @@ class Values:
                 self._plain[at].data = self._memory[at].data
         with torch.no_grad():
             for part, copy in self._others:
-                part.copy_(copy)
+                if not is_freed(part):
+                    part.copy_(copy)
 
     def _has_moved(self, at: int) -> bool:
         return (self._plain[at].data_ptr(), self._plain[at].shape) != (
@@ -71,6 +72,8 @@ class Values:
     def _changed(self) -> list[int]:
         changed, unread = [], defaultdict(list)
         for at, (source, copy) in enumerate(zip(self._sources, self._copies, strict=True)):
+            if is_freed(source):
+                continue
             if self._has_moved(at) or source.device != copy.device:
                 changed.append(at)
             elif not source.is_cpu:
@@ -84,8 +87,8 @@ class Values:
 
 
 def is_plain(tensor: Tensor) -> bool:
-    is_dense = type(tensor) in (Tensor, nn.Parameter) and tensor.layout is torch.strided
-    return is_dense and not (tensor.is_quantized or tensor.is_nested)
+    is_dense = type(tensor) in PLAIN and tensor.layout is torch.strided
+    return is_dense and not (tensor.is_quantized or tensor.is_nested or is_freed(tensor))
 
 
 def unexpanded(tensor: Tensor) -> Tensor:
@@ -99,12 +102,35 @@ def unexpanded(tensor: Tensor) -> Tensor:
 
 def copy_of(tensor: Tensor) -> Tensor:
     """A copy outside any graph. An expanded tensor stays one, unless it wants a gradient of its own."""
+    if type(tensor) not in PLAIN and not type(tensor).__module__.startswith("torch."):
+        return _of_subclass(copy_of, tensor)
+    if is_freed(tensor):
+        return tensor
     if tensor.requires_grad:
         return tensor.detach().clone().requires_grad_()
     return tensor.clone() if (stored := unexpanded(tensor)) is tensor else stored.clone().expand_as(tensor)
 
 
+def alias_of(tensor: Tensor) -> Tensor:
+    """The same memory in a new object, outside any graph."""
+    if type(tensor) not in PLAIN and not type(tensor).__module__.startswith("torch."):
+        return _of_subclass(alias_of, tensor)
+    return tensor.detach().requires_grad_(tensor.requires_grad)
+
+
+def _of_subclass(function: Callable[[Tensor], Tensor], tensor: Tensor) -> Tensor:
+    """Apply it to the plain values, and give the result the class and the attributes. An opaque one is only held."""
+    if is_opaque(tensor):
+        return tensor
+    with private.outside_subclasses():
+        result = private.as_subclass(function(local_part(tensor).requires_grad_(tensor.requires_grad)), type(tensor))
+    vars(result).update(vars(tensor))
+    return result
+
+
 def bytes_to_copy(tensor: Tensor) -> int:
+    if type(tensor) not in PLAIN:
+        return sum(part.numel() * part.element_size() for part in map(unexpanded, stored_tensors(tensor)))
     return unexpanded(tensor).numel() * tensor.element_size()
 
 

@@ -12,11 +12,12 @@ from lightning_gradwatch.measure.exchange import read
 from lightning_gradwatch.measure.totals import Totals
 from lightning_gradwatch.model.buffers import may_be_infinite
 from lightning_gradwatch.model.layers import Layers
-from lightning_gradwatch.model.layout import Shards, compute_device, is_sharded, layout_of, local_part
+from lightning_gradwatch.model.layout import Shards, compute_device, is_sharded, layout_of
 from lightning_gradwatch.model.modules import device_of, require_module
 from lightning_gradwatch.model.names import clean_name, inner_modules, named_state
 from lightning_gradwatch.model.private import plain_arithmetic
 from lightning_gradwatch.model.ranks import Ranks
+from lightning_gradwatch.model.readable import local_part, packed_weights
 from lightning_gradwatch.records.problems import warn
 from lightning_gradwatch.records.selection import Blocks, clean_patterns
 
@@ -75,10 +76,12 @@ def find_nonfinite(module: nn.Module) -> list[str]:
         find_nonfinite(model)  # ["fc2.weight.grad", "bn.running_mean"]
     """
     modules = inner_modules(require_module(module))
+    packed = packed_weights(module.modules())
     named: list[tuple[str, Tensor, bool]] = []
     for name, tensor in named_state(module):
         is_parameter, (owner, _, own_name) = isinstance(tensor, nn.Parameter), name.rpartition(".")
-        named.append((name, tensor, is_parameter or not may_be_infinite(modules[clean_name(owner)], own_name)))
+        if id(tensor) not in packed:
+            named.append((name, tensor, is_parameter or not may_be_infinite(modules[clean_name(owner)], own_name)))
         if is_parameter and tensor.grad is not None:
             named.append((f"{name}.grad", tensor.grad, True))
     shards = Shards.alike([local_part(tensor) for _, tensor, _ in named])

@@ -16,14 +16,17 @@ from lightning_gradwatch.model.graph import leaves_of
 from lightning_gradwatch.model.host import Host, NoReplay
 from lightning_gradwatch.model.layout import is_sharded
 from lightning_gradwatch.model.modules import is_real
-from lightning_gradwatch.model.nested import map_tensors
+from lightning_gradwatch.model.nested import put_together, take_apart
 from lightning_gradwatch.model.patching import replaced
+from lightning_gradwatch.origin.invocation import used_by
 from lightning_gradwatch.origin.lockstep import Lockstep, NeedsOtherRanks
 from lightning_gradwatch.origin.shield import Shield
+from lightning_gradwatch.origin.window import fresh
 from lightning_gradwatch.records.options import Options
-from lightning_gradwatch.records.problems import Failures, GradWatchWarning, describe_error
-from lightning_gradwatch.state.untouched import untouched
-from lightning_gradwatch.state.values import copy_of
+from lightning_gradwatch.records.problems import Failures, describe_error, pass_on_if_not_ours
+from lightning_gradwatch.state.threads import user_threads_are_running
+from lightning_gradwatch.state.untouched import obstacles_in, untouched
+from lightning_gradwatch.state.values import alias_of
 
 _NOT_ALLOWED = "the extra pass is off, which extra_pass=True turns on"
 _OUT_OF_MEMORY = "the extra pass ran out of memory"
@@ -36,12 +39,14 @@ class ExtraPass:
 
     Attributes:
         why_not: Why there is none in this run, in words that follow "because". It is the same on every rank.
+        has_given_up: Whether that reason came up in mid-run, and the user has been told.
     """
 
     def __init__(self, host: Host, options: Options, failures: Failures) -> None:
         self._host, self._failures = host, failures
         self._scale: Tensor | None = None
         self.why_not: str | None = None
+        self.has_given_up = False
         if isinstance(host.replay, NoReplay):
             self.why_not = host.replay.reason
         elif is_sharded(host.module):
@@ -51,7 +56,7 @@ class ExtraPass:
 
     @property
     def ran_out_of_memory(self) -> bool:
-        return self.why_not == _OUT_OF_MEMORY
+        return self.has_given_up
 
     @property
     def is_ready(self) -> bool:
@@ -77,14 +82,17 @@ class ExtraPass:
         if not self.is_ready:
             return False
         ranks, problem, is_out_of_memory = self._host.layout.ranks, None, False
+        if reason := next(filter(None, ranks.share(self._why_it_would_leave_a_trace(arguments))), None):
+            self.why_not, self.has_given_up = f"the extra pass would change the run: {reason}", True
+            self._failures.report(task, self.why_not)
+            return False
         lockstep = Lockstep(ranks)
         try:
             self._run(arguments, around, backward or self.differentiate, lockstep)
         except NeedsOtherRanks:
             pass
-        except GradWatchWarning:  # the user's filter made one of our warnings an error
-            raise
         except Exception as error:
+            pass_on_if_not_ours(error)
             problem, is_out_of_memory = describe_error(error), _is_out_of_memory(error)
         if ranks.size > 1:
             lockstep.finish(failed=problem is not None)
@@ -92,7 +100,7 @@ class ExtraPass:
             return True
         problems, shortages = zip(*ranks.share((problem, is_out_of_memory)), strict=True)
         if any(shortages):
-            self.why_not = _OUT_OF_MEMORY
+            self.why_not, self.has_given_up = _OUT_OF_MEMORY, True
             self._failures.report(task, f"{_OUT_OF_MEMORY}, and will not be tried again")
         else:
             cause = next(filter(None, problems), None)
@@ -120,6 +128,13 @@ class ExtraPass:
                 found = found if self._scale is None else found / self._scale
                 leaf.grad = found if leaf.grad is None else leaf.grad + found
 
+    def _why_it_would_leave_a_trace(self, arguments: tuple[Any, ...]) -> str | None:
+        if user_threads_are_running():
+            return "another thread of yours is running, so what the step changes cannot be put back"
+        for name, kind in obstacles_in(self._host.module, used_by(arguments)):
+            return f"the step uses {name!r}, which holds {kind}, and that cannot be put back"
+        return None
+
     def _run(
         self,
         arguments: tuple[Any, ...],
@@ -129,10 +144,10 @@ class ExtraPass:
     ) -> None:
         host = self._host
         assert not isinstance(host.replay, NoReplay)
-        self._scale, copies = host.loss_scale(), tuple(map_tensors(copy_of, arguments, objects=True))
+        self._scale, copies = host.loss_scale(), put_together(take_apart(alias_of, arguments, objects=True), fresh)
         without_reentry = SimpleNamespace(apply=_checkpoint_without_reentry)
         with (
-            untouched(host.module, host.layout.ranks.device),
+            untouched(host.module, host.layout.ranks.device, used_by(arguments)),
             self._other_gradients_hidden(),
             torch.compiler.set_stance("force_eager"),
             torch.autograd.set_detect_anomaly(False),  # a NaN is for the real step to meet

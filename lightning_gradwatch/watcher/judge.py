@@ -77,6 +77,11 @@ class Judge:
     def note_loss(self, step: Step, loss: Tensor) -> None:
         step.unread_loss = self._check.add_loss(step.unread_loss, loss)
 
+    def is_finite_here(self, step: Step, losses: Sequence[Tensor]) -> bool:
+        """Whether no batch of the step has failed so far on this rank. It takes no collective."""
+        unread = [] if step.unread_loss is None else [step.unread_loss]
+        return self._check.is_finite_here([*unread, *losses])
+
     def reduce(self, optimizer: int, scale: Tensor | None) -> Gradients:
         return self._recording.reduce(self._check, optimizer, self.parameters(optimizer), scale)
 

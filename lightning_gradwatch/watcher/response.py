@@ -17,10 +17,12 @@ from lightning_gradwatch.model.layers import Layers
 from lightning_gradwatch.model.modules import is_a
 from lightning_gradwatch.model.optimizers import learning_rate
 from lightning_gradwatch.origin.investigator import Investigator
+from lightning_gradwatch.origin.message import words_of
 from lightning_gradwatch.origin.symptoms import Symptoms
 from lightning_gradwatch.records.events import Action, Incident, NonFiniteError
-from lightning_gradwatch.records.problems import GradWatchWarning, describe_error
+from lightning_gradwatch.records.problems import GradWatchWarning
 from lightning_gradwatch.records.row import Note
+from lightning_gradwatch.records.signals import raised_by_signal
 from lightning_gradwatch.watcher.rollback import Rollbacks
 from lightning_gradwatch.watcher.step import Step
 from lightning_gradwatch.watcher.undo import Undo
@@ -83,12 +85,13 @@ class Response:
 
     def to_error(self, step: Step, error: Exception, can_go_on: bool) -> Incident | None:
         """The training step has raised. ``None`` if no non-finite value is behind that."""
-        if not _may_be_replayed(error) or (account := self._investigator.look_into_error(error)) is None:
+        account = self._investigator.look_into_error(error, self.is_finite) if _may_be_replayed(error) else None
+        if account is None:
             return None
         if step.is_dropped and step.incident is not None:
             return step.incident
         symptoms = self._drop(step, 0, self._state.local)
-        symptoms.error = describe_error(error)
+        symptoms.error, symptoms.error_words = type(error).__name__, words_of(error)
         if not can_go_on or self._host.layout.ranks.size > 1 or symptoms.action in ("stopped", "warned"):
             symptoms.action = "raised"
         else:
@@ -125,6 +128,10 @@ class Response:
     def is_clean(self) -> bool:
         # What all ranks know of comes first: one that went on to save alone would wait for the others.
         return not self._policy.protects or not (self._poison or self._state.local(self._host.optimizers()))
+
+    def is_finite(self) -> bool:
+        """Whether this rank's weights and buffers are."""
+        return not (self._state.weights_from_start or self._state.local([]))
 
     def go_back(self) -> None:
         self._rollbacks.go_back()
@@ -171,7 +178,9 @@ class Response:
 
 
 def _may_be_replayed(error: Exception) -> bool:
-    """Not after an error of ours, nor after one of the memory, the device or the other ranks."""
+    """Not after an error of ours or of a signal's handler, nor after one of the memory, the device or other ranks."""
+    if isinstance(error, StopIteration) or raised_by_signal(error):
+        return False
     if isinstance(error, NonFiniteError | GradWatchWarning | MemoryError | torch.OutOfMemoryError):
         return False
     return not (is_a(error, "AcceleratorError") or is_a(error, "DistError") or _DEVICE_ERROR.search(str(error)))

@@ -1,6 +1,6 @@
 """The calls that a host makes in the course of a step."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from typing import Any, Protocol
@@ -11,6 +11,7 @@ from lightning_gradwatch.guard.policy import Policy
 from lightning_gradwatch.guard.state import StateCheck
 from lightning_gradwatch.model.host import Host
 from lightning_gradwatch.model.layers import Layers
+from lightning_gradwatch.model.private import outside_subclasses
 from lightning_gradwatch.origin.investigator import Investigator
 from lightning_gradwatch.origin.window import Window
 from lightning_gradwatch.records.events import Incident, NonFiniteError
@@ -77,6 +78,7 @@ class Watcher:
         self.rollbacks = Rollbacks(host, layers, rollback, state.get("rollback", {}), failures)
         self._window = window = Window(host.layout.ranks.device, copies=options.explain or options.save_repro)
         investigator = Investigator(host, options, window, self._undo.rewound, self._state.from_start, failures, folder)
+        self._investigator = investigator
         self._response = Response(
             host, layers, policy, self._state, self._undo, self.rollbacks, investigator, sink.warning_signs
         )
@@ -113,7 +115,7 @@ class Watcher:
         """Before the first of the user's hooks for a batch, which is as the loader gave it."""
         self._resume()
         self._undo.before_batch()
-        if self._host.transfer is not None and self._options.explain:
+        if self._host.transfer is not None:
             with self._failures.contained(_KEEPING):
                 self._window.note_arrival(self._layers.modules, batch)
 
@@ -128,13 +130,15 @@ class Watcher:
         """What was written since ``await_forward`` is no part of the step."""
         self._undo.retake()
 
-    def begin_forward(self, arguments: tuple[Any, ...] | None) -> None:
-        """``arguments`` are those of the training step, if it can be run again."""
+    def begin_forward(self, arguments: tuple[Any, ...] | None, losses: Sequence[Tensor] = ()) -> None:
+        """``arguments`` are those of the training step, if it can be run again. ``losses`` are not noted yet."""
         step, optimizers = self._open_step(), self._host.optimizers()
         step.forwards += 1
         self._undo.before_forward()
         if arguments is not None:
             with self._failures.contained(_KEEPING):
+                if self._window.is_full:
+                    self._window.make_room(lambda: self._judge.is_finite_here(step, losses))
                 toggled = (
                     [p for at in range(len(optimizers)) for p in self._judge.parameters(at)] if optimizers[1:] else []
                 )
@@ -173,8 +177,9 @@ class Watcher:
     def backward(self, root: Tensor) -> AbstractContextManager[None]:
         self._open_step().backwards += 1
         self._undo.before_batch()
-        self.inspection.before_backward(root)
-        return self._recording.backward(root)
+        with outside_subclasses():
+            self.inspection.before_backward(root)
+            return self._recording.backward(root)
 
     def forget_backwards(self, calls_since: int) -> None:
         """The user has thrown away the step's gradients so far. Their batches matter only if they spoiled a buffer."""
@@ -301,7 +306,7 @@ class Watcher:
 
     def is_finite(self) -> bool:
         """Whether this rank's weights and buffers are. No collective."""
-        return not (self._state.weights_from_start or self._state.local([]))
+        return self._response.is_finite()
 
     def finish(self) -> None:
         """The run has come to its end without an error."""
@@ -360,9 +365,11 @@ class Watcher:
         outcome = StepOutcome(step.position, step.fate, step.incident, curves=curves)
         self.policy.count(outcome)
         summary, row = self._recording.close(step, self.policy.summary(step.scale) | self.rollbacks.summary())
-        outcome = replace(outcome, summary=summary, row=row, notes=tuple(step.notes))
+        public = step.incident and self._investigator.for_the_record(step.incident)
+        outcome = replace(outcome, summary=summary, row=row, notes=tuple(step.notes), public_incident=public)
         self._sink.on_outcome(outcome)
         self._host.on_outcome(outcome)
+        self._failures.report_unread()
 
     def _close(self) -> None:
         self._step, self._response.put_back = None, []

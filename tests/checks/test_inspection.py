@@ -123,7 +123,7 @@ def test_nothing_is_left_hooked_or_switched_on_after_the_first_steps():
 
     states, format_stack = [], torch.fx.traceback.format_stack
     watch_of(Stepper(step, net=classifier()), batches(*labelled()))
-    assert states[0] == (True, True, False)
+    assert states[0] == (True, False, False)
     assert set(states[4:]) == {(False, False, True)}
 
 

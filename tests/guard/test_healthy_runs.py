@@ -226,7 +226,7 @@ def test_a_failed_read_of_the_statistics_costs_one_warning_and_leaves_the_state_
     assert raised.value.incident.step == 2
 
 
-def test_an_output_that_cannot_be_measured_costs_one_warning():
+def test_an_output_whose_own_methods_fail_is_measured_without_them():
     class Hostile(dict):
         def items(self):
             raise OSError("not today")
@@ -239,12 +239,8 @@ def test_an_output_that_cannot_be_measured_costs_one_warning():
         def forward(self, x):
             return self.net[1](self.net[0](x))["x"]
 
-    with pytest.warns(GradWatchWarning) as warned:
-        watch = watched(Wrapped(nn.Sequential(small_net(), Wrap())), data(4))
-    assert [str(w.message) for w in warned if w.category is GradWatchWarning] == [
-        "GradWatch could not measure an activation (OSError: not today). Training goes on."
-    ]
-    assert watch.history["act_l2"].present.all()
+    outputs = watched(Wrapped(nn.Sequential(small_net(), Wrap())), data(4)).history["act_l2"]
+    assert (outputs.layers[-1], outputs.values[:, -1].tolist()) == ("net.1", outputs.values[:, -2].tolist())
 
 
 def test_no_storage_loses_the_power_to_be_resized():

@@ -22,8 +22,8 @@ from lightning.pytorch.loggers import CSVLogger
 from torch import nn
 
 from lightning_gradwatch import GradNorms, GradWatch, GradWatchWarning, NonFiniteError, Rollback, grad_norms, watch_loop
-from lightning_gradwatch.model.layout import local_part
 from lightning_gradwatch.model.nested import tensors_in
+from lightning_gradwatch.model.readable import local_part
 from tests.support.counting import added_per_step
 from tests.support.devices import ZeroCopies
 from tests.support.runs import Manual, Regressor, States, data, trainer_for

@@ -2,7 +2,6 @@
 
 import gc
 import math
-import re
 import traceback
 import weakref
 from contextlib import ExitStack, suppress
@@ -54,7 +53,7 @@ def assert_all_gone(patched):
 def test_the_table_lists_what_the_source_patches_and_no_more():
     files = [file for file in (ROOT / "lightning_gradwatch").rglob("*.py") if file.name != "patch_table.py"]
     source = "".join(file.read_text("utf-8") for file in files)
-    assert [target for target in PATCHES if not re.search(rf'"{re.escape(target)}"|"DataLoader.{{', source)] == []
+    assert [target for target in PATCHES if f'"{target}"' not in source] == []
     with pytest.raises(LookupError, match="no row"):
         patching.replaced(torch, "torch.sum", None)
 

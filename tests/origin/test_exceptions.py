@@ -1,16 +1,18 @@
 """A non-finite value that makes the training step raise before there is a loss."""
 
 import math
+import queue
 import traceback
 
 import lightning as L
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
 
 from lightning_gradwatch import GradWatch
-from tests.support.runs import Manual, Regressor, States, TwoOptimizers, assert_identical, data, fit, scaler
+from tests.support.runs import Manual, Regressor, States, TwoOptimizers, assert_identical, data, fit, scaler, state_of
 
 pytestmark = pytest.mark.filterwarnings("ignore:Non-finite")
 
@@ -123,3 +125,72 @@ def test_errors_of_memory_and_devices_are_never_replayed(error):
     calls = []
     assert error_of(Regressor(nn.Linear(6, 3), loss=loss), data(bad=[0]), GradWatch(on_nonfinite="skip")) is error
     assert (len(calls), vars(error)) == (1, {})
+
+
+@pytest.mark.parametrize("bad_labels", [(), range(6)])
+@pytest.mark.parametrize("source", [queue.Queue, iter])
+def test_a_step_that_draws_its_own_data_is_not_run_again_for_a_shape_error(source, bad_labels):
+    class Fed(Regressor):
+        def training_step(self, batch, batch_idx):
+            calls.append(batch_idx)
+            x = self.source.get(timeout=5) if source is queue.Queue else next(self.source)
+            return super().training_step((x, batch[1].nan_to_num()), batch_idx)
+
+    calls, module, items = [], Fed(), [torch.ones(8, 6), torch.ones(8, 5), torch.ones(8, 6)]
+    module.source = iter(items) if source is iter else queue.Queue()
+    if source is queue.Queue:
+        list(map(module.source.put, items))
+    error = error_of(module, data(bad_labels=bad_labels), GradWatch(on_nonfinite="skip"))
+    assert ("shapes cannot be multiplied" in str(error), calls) == (True, [0, 1])
+
+
+def test_a_mask_is_no_reason_to_run_a_step_again():
+    def loss(output, target):
+        calls.append(mask := torch.full((3, 3), -math.inf).triu(1))
+        return output + mask
+
+    calls = []
+    assert "must match the size" in str(error_of(Regressor(loss=loss), data(), GradWatch()))
+    assert len(calls) == 1
+
+
+def test_a_stop_iteration_ends_the_epoch_as_it_does_without_us():
+    class Ending(Regressor):
+        def training_step(self, batch, batch_idx):
+            calls.append(batch_idx)
+            if batch_idx == 2:
+                raise StopIteration
+            return super().training_step(batch, batch_idx)
+
+    def run(*callbacks):
+        calls.clear()
+        return state_of(fit(Ending(), data(bad=[2]), *callbacks, max_epochs=2)), list(calls)
+
+    calls = []
+    assert_identical(run(GradWatch(every_n_steps=1)), run())
+
+
+def test_a_step_that_reads_from_a_queue_is_guarded_and_not_replayed():
+    class Fed(Regressor):
+        def training_step(self, batch, batch_idx):
+            return super().training_step((self.inbox.get(timeout=5), batch[1]), batch_idx)
+
+    module = Fed()
+    module.inbox = queue.Queue()
+    module.inbox.put(torch.full((8, 6), math.nan))
+    assert "the step uses 'inbox', which holds a queue" in str(error_of(module, data(1), GradWatch()))
+
+
+@pytest.mark.parametrize("holder", ["a tensor", "an array", "a number"])
+def test_a_variable_of_the_traceback_is_reason_enough(holder):
+    def made(output):
+        logs = output.log()
+        return {"a tensor": {"logs": logs}, "an array": logs.detach().numpy(), "a number": logs.sum().item()}[holder]
+
+    def loss(output, target):
+        value = made(output)
+        if not math.isfinite((value["logs"] if holder == "a tensor" else np.array(value)).sum()):
+            raise ValueError("no good")
+
+    error_of(Regressor(loss=loss), data(), watch := GradWatch())
+    assert [incident.origin.op for incident in watch.incidents] == ["log"]

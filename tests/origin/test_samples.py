@@ -99,9 +99,109 @@ def test_ids_and_paths_are_quoted_as_text():
     assert r"13 of the data set: batch['path'][5] is '\x1b[2J13.png'; batch['image_id'][5] is 513." in incident.message
 
 
-def test_a_collate_function_of_the_users_may_have_sorted_the_rows():
-    (incident,) = incidents(Regressor(), DataLoader(rows([13]), 8, collate_fn=lambda items: default_collate(items)))
-    assert "if the collate_fn keeps the order" in incident.message
+class Packed:
+    """A library's own batch class."""
+
+    def __init__(self, items):
+        self.x, self.y = default_collate(items)
+
+    def __getitem__(self, at):
+        return (self.x, self.y)[at]
+
+    def __iter__(self):
+        return iter((self.x, self.y))
+
+
+class InFileOrder(TensorDataset):
+    def __getitems__(self, indices):
+        return [self[index] for index in sorted(indices)]
+
+
+def by_label(batch, *_):
+    return [part[batch[1][:, 1].argsort()] for part in batch]
+
+
+def sort_in_place(batch, *_):
+    for part, ordered in zip(batch, by_label(batch), strict=True):
+        part.copy_(ordered)
+
+
+def mixup(batch, *_):
+    return [0.7 * batch[0] + 0.3 * batch[0].roll(1, 0), batch[1]]
+
+
+WAYS = {
+    "a collate function": ({"collate_fn": lambda items: default_collate(items)}, {}),
+    "a batch class": ({"collate_fn": Packed}, {}),
+    "a batch class and a worker": ({"collate_fn": Packed, "num_workers": 1}, {}),
+    "a collate function that sorts": ({"collate_fn": lambda items: by_label(default_collate(items))}, {}),
+    "a data set that sorts": ({}, {}),
+    "a hook": ({}, {"on_after_batch_transfer": lambda batch, _: [batch[0] * 2, batch[1]]}),
+    "a hook that sorts": ({}, {"on_before_batch_transfer": by_label}),
+    "a hook that shuffles": ({}, {"on_after_batch_transfer": lambda b, _: [b[0][torch.randperm(8)], b[1]]}),
+    "a hook that mixes": ({}, {"on_after_batch_transfer": mixup}),
+    "a batch hook that looks": ({}, {"on_train_batch_start": lambda *_: None}),
+    "a batch hook that sorts": ({}, {"on_train_batch_start": sort_in_place}),
+}
+
+
+@pytest.mark.parametrize("way", WAYS)
+def test_samples_are_named_whatever_moves_the_rows(way):
+    (loading, hooks), module, bad = WAYS[way], Regressor(), {*BAD, *range(120, 131)}
+    vars(module).update(hooks)
+    dataset = InFileOrder(*rows(bad).tensors) if way == "a data set that sorts" else rows(bad)
+    assert named(incidents(module, DataLoader(dataset, 8, shuffle=True, **loading))) == sorted(bad)
+
+
+@pytest.mark.parametrize("way", [way for way in WAYS if way not in ("a hook that mixes", "a data set that sorts")])
+def test_so_is_a_finite_one_that_fails_in_the_model(way):
+    class Normalised(nn.Linear):
+        def forward(self, x):
+            return super().forward(x / x.norm(dim=1, keepdim=True))
+
+    (loading, hooks), module = WAYS[way], Regressor(Normalised(6, 3))
+    vars(module).update(hooks)
+    assert named(incidents(module, DataLoader(rows([41], 0.0), 8, shuffle=True, **loading))) == [41]
+
+
+def test_ids_that_a_hook_left_behind_are_not_quoted():
+    class Sorting(Regressor):
+        def on_after_batch_transfer(self, batch, dataloader_idx):
+            return batch | {"x": batch["x"].flip(0)}
+
+        def training_step(self, batch, batch_idx):
+            return super().training_step((batch["x"], batch["y"]), batch_idx)
+
+    items = [{"x": x, "y": y, "id": n} for n, (x, y) in enumerate(rows([13]))]
+    (incident,) = incidents(Sorting(), DataLoader(items, 8))
+    assert "The guilty sample is 13 of the data set.\n" in incident.message
+
+
+def test_checking_a_sample_leaves_the_data_set_as_it_was():
+    class Noisy(TensorDataset):
+        def __getitem__(self, index):
+            x, y = super().__getitem__(index)
+            return x + torch.rand((), generator=self.source) + torch.rand(()), y
+
+    def outcome(collate):
+        dataset, module = Noisy(*rows([13]).tensors), Regressor()
+        dataset.source = torch.Generator().manual_seed(0)
+        assert named(incidents(module, DataLoader(dataset, 8, collate_fn=collate))) == [13]
+        return module.state_dict()
+
+    assert_identical(outcome(Packed), outcome(default_collate))
+
+
+def test_a_sample_that_cannot_be_checked_is_not_blamed():
+    class InWorkers(TensorDataset):
+        def __getitem__(self, index):
+            assert torch.utils.data.get_worker_info()
+            return super().__getitem__(index)
+
+    (incident,) = incidents(
+        Regressor(), DataLoader(InWorkers(*rows([13]).tensors), 8, collate_fn=Packed, num_workers=1)
+    )
+    assert (incident.samples, "The batch held samples 8 to 15" in incident.message) == ((), True)
 
 
 def test_an_iterable_data_set_has_no_indices():

@@ -205,9 +205,9 @@ def test_log_stats_chooses_what_is_sent_and_the_history_gets_all(options, stats)
 
 
 @pytest.mark.parametrize(("options", "settings"), [({"every_n_steps": 0}, {}), ({}, {"log_every_n_steps": 0})])
-def test_zero_leaves_only_the_guard(options, settings):
+def test_at_zero_the_loggers_get_only_incidents(options, settings):
     watch, logger = GradWatch(**options), Memory()
     with pytest.raises(NonFiniteError):
         fit(Regressor(), data(bad=[3]), watch, logger=logger, **settings)
     assert [step for step, _ in logger.calls] == [3]
-    assert watch.history.stats == []
+    assert bool(watch.history.stats) == (not options)

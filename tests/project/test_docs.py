@@ -16,7 +16,7 @@ from lightning_gradwatch.diagnosis.rules import RULES
 from lightning_gradwatch.records.stats import SOURCES, STATS
 from tests.support.runs import ROOT, python
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
 def snippets(page):

@@ -1,5 +1,8 @@
 """What is copied for a step follows what the step can change. Counted in bytes and calls, not timed."""
 
+import sys
+
+import lightning as L
 import pytest
 import torch
 from torch import nn
@@ -74,8 +77,8 @@ def test_a_batchs_python_objects_are_not_walked(shape, monkeypatch):
 
     flat = [(at, "word") for at in range(32_000)]
     pairs = {"flat": flat, "nested": [flat[at::320] for at in range(320)], "mapping": dict(flat)}[shape]
-    visits, children = [], nested._children
-    monkeypatch.setattr(nested, "_children", lambda *arguments: (visits.append(1), children(*arguments))[1])
+    visits, base_of = [], nested._base_of
+    monkeypatch.setattr(nested, "_base_of", lambda *arguments: (visits.append(1), base_of(*arguments))[1])
     batches = [{"pairs": pairs.copy(), "rows": list(x) * 3, "y": y} for x, y in data(3, bad=[2])]
     (incident,) = watched(WithPairs(), iter(batches), on_nonfinite="skip").incidents
     assert incident.origin.reason.startswith("batch['rows'][2] held NaN")
@@ -93,3 +96,17 @@ def test_a_large_attribute_is_left_out_of_a_reproduction():
     assert "Too large to save, so the module must bring them: 'table'." in incident.message
     assert (incident.repro / "batches.pt").stat().st_size < 1e5
     assert reproduce(incident.repro, make()) == incident.origin
+
+
+def test_a_late_incident_makes_as_many_calls_as_an_early_one():
+    class Counting(L.Callback):
+        def on_train_batch_start(self, trainer, module, batch, batch_idx):
+            if batch_idx in (21, 401):
+                calls.append(0)
+                sys.setprofile(lambda *_: calls.__setitem__(-1, calls[-1] + 1))
+            elif batch_idx in (22, 402):
+                sys.setprofile(None)
+
+    calls = []
+    fit(Regressor(), data(403, bad=range(1, 403, 2)), GradWatch(on_nonfinite="skip", every_n_steps=1000), Counting())
+    assert calls[1] < 1.1 * calls[0]

@@ -40,7 +40,8 @@ class GradWatch(HasResults, internals.BothCallbacks):
 
     Args:
         every_n_steps: Measure every so many steps, and on the first. ``None`` follows the Trainer's
-            ``log_every_n_steps``. ``0`` leaves only the guard, which runs on every step.
+            ``log_every_n_steps``; if that is 0, every 50th step is measured, and none is logged. ``0`` leaves
+            only the guard, which runs on every step.
         sources: What to measure, of ``"grad"``, ``"weight"``, ``"act"`` and ``"act_grad"``.
         log_stats: The per-layer statistics to send to the loggers. The history gets all of them.
         histograms: Whether to record histograms, and log them where the logger can show them.
@@ -110,7 +111,7 @@ class GradWatch(HasResults, internals.BothCallbacks):
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
         if stage == "fit":
             self._stop_listening()
-            self._listener = SampleListener(trainer)
+            self._listener = SampleListener()
 
     @override
     def teardown(self, trainer: Any, pl_module: Any, stage: str) -> None:
@@ -125,7 +126,7 @@ class GradWatch(HasResults, internals.BothCallbacks):
     @override
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
         state = self._state if self._goes_on(trainer) else {}
-        self._fit = Fit(trainer, self, self._options, self._results, state, self._post, self._end)
+        self._fit = Fit(trainer, self, self._options, self._results, state, self._listener, self._post, self._end)
         self._fit.start()
 
     @override

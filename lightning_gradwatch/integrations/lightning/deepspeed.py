@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from lightning_gradwatch.integrations.lightning.host import TrainerHost
+from lightning_gradwatch.integrations.lightning.sampling import SampleListener
 from lightning_gradwatch.model.host import NoReplay
 from lightning_gradwatch.model.layout import Layout, Shards
 from lightning_gradwatch.model.modules import is_a
@@ -77,8 +78,8 @@ class DeepSpeedHost(TrainerHost):
     cannot_roll_back = "DeepSpeed keeps its own copies of the weights and of the optimizer's state"
     step_unscales_and_clips = True
 
-    def __init__(self, trainer: Any, undo: ExitStack) -> None:
-        super().__init__(trainer, undo)
+    def __init__(self, trainer: Any, undo: ExitStack, listener: SampleListener | None) -> None:
+        super().__init__(trainer, undo, listener)
         self._engine = trainer.strategy.model
         self.shows_forward_writes = False
         self._optimizer = self._engine.optimizer

@@ -13,16 +13,19 @@ from lightning_gradwatch.integrations.crashes import lost_loss, survives
 from lightning_gradwatch.integrations.gate import Gate
 from lightning_gradwatch.integrations.lightning.deepspeed import DeepSpeedHost
 from lightning_gradwatch.integrations.lightning.host import TrainerHost
+from lightning_gradwatch.integrations.lightning.sampling import SampleListener
 from lightning_gradwatch.integrations.lightning.unused import UnusedParameters
 from lightning_gradwatch.integrations.lightning.validation import ValidationCheck
 from lightning_gradwatch.model.modules import is_a
+from lightning_gradwatch.model.nested import tensors_in
 from lightning_gradwatch.model.patching import wrapped
-from lightning_gradwatch.model.private import is_unscaled
+from lightning_gradwatch.model.private import is_unscaled, write_counts
 from lightning_gradwatch.outputs.results import Results
 from lightning_gradwatch.records.options import Options
 from lightning_gradwatch.records.problems import Failures
 from lightning_gradwatch.records.row import Note
 from lightning_gradwatch.records.stats import SUMMARY
+from lightning_gradwatch.state.untouched import is_untouchable
 from lightning_gradwatch.watcher.judge import Request
 
 STATE_FORMAT = 2
@@ -49,6 +52,7 @@ class Fit:
         options: Options,
         results: Results,
         state: dict[str, Any],
+        listener: SampleListener | None,
         on_news: Callable[[], None],
         on_end: Callable[[], None],
     ) -> None:
@@ -56,7 +60,7 @@ class Fit:
         self._on_news, self._failures = on_news, Failures()
         self._undo, self._batch_undo = ExitStack(), ExitStack()
         host_class = DeepSpeedHost if is_a(trainer.strategy, "DeepSpeedStrategy") else TrainerHost
-        self._host = host_class(trainer, self._undo)
+        self._host = host_class(trainer, self._undo, listener)
         self._first_step = state.get("next_step", 0)
         self._watcher, self._recorder = build(
             self._host, options, results, trainer.loggers, trainer.log_every_n_steps, self._undo, state, self._publish
@@ -81,6 +85,9 @@ class Fit:
         ]
         if self._host.transfer is not None or _runs_user_code_before_the_step(trainer, callback):
             patches.append((trainer.precision_plugin, "Precision.convert_input", self._before_transfer))
+        self._transferred: tuple[list[Tensor], list[int]] | None = None
+        if _hooks_see_the_batch(trainer, callback):
+            patches.append((trainer.strategy, "Strategy.batch_to_device", self._to_device))
         for patch in patches:
             self._undo.enter_context(wrapped(*patch))
         self._undo.callback(on_end)
@@ -157,9 +164,23 @@ class Fit:
         return self._callback in self._trainer.callbacks
 
     def _before_transfer(self, convert: Callable[[Any], Any], batch: Any) -> Any:
-        if self._trainer.training and self._is_watched():
+        if self._trainer.training and self._is_watched() and not is_untouchable():
             self._watcher.begin_batch(batch)
         return convert(batch)
+
+    def _to_device(self, to_device: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        batch = to_device(*args, **kwargs)
+        if self._trainer.training and not is_untouchable():
+            tensors = tensors_in(batch, objects=True)
+            self._transferred = tensors, write_counts(tensors)
+        return batch
+
+    def _note_changes(self, batch: Any) -> None:
+        """Whether a hook has replaced a tensor of the batch, or written to one, since it reached the device."""
+        if self._transferred is not None:
+            (before, counts), self._transferred = self._transferred, None
+            is_same = list(map(id, tensors_in(batch, objects=True))) == list(map(id, before))
+            self._host.batch_was_changed = not is_same or write_counts(before) != counts
 
     def _after_batch(self, log: Callable[[], None]) -> None:
         is_over = self._is_watched() and self._watcher.end_batch()
@@ -182,11 +203,13 @@ class Fit:
         self._gate.install(self._batch_undo, self._host.optimizers(), self._host.scaler)
 
     def _training_step(self, training_step: Callable[..., Any], *arguments: Any) -> Any:
+        self._note_changes(arguments[0])
         self._watcher.begin_forward(arguments if self._host.gets_batch else None)
         try:
             output = training_step(*arguments)
         except Exception as error:
             if not survives(error, self._watcher):
+                self._watcher.end_forward()  # Lightning takes a StopIteration for the end of the epoch, and goes on
                 raise
             output = lost_loss(self._module) if self._module.automatic_optimization else None
         if output is None or not self._module.automatic_optimization:
@@ -255,10 +278,13 @@ class Fit:
         save(*args, **kwargs)
 
 
+def _hooks_see_the_batch(trainer: Any, callback: object) -> bool:
+    owners = (owner for owner in (trainer.lightning_module, *trainer.callbacks) if owner is not callback)
+    return any(internals.overrides(owner, "on_train_batch_start") for owner in owners)
+
+
 def _runs_user_code_before_the_step(trainer: Any, callback: object) -> bool:
-    module = trainer.lightning_module
-    hooks = [(owner, "on_train_batch_start") for owner in (module, *trainer.callbacks) if owner is not callback]
     # An optimizer's step begins before the closure that runs the training step.
     has_own_optimizer = any(not type(own).__module__.startswith("torch.optim.") for own in trainer.optimizers)
-    hooks.append((module, "optimizer_step"))
-    return has_own_optimizer or any(internals.overrides(owner, name) for owner, name in hooks)
+    has_own_step = internals.overrides(trainer.lightning_module, "optimizer_step")
+    return has_own_optimizer or has_own_step or _hooks_see_the_batch(trainer, callback)

@@ -14,7 +14,7 @@ from torch import Tensor
 from lightning_gradwatch.integrations import internals
 from lightning_gradwatch.integrations.gate import active_scaler, scale_of
 from lightning_gradwatch.integrations.lightning.logged import LoggedValues
-from lightning_gradwatch.integrations.lightning.sampling import present_samples
+from lightning_gradwatch.integrations.lightning.sampling import SampleListener
 from lightning_gradwatch.model.host import NoReplay, Plan, Replay, Rerun, Samples
 from lightning_gradwatch.model.layout import Layout, is_sharded, layout_of
 from lightning_gradwatch.model.modules import is_a
@@ -33,6 +33,7 @@ class TrainerHost:
     Args:
         trainer: A Trainer of either namespace, with its model set up.
         undo: Takes what must be put back when the fit ends.
+        listener: Knows the indices of the batches.
     """
 
     sees_batches = True
@@ -40,8 +41,10 @@ class TrainerHost:
     step_unscales_and_clips = False
     """Whether that happens inside ``optimizer.step``, which then also skips an overflow by itself."""
 
-    def __init__(self, trainer: Any, undo: ExitStack) -> None:
-        self.trainer, self._undo = trainer, undo
+    def __init__(self, trainer: Any, undo: ExitStack, listener: SampleListener | None = None) -> None:
+        self.trainer, self._undo, self._listener = trainer, undo, listener
+        self.batch_was_changed = False
+        """Whether ``on_train_batch_start`` has changed the present batch."""
         self.module = trainer.lightning_module
         self.step_is_a_call = trainer.strategy.model is not self.module
         self.is_dev_run = bool(trainer.fast_dev_run)
@@ -103,7 +106,10 @@ class TrainerHost:
         return Plan(steps, epochs, [(config.scheduler, config.interval) for config in configs])
 
     def samples(self) -> Samples | None:
-        return present_samples(self.trainer)
+        if self._listener is None or (latest := self._listener.latest(self.trainer)) is None:
+            return None
+        may_be_reordered = self.transfer is not None or self.batch_was_changed
+        return Samples(*latest, partial(internals.transfer, self.trainer), may_be_reordered)
 
     def optimizers(self) -> Sequence[Any]:
         return list(self.trainer.optimizers)

@@ -1,97 +1,72 @@
-"""Learns which samples a batch holds, by listening to the loader's sampler. It relies on private names."""
+"""Learns which samples a batch holds, from torch's own iterator over the loader. It relies on private names."""
 
+import weakref
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from contextlib import ExitStack
-from operator import index
 from typing import Any
 
-from torch.utils.data import DataLoader, IterableDataset, default_collate
+import numpy as np
+from torch import Tensor
+from torch.utils.data import DataLoader, IterableDataset, dataloader
 
-from lightning_gradwatch.model.host import Samples
-from lightning_gradwatch.model.patching import replaced, wrapped
+from lightning_gradwatch.model.patching import wrapped
+
+_ITERATORS = (dataloader._SingleProcessDataLoaderIter, dataloader._MultiProcessingDataLoaderIter)
+# Lightning fetches ahead of the step if a loader has no length.
+_FETCHED_AHEAD = 4
 
 
 class SampleListener:
-    """Has each training loader remember the indices that it draws.
+    """Remembers the indices that torch's iterators draw. The loader and its sampler are not touched.
 
-    A loader's iterator keeps the sampler that it was made with, so the loader has ours only for that moment.
-
-    Lightning may make the first iterator as early as in ``configure_optimizers``, so this must be there before.
+    An iterator with workers draws while it is being made, which is why its class is patched and not the instance.
+    Lightning may make it as early as in ``configure_optimizers``, so this must be there before.
     """
 
-    def __init__(self, trainer: Any) -> None:
-        self._trainer, self._undo = trainer, ExitStack()
-        loop = trainer.fit_loop
-        self._undo.enter_context(wrapped(loop, "FitLoop.setup_data", self._setup_data))
-        self._undo.enter_context(wrapped(loop.epoch_loop, "TrainingEpochLoop.on_run_start", self._start_epoch))
+    def __init__(self) -> None:
+        self._drawn: dict[int, tuple[weakref.ref[Any], deque[tuple[int, Any]]]] = {}
+        """By the ``id`` of an iterator: the number and the indices of its latest batches."""
+        self._undo = ExitStack()
+        self._undo.enter_context(wrapped(dataloader._BaseDataLoaderIter, "_BaseDataLoaderIter._next_index", self._draw))
 
     def close(self) -> None:
         self._undo.close()
 
-    def _setup_data(self, setup_data: Callable[[], None]) -> None:
-        with ExitStack() as undo:
-
-            def listen(process: Callable[[Any], Any], loader: Any) -> Any:
-                _listen(loader := process(loader), undo)
-                return loader
-
-            undo.enter_context(wrapped(self._trainer.strategy, "Strategy.process_dataloader", listen))
-            setup_data()
-
-    def _start_epoch(self, start: Callable[[Any], None], fetcher: Any) -> None:
-        with ExitStack() as undo:
-            for loader in fetcher.combined_loader.flattened:
-                _listen(loader, undo)
-            start(fetcher)
-
-
-def present_samples(trainer: Any) -> Samples | None:
-    """Those of the training batch that was fetched last, if it comes from one loader that was listened to."""
-    fetcher = trainer.fit_loop._data_fetcher
-    iterators: Any = getattr(getattr(getattr(fetcher, "iterator", None), "_iterator", None), "iterators", ())
-    if len(iterators) != 1 or not isinstance(
-        sampler := getattr(iterators[0], "_index_sampler", None), _RememberingSampler
-    ):
-        return None
-    return sampler.samples(iterators[0]._num_yielded - 1 - len(getattr(fetcher, "batches", ())))
-
-
-def _listen(loader: Any, undo: ExitStack) -> None:
-    is_stock = isinstance(loader, DataLoader) and type(loader).__iter__ is DataLoader.__iter__
-    if is_stock and getattr(loader, "in_order", True) and not isinstance(loader.dataset, IterableDataset):
-        name = "sampler" if loader.batch_sampler is None else "batch_sampler"
-        undo.enter_context(replaced(loader, f"DataLoader.{name}", _RememberingSampler(getattr(loader, name), loader)))
-
-
-class _RememberingSampler:
-    """Stands in for a sampler, and remembers what it gave for the batches that the workers may be ahead by."""
-
-    def __init__(self, sampler: Any, loader: DataLoader) -> None:
-        self.__wrapped__ = sampler
-        self._is_order_known = loader.collate_fn is default_collate or loader.batch_sampler is None
-        self._given: deque[tuple[int, Any]] = deque(maxlen=loader.num_workers * (loader.prefetch_factor or 0) + 4)
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(vars(self).get("__wrapped__"), name)
-
-    def __len__(self) -> int:
-        return len(self.__wrapped__)
-
-    def __iter__(self) -> Iterator[Any]:
-        return self._passing(iter(self.__wrapped__))  # a sampler that draws in `iter` must do so at the same moment
-
-    def samples(self, batch: int) -> Samples | None:
-        given: Any = next((indices for number, indices in reversed(self._given) if number == batch), None)
-        indices = given.tolist() if hasattr(given, "tolist") else given
-        try:
-            return Samples(
-                tuple(map(index, indices if isinstance(indices, list | range) else [indices])), self._is_order_known
-            )
-        except TypeError:  # the data set's keys are no whole numbers
+    def latest(self, trainer: Any) -> tuple[tuple[int, ...], DataLoader] | None:
+        """The indices of the training batch that was fetched last, and its loader, if that is one ordinary one."""
+        fetcher = trainer.fit_loop._data_fetcher
+        combined: Any = getattr(getattr(fetcher, "iterator", None), "_iterator", None)
+        if len(getattr(combined, "iterators", ())) != 1:
             return None
+        (iterator,), (loader,) = combined.iterators, combined.iterables
+        if not (isinstance(loader, DataLoader) and getattr(loader, "in_order", True) and self._knows(iterator)):
+            return None
+        number = getattr(iterator, "_rcvd_idx", iterator._num_yielded) - 1 - len(getattr(fetcher, "batches", ()))
+        indices = dict(self._drawn[id(iterator)][1]).get(number)
+        return None if indices is None else (indices, loader)
 
-    def _passing(self, batches: Iterator[Any]) -> Iterator[Any]:
-        for number, indices in enumerate(batches):
-            self._given.append((number, list(indices) if type(indices) is list else indices))
-            yield indices
+    def _knows(self, iterator: Any) -> bool:
+        return id(iterator) in self._drawn and self._drawn[id(iterator)][0]() is iterator
+
+    def _draw(self, next_index: Callable[[Any], Any], iterator: Any) -> Any:
+        drawn = next_index(iterator)
+        if type(iterator) in _ITERATORS and not isinstance(iterator._dataset, IterableDataset):
+            if not self._knows(iterator):
+                ahead = iterator._num_workers * getattr(iterator, "_prefetch_factor", 0) + _FETCHED_AHEAD
+                self._drawn = {key: entry for key, entry in list(self._drawn.items()) if entry[0]() is not None}
+                self._drawn[id(iterator)] = weakref.ref(iterator), deque(maxlen=ahead)
+            number = getattr(iterator, "_send_idx", iterator._num_yielded)
+            self._drawn[id(iterator)][1].append((number, _whole_numbers(drawn)))
+        return drawn
+
+
+def _whole_numbers(drawn: Any) -> tuple[int, ...] | None:
+    """The indices as a tuple. ``None`` for other keys, and for a container that only its own code can read."""
+    if type(drawn) in (Tensor, np.ndarray):
+        drawn = drawn.tolist()
+    keys = tuple(drawn) if type(drawn) in (list, tuple, range) else (drawn,)
+    if {int}.issuperset(map(type, keys)):
+        return keys
+    keys = tuple(key.tolist() if type(key) is Tensor or isinstance(key, np.integer) else key for key in keys)
+    return keys if {int}.issuperset(map(type, keys)) else None

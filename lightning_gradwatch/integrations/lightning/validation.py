@@ -12,8 +12,9 @@ from torch import Tensor
 from lightning_gradwatch.integrations import internals
 from lightning_gradwatch.integrations.lightning.host import TrainerHost
 from lightning_gradwatch.model.host import Rerun
-from lightning_gradwatch.model.layout import is_sharded, local_part
+from lightning_gradwatch.model.layout import is_sharded
 from lightning_gradwatch.model.patching import replaced, wrapped
+from lightning_gradwatch.model.readable import local_part
 from lightning_gradwatch.origin import message
 from lightning_gradwatch.origin.inquiry import attempt, first_traced
 from lightning_gradwatch.origin.replay import Replayer

@@ -14,7 +14,8 @@ from lightning_gradwatch.integrations.loop.attendance import Attendance
 from lightning_gradwatch.integrations.loop.backwards import Backwards
 from lightning_gradwatch.integrations.loop.forwards import FirstForward
 from lightning_gradwatch.integrations.loop.host import LoopHost
-from lightning_gradwatch.model.private import in_backward
+from lightning_gradwatch.model.private import in_backward, outside_subclasses
+from lightning_gradwatch.model.readable import local_part
 from lightning_gradwatch.origin.invocation import Invocation, loss_in
 from lightning_gradwatch.records.events import NonFiniteError
 from lightning_gradwatch.state.untouched import is_untouchable
@@ -31,7 +32,8 @@ class Steps:
     """
 
     def __init__(self, host: LoopHost, watcher: Watcher, attendance: Attendance, undo: ExitStack) -> None:
-        self._host, self._watcher, self._attendance, self._undo = host, watcher, attendance, undo
+        self._host, self._watcher, self._attendance = host, watcher, attendance
+        self._undo = undo.enter_context(ExitStack())  # for a scaler that is found later
         self._thread, self._sees_all_updates = threading.get_ident(), host.sees_all_updates()
         self._gate = Gate(self._admit, self._after_update, lambda: watcher.rollbacks.lr_factor)
         self._forward = FirstForward(host.module, self._is_the_loops, self._on_forward)
@@ -87,7 +89,8 @@ class Steps:
         if self._is_in_call or not torch.is_grad_enabled() or not self._is_the_loops():
             return False
         self._forward.announce()
-        self._watcher.begin_forward(Invocation.split(compute_loss, args, kwargs, self._host.layout.ranks.device))
+        arguments = Invocation.split(compute_loss, args, kwargs, self._host.layout.ranks.device)
+        self._watcher.begin_forward(arguments, self._losses)
         self._new_calls += 1
         self._is_in_call = True
         return True
@@ -97,10 +100,11 @@ class Steps:
         """A loss counts only if a backward comes to it. The loop may pass over it, or be validating."""
         if result is None:
             return
-        self._returns_bare_loss, loss = isinstance(result, Tensor), loss_in(result)
-        if loss.grad_fn is not None:
-            value = loss.detach().clone()  # `loss /= batches` is common
-            loss.grad_fn.register_prehook(lambda _: None if is_untouchable() else self._reached.append(value))
+        with outside_subclasses():
+            self._returns_bare_loss, loss = isinstance(result, Tensor), loss_in(result)
+            if loss.grad_fn is not None:
+                value = local_part(loss).clone()  # `loss /= batches` is common
+                loss.grad_fn.register_prehook(lambda _: None if is_untouchable() else self._reached.append(value))
 
     @torch.compiler.disable
     def _survives(self, error: Exception) -> bool:

@@ -6,7 +6,7 @@ from typing import Any, ParamSpec, Protocol, TypeVar
 
 from torch import nn
 
-from lightning_gradwatch.integrations.builder import build, meet
+from lightning_gradwatch.integrations.builder import DEFAULT_INTERVAL, build, meet
 from lightning_gradwatch.integrations.loop.attendance import Attendance
 from lightning_gradwatch.integrations.loop.host import LoopHost
 from lightning_gradwatch.integrations.loop.steps import Steps
@@ -20,8 +20,6 @@ from lightning_gradwatch.records.selection import as_tuple, wrong
 
 P = ParamSpec("P")
 R = TypeVar("R")
-
-_DEFAULT_INTERVAL = 50
 
 
 class LoopWatch(HasResults):
@@ -41,7 +39,7 @@ class LoopWatch(HasResults):
         if host.layout.ranks.rank == 0:
             results.folder = str(given_folder(options.dirpath, self._loggers) or new_version(None))
         with ExitStack() as undo:
-            watcher, recorder = build(host, options, results, self._loggers, _DEFAULT_INTERVAL, undo)
+            watcher, recorder = build(host, options, results, self._loggers, DEFAULT_INTERVAL, undo)
             watcher.start()
             attendance = Attendance(host, options, lambda: meet(host, watcher, results), recorder.tell)
             attendance.sign_in(undo)
@@ -92,7 +90,7 @@ def _takes(_: Callable[P, Options]) -> Callable[[Callable[..., LoopWatch]], _Wat
     """Gives ``watch_loop`` the options as its further arguments, for type checkers and at run time."""
 
     def decorate(function: Any) -> Any:
-        show_options(function, every_n_steps=_DEFAULT_INTERVAL)
+        show_options(function, every_n_steps=DEFAULT_INTERVAL)
         return function
 
     return decorate
