@@ -4,6 +4,7 @@ import inspect
 import math
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from traceback import walk_tb
 from typing import TYPE_CHECKING, Any
 
 import lightning.fabric.wrappers
@@ -41,6 +42,11 @@ def overrides(value: object, method: str) -> bool:
     definer = next((cls.__name__ for cls in type(value).__mro__ if method in vars(cls)), None)
     is_lightnings = definer in ("Callback", "DataHooks", "ModelHooks", "LightningModule")
     return not is_lightnings or method in getattr(value, "__dict__", ())
+
+
+def ends_fit(error: BaseException) -> bool:
+    """Whether it came out of ``fit``, and not only out of a test or a validation that a hook ran in mid-fit."""
+    return any(frame.f_code.co_name == "_fit_impl" for frame, _ in walk_tb(error.__traceback__))
 
 
 def logging_step(trainer: Any) -> int:

@@ -162,8 +162,10 @@ class GradWatch(HasResults, internals.BothCallbacks):
 
     @override
     def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
-        self._let_go()
-        if self._fit is not None:
+        if self._fit is None:
+            self._let_go()
+        elif internals.ends_fit(exception):
+            self._let_go()
             self._fit.interrupt()
 
     def _let_go(self) -> None:

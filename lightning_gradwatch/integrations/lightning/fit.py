@@ -76,7 +76,7 @@ class Fit:
             or internals.overrides(self._module, "configure_gradient_clipping")
             or any(internals.overrides(other, "on_before_optimizer_step") for other in (*later, self._module))
         )
-        self._callback = callback
+        self._callback, self._is_over = callback, False
         patches: list[tuple[Any, str, Callable[..., Any]]] = [
             (internals.logger_connector(trainer), "LoggerConnector.update_train_step_metrics", self._after_batch),
             (internals.validation_loop(trainer), "EvaluationLoop.run", self._validate),
@@ -140,6 +140,7 @@ class Fit:
         self._watcher.pause()
 
     def finish(self) -> None:
+        self._is_over = True
         self._batch_undo.close()
         self._watcher.abandon()
         self._watcher.finish()
@@ -150,13 +151,16 @@ class Fit:
 
     def interrupt(self) -> None:
         """The loggers are finalized next. Checkpoints may still be written, so those stay watched until teardown."""
+        self._is_over = True
         self._batch_undo.close()
         self._watcher.abandon()
         self._recorder.close()
 
     def _teardown(self, teardown: Callable[[], None]) -> None:
-        self._batch_undo.close()
-        self._undo.close()
+        """A test or a validation that a hook runs in mid-fit tears the strategy down too."""
+        if self._is_over or self._trainer.state.fn == "fit":
+            self._batch_undo.close()
+            self._undo.close()
         teardown()
 
     def _is_watched(self) -> bool:
