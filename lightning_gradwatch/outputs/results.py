@@ -26,6 +26,8 @@ class Results:
     run: str | None = None
     incidents: list[Incident] = field(default_factory=list)
     findings: list[Finding] = field(default_factory=list)
+    started: float = 0.0
+    """When the run began, in seconds since 1970."""
 
 
 class HasResults:
@@ -119,3 +121,18 @@ class Mailbox:
     @property
     def _incidents_file(self) -> Path:
         return self._letter_file.with_suffix(".jsonl")
+
+
+@dataclass
+class LastRun:
+    """What a callback's latest run left: its results, and the state that a checkpoint keeps."""
+
+    results: Results = field(default_factory=Results)
+    state: dict[str, Any] = field(default_factory=dict)
+    mailbox: Mailbox = field(default_factory=Mailbox)
+
+    def collect(self) -> Results:
+        """Take in what a spawned process has sent."""
+        if letter := self.mailbox.collect():
+            self.results, self.state = letter
+        return self.results

@@ -1,13 +1,15 @@
 """The guard is never off in silence."""
 
 import copy
+import gc
 import math
+import pickle
 from contextlib import suppress
 
 import lightning as L
 import pytest
 
-from lightning_gradwatch import GradWatch, NonFiniteError
+from lightning_gradwatch import GradWatch, NonFiniteError, TensorCapture
 from tests.support.runs import Regressor, assert_identical, data, fit, state_of
 
 pytestmark = pytest.mark.filterwarnings("ignore:Non-finite")
@@ -48,3 +50,21 @@ def test_it_survives_an_evaluation_in_mid_fit(method, fails):
     assert watch.history["grad_l2"].steps.tolist() == list(range(15))
     with pytest.raises(NonFiniteError, match="at step 7"):
         run(math.nan, GradWatch())
+
+
+def test_the_users_own_callbacks_get_the_results_of_a_librarys_copies():
+    watch, capture = GradWatch(on_nonfinite="skip"), TensorCapture(1)
+    fit(Regressor(), data(bad=[2]), *copy.deepcopy(copy.deepcopy([watch, capture])))
+    gc.collect()
+    assert ([incident.step for incident in watch.incidents], list(capture.trackers)) == ([2], [1])
+    assert watch.history.incidents == pickle.loads(pickle.dumps(watch)).incidents == watch.incidents
+
+
+def test_each_copy_keeps_its_own_and_the_original_shows_the_latest():
+    watch = GradWatch(on_nonfinite="skip")
+    first, second, unused = (copy.deepcopy(watch) for _ in range(3))
+    fit(Regressor(), data(bad=[2]), second)
+    fit(Regressor(), data(bad=[3]), first)
+    assert [[i.step for i in each.incidents] for each in (first, second, unused, watch)] == [[3], [2], [], [3]]
+    fit(Regressor(), data(), watch)
+    assert (watch.incidents, len(first.incidents)) == ([], 1)

@@ -1,6 +1,7 @@
 """The program that the distributed tests launch. Each rank leaves its results in `<scenario>.<rank>.pt`."""
 
 import atexit
+import copy
 import math
 import os
 import sys
@@ -441,9 +442,10 @@ class Tidy(L.Callback):
 def spawned():
     for policy in ("skip", "raise"):
         watch = GradWatch(every_n_steps=1, on_nonfinite=policy)
+        given = copy.deepcopy(watch) if policy == "raise" else watch  # as some libraries do
         with reporting(f"spawn-{policy}", 0) as found:
             try:
-                trainer_for(watch, Tidy(), strategy="ddp_spawn", devices=2, use_distributed_sampler=False).fit(
+                trainer_for(given, Tidy(), strategy="ddp_spawn", devices=2, use_distributed_sampler=False).fit(
                     Net(), share_of(data(5, bad=[3]), "ddp", 1)
                 )
             except torch.multiprocessing.ProcessRaisedException as error:

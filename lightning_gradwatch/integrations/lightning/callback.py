@@ -1,7 +1,10 @@
 """The callback."""
 
+import time
 from collections.abc import Callable
+from copy import deepcopy
 from multiprocessing.context import get_spawning_popen
+from operator import attrgetter
 from pathlib import Path
 from typing import Any, Concatenate, ParamSpec
 
@@ -13,10 +16,12 @@ from lightning_gradwatch.integrations.lightning.fit import STATE_FORMAT, Fit
 from lightning_gradwatch.integrations.lightning.sampling import SampleListener
 from lightning_gradwatch.measure.probes import declared_stats
 from lightning_gradwatch.outputs.folders import given_folder, new_version
-from lightning_gradwatch.outputs.results import HasResults, Mailbox, Results
+from lightning_gradwatch.outputs.results import HasResults, LastRun, Mailbox, Results
 from lightning_gradwatch.records.options import Options, check_options, show_options
 
 P = ParamSpec("P")
+
+_NOT_PICKLED = ("_run", "_runs_of_copies", "_lineage", "_fit", "_listener")
 
 
 def _takes(_: Callable[P, Options]) -> Callable[[Callable[..., None]], Callable[Concatenate[Any, P], None]]:
@@ -79,24 +84,37 @@ class GradWatch(HasResults, internals.BothCallbacks):
     @_takes(Options)
     def __init__(self, **options: Any) -> None:
         self._options = check_options(options, declared_stats())
-        self._results = Results()
-        self._state: dict[str, Any] = {}
-        self._mailbox = Mailbox()
+        self._run = LastRun()
+        self._runs_of_copies: list[LastRun] = []
+        self._lineage = [self._runs_of_copies]
+        """That list of this callback, and of each one that it was copied from."""
         self._fit: Fit | None = None
 
     def __getstate__(self) -> dict[str, Any]:
         # Only the copy that is sent to a spawned process reports back to this one.
-        mailbox = self._mailbox if get_spawning_popen() else None
-        state = self.state_dict()
-        return super().__getstate__() | {"_state": state, "_fit": None, "_listener": None, "_mailbox": mailbox}
+        mailbox = self._run.mailbox if get_spawning_popen() else None
+        own = {name: value for name, value in super().__getstate__().items() if name not in _NOT_PICKLED}
+        return own | {"_results": self._latest(), "_state": self.state_dict(), "_mailbox": mailbox}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state, _mailbox=state["_mailbox"] or Mailbox())
+        state = dict(state)
+        self._run = LastRun(state.pop("_results"), state.pop("_state"), state.pop("_mailbox") or Mailbox())
+        self._runs_of_copies = []
+        vars(self).update(state, _lineage=[self._runs_of_copies], _fit=None)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "GradWatch":
+        """Some libraries train a copy of the callbacks that they are given. This one then shows the copy's results."""
+        copy = memo[id(self)] = type(self).__new__(type(self))
+        copy.__setstate__(deepcopy(self.__getstate__(), memo))
+        copy._lineage += self._lineage
+        for runs in self._lineage:
+            runs.append(copy._run)
+        return copy
 
     @override
     def state_dict(self) -> dict[str, Any]:
-        self._latest()
-        return dict(self._state) if self._fit is None else self._fit.state()
+        self._run.collect()
+        return dict(self._run.state) if self._fit is None else self._fit.state()
 
     @override
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
@@ -105,7 +123,7 @@ class GradWatch(HasResults, internals.BothCallbacks):
                 f"The checkpoint's GradWatch state has the newer format {state_dict['format']}, and this version "
                 f"reads up to {STATE_FORMAT}. Upgrade lightning-gradwatch."
             )
-        self._state = dict(state_dict)
+        self._run.state = dict(state_dict)
 
     @override
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
@@ -121,12 +139,12 @@ class GradWatch(HasResults, internals.BothCallbacks):
     @override
     def on_fit_start(self, trainer: Any, pl_module: Any) -> None:
         folder = self._choose_folder(trainer) if trainer.is_global_zero and not trainer.fast_dev_run else None
-        self._results = Results(folder=trainer.strategy.broadcast(folder and str(folder)))
+        self._run.results = Results(folder=trainer.strategy.broadcast(folder and str(folder)), started=time.time())
 
     @override
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
-        state = self._state if self._goes_on(trainer) else {}
-        self._fit = Fit(trainer, self, self._options, self._results, state, self._listener, self._post, self._end)
+        state = self._run.state if self._goes_on(trainer) else {}
+        self._fit = Fit(trainer, self, self._options, self._run.results, state, self._listener, self._post, self._end)
         self._fit.start()
 
     @override
@@ -180,10 +198,8 @@ class GradWatch(HasResults, internals.BothCallbacks):
 
     def _goes_on(self, trainer: Any) -> bool:
         """Whether the steps continue those of the state. Lightning's count can lag by one after an interruption."""
-        step = internals.logging_step(trainer)
-        return (
-            bool(self._state) and (step > 0 or trainer.ckpt_path is not None) and step >= self._state["next_step"] - 1
-        )
+        step, state = internals.logging_step(trainer), self._run.state
+        return bool(state) and (step > 0 or trainer.ckpt_path is not None) and step >= state["next_step"] - 1
 
     def _choose_folder(self, trainer: Any) -> Path:
         is_second_fit = trainer.ckpt_path is None and self._goes_on(trainer)
@@ -191,14 +207,13 @@ class GradWatch(HasResults, internals.BothCallbacks):
         return given or (self.dirpath if is_second_fit else None) or new_version(trainer.default_root_dir)
 
     def _post(self) -> None:
-        if self._mailbox.is_away:
-            self._mailbox.post(self._results, self.state_dict())
+        if self._run.mailbox.is_away:
+            self._run.mailbox.post(self._run.results, self.state_dict())
 
     def _end(self) -> None:
-        self._state, self._fit = self.state_dict(), None
+        self._run.state, self._fit = self.state_dict(), None
 
     @override
     def _latest(self) -> Results:
-        if letter := self._mailbox.collect():
-            self._results, self._state = letter
-        return self._results
+        """Of the run that began last, with this callback or with a copy of it."""
+        return max((run.collect() for run in (self._run, *self._runs_of_copies)), key=attrgetter("started"))

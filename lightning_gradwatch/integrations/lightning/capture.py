@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
+from copy import deepcopy
 from typing import Any
 
 from torch import Tensor
@@ -56,6 +57,13 @@ class TensorCapture(internals.BothCallbacks):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state, _undo=ExitStack())
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "TensorCapture":
+        """Some libraries train a copy of the callbacks that they are given, so the two share their trackers."""
+        copy = memo[id(self)] = type(self).__new__(type(self))
+        memo[id(self.trackers)] = self.trackers
+        copy.__setstate__(deepcopy(self.__getstate__(), memo))
+        return copy
 
     @override
     def on_train_batch_start(self, trainer: Any, pl_module: Any, batch: Any, batch_idx: int) -> None:
