@@ -323,3 +323,24 @@ def test_a_large_buffer_is_put_back_if_steps_write_to_it(monkeypatch):
     module.register_buffer("queue", torch.zeros(1000, 6))
     watched(module, data(6, bad=[0, 3]), **SKIP)
     assert module.queue[:6].any(1).tolist() == [False, True, True, False, True, True]
+
+
+@pytest.mark.parametrize("bad_epoch", [0, 1])
+@pytest.mark.parametrize("on_step", [False, True])
+def test_a_key_that_only_a_skipped_step_logged_is_as_if_it_had_not_been(on_step, bad_epoch):
+    class Rarely(Regressor):
+        def training_step(self, batch, batch_idx):
+            is_bad = (self.current_epoch, batch_idx) == (bad_epoch, 0)
+            loss = super().training_step(batch, batch_idx) * (torch.nan if is_bad else 1)
+            if batch_idx == 0:
+                self.mean(loss.detach())
+                self.log_dict({"loss": loss, "mean": self.mean}, on_step=on_step, on_epoch=True, prog_bar=True)
+            return loss
+
+    module, logger = Rarely(), Memory()
+    module.mean = torchmetrics.MeanMetric(nan_strategy="ignore")
+    trainer = fit(module, data(3), GradWatch(on_nonfinite="skip"), logger=logger, max_epochs=bad_epoch + 1)
+    for shown in (trainer.callback_metrics, trainer.progress_bar_metrics):
+        values = [float(value) for key, value in shown.items() if key.startswith(("loss", "mean"))]
+        assert (bool(values), torch.tensor(values).isfinite().all()) == (bool(bad_epoch), True)
+    assert [len(logger.series(key + "_epoch" * on_step)) for key in ("loss", "mean")] == [bad_epoch] * 2
