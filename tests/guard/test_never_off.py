@@ -39,6 +39,7 @@ def test_it_survives_an_evaluation_in_mid_fit(method, fails):
             with suppress(AssertionError):
                 getattr(trainer, method)(module, verbose=False)
             trainer.state, module._current_fx_name, module.fails = state, hook, False
+            trainer._logger_connector.epoch_end_reached()
             module.train()
 
     def run(factor, *callbacks):
