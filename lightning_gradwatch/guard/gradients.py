@@ -1,5 +1,6 @@
 """The guard's check of the loss and the gradients: one collective and one host read for each optimizer step."""
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -30,6 +31,13 @@ class Gradients(NamedTuple):
     parameters: Sequence[Tensor]
 
 
+class Applied(NamedTuple):
+    """The L2 norm and the largest magnitude in each slot of the gradients that the optimizer gets."""
+
+    norms: np.ndarray
+    peaks: np.ndarray
+
+
 @dataclass(frozen=True)
 class Reading:
     """What all ranks saw together. It is the same on each."""
@@ -38,17 +46,28 @@ class Reading:
     """The L2 norm of each slot's gradients."""
     present: np.ndarray
     total: float
-    peak: float
-    norms_applied: np.ndarray | None
-    """The norms of what the optimizer gets, if that was reduced separately."""
+    peaks: np.ndarray
+    raw_peaks: np.ndarray | None
+    """Those that the backward left, if the user's hooks ran before the norms were taken."""
+    applied: Applied | None
+    """What the optimizer gets, if that was reduced separately."""
     loss: float | None
     bad_loss_ranks: list[int]
     bad_buffer_ranks: list[int]
     scale: float | None
 
     @property
+    def peak(self) -> float:
+        return float(self.peaks.max())
+
+    @property
+    def was_finite(self) -> bool:
+        """Whether the gradients were, as the backward left them."""
+        return math.isfinite(self.total) and (self.raw_peaks is None or bool(np.isfinite(self.raw_peaks).all()))
+
+    @property
     def total_applied(self) -> float | None:
-        return None if self.norms_applied is None else _total_norm(self.norms_applied)
+        return None if self.applied is None else _total_norm(self.applied.norms)
 
     @property
     def bad_slots(self) -> np.ndarray:
@@ -63,7 +82,7 @@ class GradientCheck:
 
     def __init__(self, layers: Layers, layout: Layout, failures: Failures) -> None:
         self._layers, self._layout, self._failures, self._device = layers, layout, failures, layout.ranks.device
-        self._exchange = Exchange(layout.ranks, capacity=2 * 8 * Depth.NORM * layers.slots + 512)
+        self._exchange = Exchange(layout.ranks, capacity=3 * 8 * Depth.NORM * layers.slots + 512)
 
     def add_loss(self, total: Tensor | None, loss: Tensor) -> Tensor | None:
         with self._failures.contained("read the loss, so the guard does NOT check it"):
@@ -88,24 +107,31 @@ class GradientCheck:
         self,
         gradients: Gradients,
         applied: Gradients | None,
+        raw: Gradients | None,
         loss: Tensor | None,
         bad_buffers: Tensor | None,
         scale: Tensor | None,
     ) -> Reading:
         """Every rank must call it."""
         parts = {"loss": loss, "buffers": bad_buffers, "scale": scale}
-        for name, reduced in (("gradients", gradients), ("applied", applied)):
+        for name, reduced in (("gradients", gradients), ("applied", applied), ("raw", raw)):
             parts[name] = reduced and reduced.accumulator.merged(self._device).moments[:, : Depth.NORM]
         with plain_arithmetic():
             by_rank = self._exchange.gather({name: part for name, part in parts.items() if part is not None})
-        totals = Totals(merged_moments([rank["gradients"] for rank in by_rank]))
+        merged = {
+            name: Totals(merged_moments([rank[name] for rank in by_rank]))
+            for name in ("gradients", "applied", "raw")
+            if parts[name] is not None
+        }
+        totals = merged["gradients"]
         losses, norms = [float(rank.get("loss", 0)) for rank in by_rank], totals.l2
         return Reading(
             norms=norms,
             present=totals.present,
             total=_total_norm(norms),
-            peak=float(totals.moments[:, PEAK].max()),
-            norms_applied=applied and Totals(merged_moments([rank["applied"] for rank in by_rank])).l2,
+            peaks=totals.moments[:, PEAK],
+            raw_peaks=raw and merged["raw"].moments[:, PEAK],
+            applied=applied and Applied(merged["applied"].l2, merged["applied"].moments[:, PEAK]),
             loss=None if loss is None else sum(losses) / len(losses),
             bad_loss_ranks=np.flatnonzero(~np.isfinite(losses)).tolist(),
             bad_buffer_ranks=[at for at, rank in enumerate(by_rank) if rank.get("buffers")],
@@ -131,12 +157,14 @@ class GradientCheck:
                 self._failures.note_unread(f"{names.get(key, 'a parameter')}.grad", reason)
 
     def culprits(
-        self, reading: Reading, gradients: Gradients, applied: Gradients | None
+        self, reading: Reading, gradients: Gradients, applied: Gradients | None, raw: Gradients | None
     ) -> tuple[list[str], list[str]]:
         """The layers with bad gradients on any rank, and the parameters with them on this one."""
         slots = reading.bad_slots
-        if not slots.size and applied is not None and reading.norms_applied is not None:
-            slots, gradients = np.flatnonzero(~np.isfinite(reading.norms_applied)), applied
+        if not slots.size and raw is not None and reading.raw_peaks is not None:
+            slots, gradients = np.flatnonzero(~np.isfinite(reading.raw_peaks)), raw
+        if not slots.size and applied is not None and reading.applied is not None:
+            slots, gradients = np.flatnonzero(~np.isfinite(reading.applied.norms)), applied
         layers = [self._layers.entries[slot].name for slot in slots if slot != self._layers.outside]
         marks, names = gradients.accumulator.merged(self._device).marks, self._layers.parameter_names()
         places = [] if marks is None else np.flatnonzero(read({"marks": marks})["marks"]).tolist()

@@ -15,7 +15,7 @@ from lightning_gradwatch.kernels.table import PEAK, Depth
 from lightning_gradwatch.measure.accumulator import Accumulator
 from lightning_gradwatch.measure.exchange import Exchange
 from lightning_gradwatch.model import private
-from lightning_gradwatch.model.buffers import may_be_infinite
+from lightning_gradwatch.model.buffers import is_checked, may_be_infinite
 from lightning_gradwatch.model.layers import Layers
 from lightning_gradwatch.model.layout import Layout, Shards
 from lightning_gradwatch.model.modules import is_real
@@ -67,23 +67,29 @@ class StateCheck:
         """The parameters and buffers that were not finite when training began."""
         self.weights_from_start: list[str] = []
         """The parameters among them with other values than a constraint's -inf."""
+        self.arrived_spoiled: list[str] = []
+        """The optimizer state that was not finite then. It freezes or spoils its weights, so it is never excused."""
         self._excused: dict[tuple[Part, str], Tensor] = {}
         self._optimized: dict[int, tuple[Sequence[Tensor], list[int]]] = {}
         self._written_elsewhere: set[int] = set()
         self._exchange = Exchange(layout.ranks, capacity=64)
 
     def excuse_present_values(self, optimizers: Sequence[Any]) -> list[str]:
-        """Never count the values that are non-finite now. Returns the tensors that have NaN among them."""
+        """Never count the values that are non-finite now, but for an optimizer's moments. Returns those with NaN."""
         with_nan = []
-        if self.screen(optimizers).item():
-            with self._contained():
-                for held in self._walk(optimizers, buffers_only=False):
-                    if held.tensor.layout is torch.strided and _poison(held):
-                        self._excused[held.key] = ~real_values(held.tensor).isfinite()
-                        with_nan += [held.name] if held.tensor.isnan().any() else []
-                        self.from_start.append(held.name)
-                        if held.part == "weight" and not (real_values(held.tensor) < math.inf).all():
-                            self.weights_from_start.append(held.name)
+        with self._contained():
+            unsaved = list(self._walk_buffers(saved=False))
+            for held in chain(self._walk(optimizers, False) if self.screen(optimizers).item() else (), unsaved):
+                if held.tensor.layout is not torch.strided or not _poison(held):
+                    continue
+                if held.part == "optimizer" and self._is_moment(held):
+                    self.arrived_spoiled.append(held.name)
+                    continue
+                self._excused[held.key] = ~real_values(held.tensor).isfinite()
+                with_nan += [held.name] if held.tensor.isnan().any() else []
+                self.from_start.append(held.name)
+                if held.part == "weight" and not (real_values(held.tensor) < math.inf).all():
+                    self.weights_from_start.append(held.name)
         return with_nan
 
     def has_placeholder_room(self) -> bool:
@@ -166,7 +172,7 @@ class StateCheck:
         by_rule: tuple[list[Tensor], list[Tensor]] = (weights, [])
         for module in filter(private.own_buffers, modules):
             for name, buffer in private.own_buffers(module).items():
-                if is_real(buffer):
+                if is_real(buffer) and is_checked(module, name):
                     by_rule[_buffer_rule(module, name)].append(local_part(buffer))
         for optimizer in optimizers:
             by_rule[_MUST_BE_FINITE].extend(_state_tensors(optimizer))
@@ -203,15 +209,31 @@ class StateCheck:
         self._excused[held.key] = forbidden if excused is None else forbidden | excused
         return True
 
+    def _is_moment(self, held: _Held) -> bool:
+        """Whether optimizer state has a value for each of a finite parameter's. A best loss so far may be infinite."""
+        name = self._layers.parameter_names().get(id(held.parameter))
+        return held.parameter is not None and held.tensor.ndim > 0 and name not in self.from_start
+
+    def _walk_buffers(self, saved: bool) -> Iterator[_Held]:
+        for prefix, module in self._layers.root.named_modules():
+            for name, buffer in private.own_buffers(module).items():
+                if is_real(buffer) and is_checked(module, name) == saved:
+                    full_name, values = tensor_name(prefix, name), local_part(buffer)
+                    if self._is_readable(full_name, values) if saved else can_be_read(values):
+                        layer = self._layers.layer_of(prefix)
+                        yield _Held("buffer", full_name, layer, values, _buffer_rule(module, name))
+
     def _walk_model(self, optimizers: Sequence[Any], buffers_only: bool) -> Iterator[_Held]:
+        if not buffers_only:
+            yield from self._walk_weights(optimizers)
+        yield from self._walk_buffers(saved=True)
+
+    def _walk_weights(self, optimizers: Sequence[Any]) -> Iterator[_Held]:
         holders = {id(p): type(o).__name__ for o in optimizers for p in self._layout.parameters(o) if p.requires_grad}
-        packed = set() if buffers_only else packed_weights(self._layers.root.modules())
+        packed = packed_weights(self._layers.root.modules())
         for prefix, module in self._layers.root.named_modules():
             layer = self._layers.layer_of(prefix)
-            for name, buffer in private.own_buffers(module).items():
-                if is_real(buffer) and self._is_readable(tensor_name(prefix, name), values := local_part(buffer)):
-                    yield _Held("buffer", tensor_name(prefix, name), layer, values, _buffer_rule(module, name))
-            for name, parameter in () if buffers_only else private.own_parameters(module).items():
+            for name, parameter in private.own_parameters(module).items():
                 weight = None if parameter is None else self._layout.weights([parameter]).tensors[0]
                 if id(parameter) in packed:
                     self._failures.note_unread(tensor_name(prefix, name), PACKED)
@@ -222,13 +244,14 @@ class StateCheck:
     def _walk_states(self, optimizers: Sequence[Any]) -> Iterator[_Held]:
         names = self._layers.parameter_names() if optimizers else {}
         for optimizer in optimizers:
+            holder = type(optimizer).__name__
             for parameter, state in optimizer_state(optimizer).items():
                 slot = self._layers.owners.get(id(parameter))
                 layer = None if slot is None else self._layers.entries[slot].name
                 for path, tensor in find_tensors(state):
                     name = f"{names.get(id(parameter), 'a parameter')}: {'.'.join(map(str, path))}"
                     if self._is_readable(name, values := local_part(tensor)):
-                        yield _Held("optimizer", name, layer, values, _MUST_BE_FINITE, type(optimizer).__name__)
+                        yield _Held("optimizer", name, layer, values, _MUST_BE_FINITE, holder, parameter)
 
     def _is_readable(self, name: str, values: Tensor) -> bool:
         if reason := why_unreadable(values):

@@ -47,6 +47,9 @@ class Layout:
     hides_weights = False
     """Whether the model's parameters do not hold their whole values, for another reason than torch's sharding."""
 
+    has_master_weights = False
+    """Whether the optimizer works on copies of its own, which it unscales and clips inside its step."""
+
     def __init__(self, ranks: Ranks, model: nn.Module | None = None) -> None:
         self.ranks, self._model = ranks, model
 

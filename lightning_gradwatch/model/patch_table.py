@@ -34,6 +34,7 @@ PATCHES = {
     "Strategy.validation_step": Row(VALIDATION, "To keep the batch, and to see dropout."),
     "Precision.convert_input": Row(RUN, "It comes before the first of the user's hooks for a batch."),
     "Strategy.batch_to_device": Row(RUN, "To tell whether `on_train_batch_start` changes the batch."),
+    "Precision.post_backward": Row(RUN, "To see the gradients before a hook that may mend them."),
     "LoggerConnector.update_train_step_metrics": Row(RUN, "It comes after the last of them."),
     "EvaluationLoop.run": Row(RUN, "To check buffers before the first hook of validation, and results after the last."),
     "Trainer.save_checkpoint": Row(RUN, "`on_save_checkpoint` misses the checkpoints that hold only weights."),

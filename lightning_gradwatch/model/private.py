@@ -31,6 +31,10 @@ own_buffers: Callable[[nn.Module], dict[str, Any]] = attrgetter("_buffers")
 own_children: Callable[[nn.Module], dict[str, Any]] = attrgetter("_modules")
 
 
+def is_persistent(module: nn.Module, buffer_name: str) -> bool:
+    return buffer_name not in getattr(module, "_non_persistent_buffers_set", ())
+
+
 def hook_tables(module: nn.Module, pre: bool) -> tuple[dict[int, Any], dict[int, bool]]:
     """The module's forward hooks or pre-hooks, and which of them take keyword arguments."""
     if pre:

@@ -48,6 +48,10 @@ def hint_for(symptoms: Symptoms, account: Account) -> str | None:
     phase = account.origin and account.origin.phase
     if symptoms.rate < 0 and phase not in ("input", "transfer", "setup"):
         return "keep the learning rate above 0. A schedule that is shorter than the run can take it below."
+    if symptoms.too_large and not symptoms.poison:
+        return "clip the gradients, and look for an outlier in the data."
+    if phase == "setup" and account.trace is None:
+        return "resume from an earlier checkpoint, or load only the weights of this one and start a new optimizer."
     if phase == "optimizer":
         return _optimizer_hint(symptoms)
     return account.trace and trace_hint(account.trace)

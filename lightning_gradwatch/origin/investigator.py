@@ -29,6 +29,10 @@ from lightning_gradwatch.state.untouched import untouched
 MOST_REPLAYS = 3
 # A spike is put down to the fewest layers that hold this share of the squared norm.
 _SPIKE_SHARE = 0.9
+_LISTS_OF_ALL_RANKS = (
+    *("bad_parameters", "spoiled_buffers", "weights_put_back", "weights_moved"),
+    *("bad_from_start", "arrived_spoiled"),
+)
 
 
 class Investigator:
@@ -64,9 +68,9 @@ class Investigator:
 
     def nonfinite(self, symptoms: Symptoms) -> Incident:
         ranks = self._host.layout.ranks
-        self._count += 1
+        self._count += not symptoms.too_large
         shared = ranks.share(symptoms)
-        for field in ("bad_parameters", "spoiled_buffers", "bad_from_start", "weights_put_back", "weights_moved"):
+        for field in _LISTS_OF_ALL_RANKS:
             setattr(symptoms, field, list(dict.fromkeys(item for own in shared for item in getattr(own, field))))
         symptoms.warning_signs = shared[0].warning_signs
         accounts = self._inquiry.accounts(self._obstacle(symptoms), next(iter(symptoms.bad_loss_ranks), None))
@@ -105,6 +109,12 @@ class Investigator:
             "overflows_hide_nan", position, message.overflow_heading(position, overflows, scale), account
         )
 
+    def mending(self, position: Position, first_bad_rank: int | None) -> str:
+        """The warning about gradients that the user's code made finite. It must not put the run at risk."""
+        obstacle = "a sharded model is replayed only for an incident" if is_sharded(self._host.module) else None
+        accounts = self._inquiry.accounts(obstacle if self._options.explain else "explain=False", first_bad_rank)
+        return message.mending_message(position, accounts[first_traced(accounts) or first_bad_rank or 0])
+
     def spike(self, position: Position, spike: Spike, reading: Reading, layers: Layers) -> Incident:
         shares = (reading.norms / reading.total) ** 2
         largest = np.argsort(-shares)
@@ -133,6 +143,7 @@ class Investigator:
     def _obstacle(self, symptoms: Symptoms) -> str | None:
         obstacles = {
             "the state was spoiled": bool(symptoms.poison) and not _is_written_in_the_step(symptoms),
+            "every value was finite": bool(symptoms.too_large),
             self._inquiry.obstacle(): True,
             "explain=False": not self._options.explain,
             "the gradients were finite after the backward, and were spoiled later, by clipping or a hook": (
@@ -145,7 +156,7 @@ class Investigator:
         return next((reason for reason, holds in obstacles.items() if reason and holds), None)
 
     def _saves(self, symptoms: Symptoms) -> bool:
-        return self._options.save_repro and (self._count == 1 or symptoms.is_grave)
+        return self._options.save_repro and not symptoms.too_large and (self._count == 1 or symptoms.is_grave)
 
     def _save(self, symptoms: Symptoms) -> tuple[Path | None, list[str]]:
         """The folder, and what the message says about it."""
@@ -176,13 +187,17 @@ def _is_written_in_the_step(symptoms: Symptoms) -> bool:
 def _settled(symptoms: Symptoms, account: Account) -> Account:
     """Weigh what the replay found against what the guard knows."""
     was_there = account.trace is None or account.trace.birth.reason.cause in (Cause.WEIGHT, Cause.CARRIED)
+    if symptoms.too_large and not symptoms.poison:
+        suspects = Suspects(present=account.suspects.present)
+        return Account(message.squaring_origin(symptoms.too_large[0]), suspects=suspects)
+    if arrived := [poison for poison in symptoms.poison if poison.name in symptoms.arrived_spoiled]:
+        return Account(message.arrival_origin(arrived[0]))
     if symptoms.poison and was_there:
         if symptoms.warned_at is not None:
             return Account(why_unknown=f"the state has been spoiled since step {symptoms.warned_at} was let through")
         origin = None if _is_written_in_the_step(symptoms) else message.optimizer_origin(symptoms.poison)
-        return Account(
-            origin, why_unknown="the state was already spoiled when it was checked, and no optimizer step explains it"
-        )
+        why = "the state was already spoiled when it was checked, and no optimizer step explains it"
+        return Account(origin, why_unknown=why, is_late=True)
     trend = symptoms.past.trend
     if not was_there and len(account.suspects.present) == 1 and trend is not None and trend.shape == "steady":
         account.suspects.guilty = account.suspects.present

@@ -8,6 +8,7 @@ from itertools import groupby
 
 from lightning_gradwatch.guard.divergence import Rise
 from lightning_gradwatch.guard.policy import Spike
+from lightning_gradwatch.guard.squares import TooLarge
 from lightning_gradwatch.guard.state import Poison
 from lightning_gradwatch.origin.hints import hint_for, trace_hint
 from lightning_gradwatch.origin.reasons import Cause
@@ -54,6 +55,14 @@ def note(topic: str, position: Position, heading: str, account: Account) -> Note
     place = {"file": origin and origin.file, "line": origin and origin.line}
     layers = [origin.layer] if origin and origin.layer else []
     return Note(topic, position.step, {"message": "\n".join(map(printable, lines)), "layers": layers, **place})
+
+
+def mending_message(position: Position, account: Account) -> str:
+    heading = (
+        f"The backward left non-finite gradients at step {position.step}, and your code made them finite before the "
+        "update. That is no incident, and is said only once."
+    )
+    return "\n".join(map(printable, [heading, *_origin(position, account)]))
 
 
 def overflow_heading(position: Position, overflows: int, scale: float) -> str:
@@ -116,6 +125,22 @@ def optimizer_origin(poison: list[Poison]) -> Origin | None:
     return Origin(phase="optimizer", op=str(first.optimizer).lower(), layer="", file=None, line=None, reason=reason)
 
 
+def squaring_origin(gradient: TooLarge) -> Origin:
+    reason = (
+        f"the gradient of {gradient.name!r} reached {gradient.peak:.3g}, which is too large to square for its state "
+        f"{gradient.state!r} in {gradient.dtype}"
+    )
+    return Origin(phase="optimizer", op=gradient.optimizer.lower(), layer="", file=None, line=None, reason=reason)
+
+
+def arrival_origin(poison: Poison) -> Origin:
+    reason = (
+        f"the optimizer's state {poison.name!r} held {'NaN' if poison.nan else 'inf'} "
+        f"({poison.nan + poison.infinite:,} of {counted(poison.size, 'value')}) before training began"
+    )
+    return Origin(phase="setup", op="", layer=poison.layer or "", file=None, line=None, reason=reason)
+
+
 def _when(position: Position, rank: int | None) -> str:
     where = "" if rank is None else f", rank {rank}"
     if position.batch_idx < 0:  # a plain loop has neither epochs nor batches
@@ -126,6 +151,8 @@ def _when(position: Position, rank: int | None) -> str:
 def _subject(symptoms: Symptoms) -> str:
     if symptoms.poison:
         return " and ".join(name for part, name in _PARTS.items() if any(p.part == part for p in symptoms.poison))
+    if symptoms.too_large:
+        return "squares of finite gradients"
     if symptoms.error:
         return "values made the training step fail"
     found = {"loss": symptoms.bad_loss_ranks, "gradients": symptoms.bad_layers or symptoms.bad_parameters}
@@ -166,8 +193,8 @@ def _origin(position: Position, account: Account) -> Iterator[str]:
     if account.origin is None:
         yield f"The origin is not known, because {account.why_unknown}{account.error_words}."
     elif account.trace is None:
-        op, reason = account.origin.op, account.origin.reason
-        yield f"Origin: the optimizer ({op}): {reason}. That happened at or before this step."
+        holder = "the set-up" if account.origin.phase == "setup" else f"the optimizer ({account.origin.op})"
+        yield f"Origin: {holder}: {account.origin.reason}.{' That happened at or before this step.' * account.is_late}"
     else:
         yield from _trace(account.trace)
     if account.batch_idx not in (None, position.batch_idx):

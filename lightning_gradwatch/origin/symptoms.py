@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from lightning_gradwatch.guard.policy import Past
+from lightning_gradwatch.guard.squares import TooLarge
 from lightning_gradwatch.guard.state import Poison
 from lightning_gradwatch.origin.samples import Suspects
 from lightning_gradwatch.origin.tracer import Trace
@@ -39,6 +40,8 @@ class Symptoms:
     bad_loss_ranks: list[int] = field(default_factory=list)
     bad_layers: list[str] = field(default_factory=list)
     bad_parameters: list[str] = field(default_factory=list)
+    too_large: list[TooLarge] = field(default_factory=list)
+    """The finite gradients that the optimizer could not have squared, the largest first."""
     spoiled_after_backward: bool = False
     """The gradients were finite at first, and were not when the optimizer got them."""
     spoiled_buffers: list[Poison] = field(default_factory=list)
@@ -47,6 +50,8 @@ class Symptoms:
     """Beyond repair."""
     bad_from_start: list[str] = field(default_factory=list)
     """The weights that held NaN or inf when training began."""
+    arrived_spoiled: list[str] = field(default_factory=list)
+    """The optimizer state that did."""
     warned_at: int | None = None
     """The first non-finite step that was let through."""
     warning_signs: str | None = None
@@ -80,6 +85,8 @@ class Account:
     why_unknown: str = ""
     error_words: str = ""
     """Those of the exception that the replay raised. They may quote the user's data."""
+    is_late: bool = False
+    """The origin was inferred from a check of the state, which may come some steps after it."""
     needs_other_ranks: bool = False
     has_raised: bool = False
     has_broken_the_run: bool = False

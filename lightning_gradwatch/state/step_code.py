@@ -5,8 +5,7 @@ from inspect import unwrap
 from types import CodeType, FunctionType
 from typing import Any
 
-from torch import nn
-
+from lightning_gradwatch.model.nested import attributes_of
 from lightning_gradwatch.records.problems import tolerated
 
 _FRAMEWORKS = ("torch.", "lightning.", "pytorch_lightning.", "lightning_gradwatch.", "torchmetrics.", "builtins")
@@ -15,30 +14,34 @@ _BARE_CONTAINERS = (list, dict, set, tuple)
 
 
 class StepCode:
-    """Follows names from ``training_step`` and each ``forward`` into the methods and functions that they may call.
+    """Follows names from some methods of a model into the methods and functions that they may call.
 
     Args:
+        owners: A model's modules with the root first, or any other objects.
         others: More functions that the step calls, and objects that it is given.
+        entries: The methods to start from.
 
     Attributes:
         names: Every attribute and variable that this code mentions.
         outside: The objects outside the model that it mentions, such as a global simulator or the data module.
     """
 
-    def __init__(self, root: nn.Module, others: Sequence[Any] = ()) -> None:
-        self.names = {"training_step", "forward"}
+    def __init__(
+        self, owners: Sequence[Any], others: Sequence[Any] = (), entries: Sequence[str] = ("training_step", "forward")
+    ) -> None:
+        self.names = set(entries)
         self.outside: list[tuple[str, Any]] = [(type(other).__name__, other) for other in others]
-        classes = {cls for module in root.modules() for cls in type(module).__mro__}
+        classes = {cls for owner in owners for cls in type(owner).__mro__}
         members = [item for cls in classes if not cls.__module__.startswith(_FRAMEWORKS) for item in vars(cls).items()]
-        members += [item for module in root.modules() for item in vars(module).items() if type(item[1]) is FunctionType]
-        members += [("forward", getattr(other, "__func__", other)) for other in others]
+        members += [item for owner in owners for item in attributes_of(owner).items() if type(item[1]) is FunctionType]
+        members += [(entries[0], getattr(other, "__func__", other)) for other in others]
         read: set[FunctionType | None] = {None}
         while waiting := {_function(member) for name, member in members if name in self.names} - read:
             read |= waiting
             for function in filter(None, waiting):
                 members += self._read(function)
         if "datamodule" in self.names:
-            self.outside.append(("datamodule", getattr(vars(root).get("_trainer"), "datamodule", None)))
+            self.outside.append(("datamodule", getattr(vars(owners[0]).get("_trainer"), "datamodule", None)))
 
     def _read(self, function: FunctionType) -> list[tuple[str, Any]]:
         """Note what one function mentions, and return the other functions among that."""

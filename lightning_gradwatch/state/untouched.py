@@ -38,7 +38,7 @@ def untouched(root: nn.Module, device: torch.device, others: Sequence[Any] = ())
     writes.is_trial = False
     generators = RandomNumbers(device, leave=drawn_by_other_threads(device))
     totals = Metrics(metrics_in(modules), active=set())
-    attributes = Attributes(modules, StepCode(root, others).outside)
+    attributes = Attributes(modules, StepCode(modules, others).outside)
     with Snapshot(generators, ModelTensors(modules, (), writes), attributes, totals, _Hidden(root)):
         token = _is_inside.set(True)
         try:
@@ -49,9 +49,9 @@ def untouched(root: nn.Module, device: torch.device, others: Sequence[Any] = ())
 
 def obstacles_in(root: nn.Module, others: Sequence[Any]) -> list[Obstacle]:
     """What the model's step may use, and ``untouched`` cannot put back."""
-    code = StepCode(root, others)
-    modules = [vars(module) for module in root.modules()]
-    named = [(name, value) for attributes in modules for name, value in attributes.items() if name in code.names]
+    modules = list(root.modules())
+    code = StepCode(modules, others)
+    named = [(name, value) for module in modules for name, value in vars(module).items() if name in code.names]
     return obstacles_among([*named, *code.outside])
 
 

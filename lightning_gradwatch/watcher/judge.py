@@ -9,7 +9,9 @@ import torch
 from torch import Tensor
 
 from lightning_gradwatch.guard.gradients import GradientCheck, Gradients, Reading
+from lightning_gradwatch.guard.mending import is_clipping, may_mend
 from lightning_gradwatch.guard.policy import Policy, Verdict
+from lightning_gradwatch.guard.squares import ALWAYS_SQUARABLE, SquareCheck, TooLarge
 from lightning_gradwatch.guard.state import StateCheck
 from lightning_gradwatch.model.host import Host
 from lightning_gradwatch.model.layers import Layers
@@ -65,6 +67,7 @@ class Judge:
         self._host, self._layers, self._policy, self._state = host, layers, policy, state
         self._recording, self._response, self._failures, self._tell = recording, response, failures, tell
         self._has_seen_mending = False
+        self._squares = SquareCheck(layers, host.layout)
         self.count_slots()
 
     def count_slots(self) -> None:
@@ -85,35 +88,46 @@ class Judge:
     def reduce(self, optimizer: int, scale: Tensor | None) -> Gradients:
         return self._recording.reduce(self._check, optimizer, self.parameters(optimizer), scale)
 
+    def note_raw(self, step: Step, scale: Tensor | None) -> None:
+        """Reduce the only optimizer's gradients before a hook of the user's can make them finite."""
+        raw, earlier = self._check.reduce(self.parameters(0), scale), step.updates[0].raw
+        if earlier is not None:
+            raw.accumulator.absorb(earlier.accumulator)
+            raw.accumulator.merged(self._host.layout.ranks.device)
+        step.updates[0].raw = raw
+
     def update(self, step: Step, request: Request) -> tuple[Sequence[Tensor], Incident | None]:
         """Judge and record the gradients that an optimizer is about to apply. Also returns its parameters."""
         optimizer, scale, applied = request.optimizer, request.scale, None
         update = step.updates[optimizer]
-        gradients, update.unclipped = update.unclipped, None
+        gradients, raw = update.unclipped, update.raw
+        update.unclipped = update.raw = None
         if gradients is None:
             gradients = self.reduce(optimizer, scale)
         elif request.altered or (request.clipped and self._recording.owes(optimizer)):
             applied = self._check.reduce(self.parameters(optimizer), scale)
         parameters = (applied or gradients).parameters
-        reading, verdict = self._judge(step, gradients, applied, request)
+        reading, verdict = self._judge(step, gradients, applied, raw, request)
         self._recording.curves.note_update(step, optimizer)
         self._recording.before_update(optimizer, parameters, overflowed=verdict == "overflow")
         if verdict != "overflow" and update.under_way is None:  # LBFGS comes back many times in one update
             self._recording.note_reading(optimizer, reading, request.clipped)
+            if verdict == "fine" and (too_large := self._too_large(step, reading, request)):
+                return parameters, self._response.to_large_gradients(step, reading, too_large, optimizer)
             if verdict == "fine" and (spike := self._policy.note_norm(optimizer, reading.total)):
                 return parameters, self._response.to_spike(step, spike, reading)
-        return parameters, self._incident(step, verdict, reading, gradients, applied, optimizer)
+        return parameters, self._incident(step, verdict, reading, (gradients, applied, raw), optimizer)
 
     def backward(self, step: Step) -> Incident | None:
         """Judge a backward before any optimizer asks. Of several, one's gradients may be stale, and are not read."""
         noted = step.updates[0].unclipped if len(self._host.optimizers()) == 1 else None
-        return self._without_update(step, noted or self._check.reduce([], None))
+        return self._without_update(step, noted or self._check.reduce([], None), will_be_used=True)
 
     def rest(self, step: Step) -> Incident | None:
         """Judge what no optimizer has asked about by the end of the step."""
         held = {id(p): p for at in range(len(self._host.optimizers())) for p in self.parameters(at)}
         parameters = list(held.values()) if step.backwards else []
-        return self._without_update(step, self._check.reduce(parameters, self._host.loss_scale()))
+        return self._without_update(step, self._check.reduce(parameters, self._host.loss_scale()), will_be_used=False)
 
     def doom_waiting_updates(self, step: Step) -> None:
         """Clear the gradients of a dropped batch. The updates that they were being gathered for are dropped whole."""
@@ -123,53 +137,65 @@ class Judge:
         for parameters in held:
             self._host.layout.clear_gradients(parameters)
 
-    def _without_update(self, step: Step, gradients: Gradients) -> Incident | None:
-        reading, verdict = self._judge(step, gradients, None, Request(0, None, skips_overflow=lambda: True))
-        return self._incident(step, verdict, reading, gradients, None, 0)
+    def _without_update(self, step: Step, gradients: Gradients, will_be_used: bool) -> Incident | None:
+        request = Request(0, None, skips_overflow=lambda: True, altered=will_be_used)
+        reading, verdict = self._judge(step, gradients, None, None, request)
+        return self._incident(step, verdict, reading, (gradients, None, None), 0)
 
     def _judge(
-        self, step: Step, gradients: Gradients, applied: Gradients | None, request: Request
+        self, step: Step, gradients: Gradients, applied: Gradients | None, raw: Gradients | None, request: Request
     ) -> tuple[Reading, Verdict]:
         buffers = None
         if self._response.put_back:
             buffers = torch.ones((), dtype=torch.bool, device="cpu")
         elif step.forwards > step.backwards:
             buffers = self._state.screen([], buffers_only=True)  # a forward without a loss gives no other sign
-        reading = self._check.read(gradients, applied, step.unread_loss, buffers, self._host.loss_scale())
+        reading = self._check.read(gradients, applied, raw, step.unread_loss, buffers, self._host.loss_scale())
         forward_is_finite = not (reading.bad_loss_ranks or reading.bad_buffer_ranks)
         norms = reading.total, reading.total_applied
         verdict = self._policy.judge(forward_is_finite, *norms, reading.scale, request.skips_overflow)
-        if not self._host.sees_batches and not math.isfinite(reading.total):
+        if not reading.was_finite:
             reading, verdict = self._reconsider(step, reading, verdict, request)
         step.unread_loss = None
         step.judged.append((reading, verdict))
         return reading, verdict
 
     def _reconsider(self, step: Step, reading: Reading, verdict: Verdict, request: Request) -> tuple[Reading, Verdict]:
-        """A plain loop may mend its own gradients, and its buffers may be the only sign of a bad forward."""
-        is_finite_now = reading.total_applied is not None and math.isfinite(reading.total_applied)
-        # A scaler that has already unscaled them has seen what they were.
-        is_mended = is_finite_now and (request.scale is not None or not request.skips_overflow())
-        if (is_mended or verdict == "overflow") and self._state.everywhere([], buffers_only=True):
-            return replace(reading, bad_buffer_ranks=[0]), "nonfinite"
-        if is_mended and not self._has_seen_mending:
+        """The user's code may mend bad gradients. Then the buffers may be the only sign of a bad forward."""
+        owners = [self._host.module, *self._host.callbacks()]
+        if reading.applied is None:  # no optimizer has come to its step, so the code may yet do so
+            is_open = self._host.gathers_by_hand and (request.altered or not reading.bad_loss_ranks)
+            is_mended = is_open and verdict == "nonfinite" and may_mend(owners)
+        else:
+            is_finite_now = request.altered and math.isfinite(reading.total_applied or 0.0)
+            # A scaler that has already unscaled them has seen what they were.
+            is_mended = is_finite_now and (request.scale is not None or not request.skips_overflow())
+            if is_mended and is_clipping(reading, owners):
+                is_mended = False
+                verdict = "nonfinite" if verdict == "fine" and (reading.scale or 1) <= 1 else verdict
+        needs_buffers = is_mended or (verdict == "overflow" and not self._host.sees_batches)
+        if needs_buffers and (reading.bad_buffer_ranks or self._state.everywhere([], buffers_only=True)):
+            return replace(reading, bad_buffer_ranks=reading.bad_buffer_ranks or [0]), "nonfinite"
+        if is_mended and reading.applied is not None and not self._has_seen_mending:
             self._has_seen_mending = True
-            self._tell(
-                f"The backward left non-finite gradients at step {step.position.step}, and the loop made them finite "
-                "before the update. That is no incident, and is said only once. The logged norms show each time."
-            )
+            self._tell(self._response.to_mending(step, reading))
         return reading, "fine" if is_mended else verdict
+
+    def _too_large(self, step: Step, reading: Reading, request: Request) -> list[TooLarge]:
+        bound = reading.peak if reading.applied is None else float(reading.applied.peaks.max())
+        if bound <= ALWAYS_SQUARABLE or step.incident is not None:
+            return []
+        return self._squares.too_large(self._host.optimizers()[request.optimizer], bound, request.scale)
 
     def _incident(
         self,
         step: Step,
         verdict: Verdict,
         reading: Reading,
-        gradients: Gradients,
-        applied: Gradients | None,
+        reduced: tuple[Gradients, Gradients | None, Gradients | None],
         optimizer: int,
     ) -> Incident | None:
         # If a step was let through, its next optimizer meets the same values.
         if verdict != "nonfinite" or step.incident is not None:
             return None
-        return self._response.to_nonfinite(step, reading, self._check.culprits(reading, gradients, applied), optimizer)
+        return self._response.to_nonfinite(step, reading, self._check.culprits(reading, *reduced), optimizer)

@@ -11,6 +11,7 @@ import torch
 from lightning_gradwatch.guard.gradients import Reading
 from lightning_gradwatch.guard.overflows import Overflows
 from lightning_gradwatch.guard.policy import Policy, Spike
+from lightning_gradwatch.guard.squares import TooLarge
 from lightning_gradwatch.guard.state import Poison, StateCheck
 from lightning_gradwatch.model.host import Host
 from lightning_gradwatch.model.layers import Layers
@@ -77,11 +78,23 @@ class Response:
         symptoms = self._drop(step, optimizer, self._state.everywhere)
         layers, symptoms.bad_parameters = culprits
         symptoms.loss, symptoms.bad_loss_ranks, symptoms.bad_layers = reading.loss, reading.bad_loss_ranks, layers
-        symptoms.spoiled_after_backward = bool(layers) and not (reading.bad_slots.size or reading.bad_loss_ranks)
+        symptoms.spoiled_after_backward = bool(layers) and reading.was_finite and not reading.bad_loss_ranks
         symptoms.spoiled_buffers += spoiled
         if symptoms.action == "warned" and self._let_through is None and (layers or spoiled):
             self._let_through = step.position.step
         return self._investigator.nonfinite(self._with_way_back(symptoms))
+
+    def to_large_gradients(self, step: Step, reading: Reading, too_large: list[TooLarge], optimizer: int) -> Incident:
+        symptoms = self._drop(step, optimizer, self._state.everywhere)
+        symptoms.loss, symptoms.too_large = reading.loss, too_large
+        symptoms.bad_layers = list(dict.fromkeys(each.layer for each in too_large if each.layer is not None))
+        if symptoms.action == "warned" and self._let_through is None:
+            self._let_through = step.position.step
+        return self._investigator.nonfinite(self._with_way_back(symptoms))
+
+    def to_mending(self, step: Step, reading: Reading) -> str:
+        """What to tell the user, whose code has made bad gradients finite."""
+        return self._investigator.mending(step.position, next(iter(reading.bad_loss_ranks), None))
 
     def to_error(self, step: Step, error: Exception, can_go_on: bool) -> Incident | None:
         """The training step has raised. ``None`` if no non-finite value is behind that."""
@@ -166,6 +179,7 @@ class Response:
             rate=min(rates, default=math.nan),
             poison=self._poison,
             bad_from_start=self._state.weights_from_start,
+            arrived_spoiled=self._state.arrived_spoiled,
             warning_signs=self._warning_signs(),
         )
 

@@ -18,7 +18,9 @@ class Update:
     """One optimizer's part in a step."""
 
     unclipped: Gradients | None = None
-    """Its gradients as the backward left them, until it comes to its step."""
+    """Its gradients before any clipping, until it comes to its step."""
+    raw: Gradients | None = None
+    """Its gradients before the user's hooks saw them, if those come first. Of several backwards, all of them."""
     under_way: Sequence[Tensor] | None = None
     """Its parameters, while its step runs."""
     is_done: bool = False

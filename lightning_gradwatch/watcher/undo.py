@@ -101,6 +101,12 @@ class Undo:
         if self._tensors:
             self._tensors = [ModelTensors(self._modules, self._parameters(), self._writes)]
 
+    def keep_present_tensors(self) -> None:
+        """What the step has written so far is good, and a later ``drop`` is to go back only to here."""
+        with self._contained():
+            self._learn()
+            self.rebase()
+
     def undone(self) -> AbstractContextManager[None]:
         """The model's tensors as a ``drop`` leaves them, for the length of the block."""
         return self._lent(*self._tensors)

@@ -85,7 +85,7 @@ class Watcher:
         self._judge = Judge(host, layers, policy, self._state, self._recording, self._response, failures, sink.tell)
         self._step: Step | None = None
         self._last: Position | None = None
-        self._was_dropped = self._judges_early = False
+        self._was_dropped = self._judges_early = self._arrived_spoiled = False
         self._is_paused = True
 
     @property
@@ -96,13 +96,16 @@ class Watcher:
         """Take stock of the model, and say what the user should know before training."""
         self.inspection.start()
         with_nan = self._state.excuse_present_values(self._host.optimizers())
+        self._arrived_spoiled = bool(self._state.arrived_spoiled)
         for notice in notices(self._host, self._layers, self._options, self._every, with_nan, self._extra.why_not):
             self._sink.tell(notice)
 
     def meet(self) -> None:
         """The run's first collectives. It may come as late as the end of the first backward."""
         if (ranks := self._host.layout.ranks).size > 1:
-            names = ranks.share([entry.name for entry in self._layers.entries])
+            own_part = [entry.name for entry in self._layers.entries], self._arrived_spoiled
+            names, spoiled = zip(*ranks.share(own_part), strict=True)
+            self._arrived_spoiled = any(spoiled)
             self._layers.agree_on(names)
             if any(own != names[0] for own in names):  # the slots have changed
                 self._judge.count_slots()
@@ -196,6 +199,10 @@ class Watcher:
         if self._step is not None and self._step.is_dropped:
             self._undo.drop()  # it may have gone on after the update that was dropped
 
+    def note_raw_gradients(self, scale: Tensor | None) -> None:
+        """Right after a backward, if the user's hooks see its gradients before ``note_gradients`` does."""
+        self._judge.note_raw(self._open_step(), scale)
+
     def note_gradients(self, optimizer: int, scale: Tensor | None) -> None:
         """Reduce an optimizer's gradients before anything clips them."""
         self._open_step().updates[optimizer].unclipped = self._judge.reduce(optimizer, scale)
@@ -217,6 +224,11 @@ class Watcher:
         """Whether an optimizer may step. Raises ``NonFiniteError`` if the policy says so."""
         step, optimizer = self._open_step(), request.optimizer
         self._undo.before_batch()
+        if self._arrived_spoiled:  # before the update spreads it to the weights
+            self._arrived_spoiled = False
+            self.check_state()
+        if step.forwards > 1:
+            self.keep_good_statistics()
         if not step.is_dropped and optimizer not in self._judge.doomed:
             parameters, incident = self._judge.update(step, request)
             self._report(step, incident)
@@ -261,6 +273,15 @@ class Watcher:
             self.rollbacks.advance(step.position.step)
         self.inspection.end_step()
         self._conclude(step)
+
+    def keep_good_statistics(self) -> None:
+        """Between the batches of a step that has had no backward, as in SWA's pass over the norm layers.
+
+        No gradient ties such batches together, so a bad one costs only what it wrote into the buffers itself.
+        """
+        if self._step is not None and not (self._step.backwards or self._step.is_dropped) and self._host.sees_batches:
+            self._response.protect_buffers()
+            self._undo.keep_present_tensors()
 
     def end_batch(self) -> bool:
         """After the last of the user's hooks for a batch. Returns whether its step is over."""

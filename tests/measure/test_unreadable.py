@@ -63,7 +63,7 @@ def freed():
 
 def opaque_buffer():
     module = Regressor(net())
-    module.register_buffer("table", Codes(torch.ones(4)), persistent=False)
+    module.register_buffer("table", Codes(torch.ones(4)))
     return module
 
 

@@ -85,6 +85,7 @@ class DeepSpeedHost(TrainerHost):
         self._optimizer = self._engine.optimizer
         self.replay = NoReplay("a step cannot be replayed under DeepSpeed, whose hooks take collectives on every rank")
         self.layout = _layout_class(self._optimizer)(self.layout.ranks)
+        self.layout.has_master_weights = True
 
     def limits(self) -> Iterator[str]:
         if isinstance(self.layout, _HiddenGradients):

@@ -70,11 +70,17 @@ class Fit:
         self._unused = UnusedParameters(trainer)
         check = ValidationCheck(self._host, options.explain, self._watcher.is_finite, self._on_note)
         self._validation = check if options.diagnose else None
-        later = trainer.callbacks[trainer.callbacks.index(callback) + 1 :] if callback in trainer.callbacks else []
+        place = trainer.callbacks.index(callback) if callback in trainer.callbacks else len(trainer.callbacks)
+        earlier, later = trainer.callbacks[:place], [*trainer.callbacks[place + 1 :], self._module]
+        self._hooks_see_gradients_first = self._module.automatic_optimization and (
+            any(internals.overrides(other, "on_before_optimizer_step") for other in earlier)
+            or any(internals.overrides(other, "on_after_backward") for other in (*earlier, *later))
+        )
         self._may_alter_gradients = (
-            not self._module.automatic_optimization
+            self._hooks_see_gradients_first
+            or not self._module.automatic_optimization
             or internals.overrides(self._module, "configure_gradient_clipping")
-            or any(internals.overrides(other, "on_before_optimizer_step") for other in (*later, self._module))
+            or any(internals.overrides(other, "on_before_optimizer_step") for other in later)
         )
         self._callback, self._is_over = callback, False
         patches: list[tuple[Any, str, Callable[..., Any]]] = [
@@ -88,6 +94,8 @@ class Fit:
         self._transferred: tuple[list[Tensor], list[int]] | None = None
         if _hooks_see_the_batch(trainer, callback):
             patches.append((trainer.strategy, "Strategy.batch_to_device", self._to_device))
+        if self._hooks_see_gradients_first:
+            patches.append((trainer.precision_plugin, "Precision.post_backward", self._after_raw_backward))
         for patch in patches:
             self._undo.enter_context(wrapped(*patch))
         self._undo.callback(on_end)
@@ -126,6 +134,12 @@ class Fit:
                     self._watcher.note_gradients(index, self._host.loss_scale())
             self._watcher.before_gradients_are_used()
 
+    def _after_raw_backward(self, post_backward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        """The precision plugin calls ``on_after_backward`` from here."""
+        if self._is_watched() and self._host.gradients_are_ready():
+            self._watcher.note_raw_gradients(self._host.loss_scale())
+        return post_backward(*args, **kwargs)
+
     def before_clipping(self, optimizer: Any) -> None:
         if self._module.automatic_optimization and self._host.gradients_are_ready():
             self._watcher.note_gradients(0, self._remaining_scale(optimizer))
@@ -135,6 +149,8 @@ class Fit:
         self._watcher.end_forward()
         if self._host.step_is_over():
             self._watcher.close_step()
+        else:
+            self._watcher.keep_good_statistics()
 
     def end_epoch(self) -> None:
         self._watcher.pause()
