@@ -75,12 +75,14 @@ class Activations:
             self._in_backward = False
 
     def unseen(self) -> list[int]:
-        """The layers with parameters that a compiled function may have hidden from the hooks in this step."""
-        if not self._hooks.saw_compile or (self._outputs is None and self._gradients is None):
+        """The layers with parameters that a compiled function has hidden from the hooks in this step."""
+        if not self._hooks.in_graphs or (self._outputs is None and self._gradients is None):
             return []
         entries = self._layers.entries
         seen = {entries[index].name for index in self._called}
-        hooked = {at: entries[at].name for at in self._layer_targets(is_eager=False) if entries[at].parameters}
+        targets = self._layer_targets(is_eager=False)
+        traced = (at for at, target in targets.items() if id(target) in self._hooks.in_graphs)
+        hooked = {at: entries[at].name for at in traced if entries[at].parameters}
         return [at for at, name in hooked.items() if name and seen.isdisjoint({name, name.rpartition(".")[0]} - {""})]
 
     def _targets(self, is_eager: bool) -> dict[str, nn.Module]:

@@ -77,11 +77,12 @@ class Hooks:
         traced: The ``id`` of modules that get no hooks. ``leave_traced_modules`` adds to it.
 
     Attributes:
-        saw_compile: Whether ``torch.compile`` traced something while they were attached.
+        in_graphs: The ``id`` of the modules that ``torch.compile`` traced while they were attached.
     """
 
     def __init__(self, traced: set[int] | None = None) -> None:
-        self.saw_compile = self._has_new_graph = False
+        self.in_graphs: set[int] = set()
+        self._has_new_graph = False
         self._traced = set() if traced is None else traced
         self._with_own_forward: set[int] = set()
         self._called: set[int] = set()
@@ -112,11 +113,11 @@ class Hooks:
         self.before((module for module in modules if isinstance(module, nn.TransformerEncoderLayer)), self._step_aside)
 
     def leave_traced_modules(self) -> None:
-        """After a step, give up the modules with a replaced ``forward`` that a new graph seems to have taken in.
+        """After a step, give up the modules with a replaced ``forward`` that a new graph has taken in.
 
         A graph is guarded on such a module's table of hooks, so each call with our hooks on would compile it again.
         """
-        if self._has_new_graph and (traced := self._with_own_forward - self._called):
+        if self._has_new_graph and (traced := (self._with_own_forward & self.in_graphs) - self._called):
             self._traced |= traced
             for attachment in self._attachments:
                 attachment.take_off([attachment.modules.pop(key) for key in traced & attachment.modules.keys()])
@@ -136,6 +137,7 @@ class Hooks:
                 function = partial(self._note_call, function)
             if not self._attachments:
                 self._undo.enter_context(private.around_compiles(self._before_compile, self._put_all_on))
+                self._undo.enter_context(private.around_traced_modules(lambda module: self.in_graphs.add(id(module))))
                 self._undo.enter_context(private.around_scripting(self._all_off))
             self._attachments.append(_Attachment(next(_keys), _Hook(function), is_pre_hook, chosen))
             self._attachments[-1].put_on(chosen.values())
@@ -173,7 +175,7 @@ class Hooks:
     def _before_compile(self, *_: object) -> None:
         # Nothing on a module shows that a compiled function calls it. A graph that was traced with our hooks would be
         # guarded on them, and be compiled again when they are gone.
-        self.saw_compile = self._has_new_graph = True
+        self._has_new_graph = True
         self._take_all_off()
 
     def _take_all_off(self) -> None:

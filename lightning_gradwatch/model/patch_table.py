@@ -38,6 +38,8 @@ PATCHES = {
     "LoggerConnector.update_train_step_metrics": Row(RUN, "It comes after the last of them."),
     "EvaluationLoop.run": Row(RUN, "To check buffers before the first hook of validation, and results after the last."),
     "Trainer.save_checkpoint": Row(RUN, "`on_save_checkpoint` misses the checkpoints that hold only weights."),
+    "Strategy.save_checkpoint": Row(RUN, "To check what is about to be written, after every hook has added to it."),
+    "Strategy.on_train_end": Row(RUN, "To check the model after the last hook that may change it."),
     "FitLoop.min_epochs": Row(RUN, 'It would override on_nonfinite="stop".'),
     "TrainingEpochLoop.min_steps": Row(RUN, 'It would override on_nonfinite="stop".'),
     # Nor has torch.
@@ -47,6 +49,7 @@ PATCHES = {
     "torch.autograd.backward": Row(RUN, "To see the backward passes of a plain loop."),
     "_BaseDataLoaderIter._next_index": Row(RUN, "To learn a batch's indices without touching the sampler."),
     "torch.jit._recursive.create_script_module": Row(RUN, "TorchScript would compile our forward hooks."),
+    "VariableBuilder.wrap_module": Row(RUN, "To know the modules that a compiled function calls."),
     "torch._C._autograd._push_saved_tensors_default_hooks": Row(RUN, "Older torch hides a node's unpack hook."),
     "torch.overrides.has_torch_function": Row(STEP, "Under a function mode, attention would leave its fused kernel."),
     # The first step runs in anomaly mode without its checks, so that each autograd node knows its line.

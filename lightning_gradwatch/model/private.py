@@ -208,6 +208,17 @@ def around_compiles(before: Callable[..., None], after: Callable[..., None]) -> 
             callback_handler.remove_end_callback(after)
 
 
+def around_traced_modules(note: Callable[[nn.Module], object]) -> AbstractContextManager[None]:
+    """Call this with each module that ``torch.compile`` takes into a graph."""
+    from torch._dynamo.variables.builder import VariableBuilder
+
+    def wrap_module(original: Callable[..., Any], builder: Any, module: nn.Module) -> Any:
+        note(module)
+        return original(builder, module)
+
+    return wrapped(VariableBuilder, "VariableBuilder.wrap_module", wrap_module)
+
+
 def around_scripting(context: Callable[[], AbstractContextManager[None]]) -> AbstractContextManager[None]:
     """Enter this whenever ``torch.jit.script`` takes a module, since it would compile the module's hooks too."""
 

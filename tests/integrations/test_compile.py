@@ -206,3 +206,16 @@ def test_a_replaced_forward_beside_compiled_code_is_still_measured():
 def test_the_extra_pass_measures_a_replaced_forward_that_is_traced():
     outcome(free_function_over_a_replaced_forward, "eager", watch := GradWatch(every_n_steps=4, extra_pass=True))
     assert watch.history["act_l2"].present[1:].tolist() == [[True] * 5] * 3
+
+
+def test_a_layer_that_rests_while_something_else_compiles_is_measured_later():
+    class Branching(Regressor):
+        def training_step(self, batch, batch_idx):
+            return self.loss(double(self(batch[0])) + (self.late(batch[0]) if batch_idx else 0), batch[1])
+
+    double, module = torch.compile(lambda x: x * 2, backend="eager"), Branching(nn.Linear(6, 3))
+    module.late = nn.Linear(6, 3)
+    module.late.forward = module.late.forward  # as accelerate's hooks and adapters replace it
+    fit(module, data(4), watch := GradWatch(every_n_steps=1))
+    outputs = watch.history["act_l2"]
+    assert (outputs.layers, outputs.present[:, 1].tolist()) == (["net", "late"], [False, True, True, True])
