@@ -26,7 +26,7 @@ from lightning_gradwatch.model.readable import PACKED, can_be_read, local_part, 
 from lightning_gradwatch.records.problems import Failures
 from lightning_gradwatch.state.values import is_plain
 
-Part = Literal["weight", "buffer", "optimizer"]
+Part = Literal["weight", "buffer", "optimizer", "checkpoint"]
 _MUST_BE_FINITE, _MAY_BE_INFINITE = 0, 1
 
 

@@ -58,6 +58,11 @@ def is_accumulating(trainer: Any) -> bool:
     return bool(trainer.fit_loop._should_accumulate())
 
 
+def skips_backward(trainer: Any) -> bool:
+    """True in SWA's last pass, which runs the training step only for the norm layers' statistics."""
+    return bool(trainer.fit_loop._skip_backward)
+
+
 def optimizer_wrappers(trainer: Any) -> list[Any]:
     """What ``self.optimizers()`` gives the user. Their ``step`` advances ``global_step``."""
     return list(trainer.strategy._lightning_optimizers)

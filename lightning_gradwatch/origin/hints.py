@@ -48,6 +48,8 @@ def hint_for(symptoms: Symptoms, account: Account) -> str | None:
     phase = account.origin and account.origin.phase
     if symptoms.rate < 0 and phase not in ("input", "transfer", "setup"):
         return "keep the learning rate above 0. A schedule that is shorter than the run can take it below."
+    if any(poison.part == "checkpoint" for poison in symptoms.poison):
+        return "update that state only from finite values, or keep it in a buffer, which is put back after a bad step."
     if symptoms.too_large and not symptoms.poison:
         return "clip the gradients, and look for an outlier in the data."
     if phase == "setup" and account.trace is None:

@@ -190,6 +190,8 @@ def _settled(symptoms: Symptoms, account: Account) -> Account:
     if symptoms.too_large and not symptoms.poison:
         suspects = Suspects(present=account.suspects.present)
         return Account(message.squaring_origin(symptoms.too_large[0]), suspects=suspects)
+    if any(poison.part == "checkpoint" for poison in symptoms.poison):
+        return Account(why_unknown="this state was out of reach when a bad step was undone")
     if arrived := [poison for poison in symptoms.poison if poison.name in symptoms.arrived_spoiled]:
         return Account(message.arrival_origin(arrived[0]))
     if symptoms.poison and was_there:

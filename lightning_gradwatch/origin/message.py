@@ -21,7 +21,7 @@ from lightning_gradwatch.records.problems import describe_error
 from lightning_gradwatch.records.row import Note, Position
 from lightning_gradwatch.records.wording import counted, listing, printable
 
-_PARTS = {"weight": "weights", "buffer": "buffers", "optimizer": "optimizer state"}
+_PARTS = {"weight": "weights", "buffer": "buffers", "optimizer": "optimizer state", "checkpoint": "saved state"}
 BROKEN = "FSDP cannot go on after a replay that was left in its middle. Resume with explain=False."
 _MOST_LISTED_SAMPLES, _MOST_LISTED_ATTRIBUTES = 32, 8
 _LONGEST_ERROR, _LONGEST_LISTING = 200, 140

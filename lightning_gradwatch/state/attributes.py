@@ -52,7 +52,7 @@ class Attributes:
         elif issubclass(cls, dict):
             self._restorers.append(partial(refill_dict, value, dict(dict.items(value))))
         elif issubclass(cls, list | deque | set):
-            self._restorers.append(partial(_refill, value, list(value)))
+            self._restorers.append(partial(refill, value, list(value)))
         elif issubclass(cls, bytearray | array.array):
             self._restorers.append(partial(_refill_bytes, value, value[:]))
         elif issubclass(cls, np.ndarray) and value.flags.writeable:
@@ -72,7 +72,7 @@ def refill_dict(mapping: dict[Any, Any], items: dict[Any, Any]) -> None:
             mapping[key] = item
 
 
-def _refill(container: Any, items: list[Any]) -> None:
+def refill(container: Any, items: list[Any]) -> None:
     if len(container) != len(items) or any(a is not b for a, b in zip(container, items, strict=True)):
         container.clear()
         (container.update if isinstance(container, set) else container.extend)(items)

@@ -7,24 +7,29 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from lightning_gradwatch.model.host import Host
 from lightning_gradwatch.model.modules import is_a, is_real
 from lightning_gradwatch.model.nested import map_tensors, tensors_in
 from lightning_gradwatch.model.optimizers import optimizer_state
+from lightning_gradwatch.state.averages import WeightAverages, bytes_of_averages
 from lightning_gradwatch.state.buffers import Buffers
+from lightning_gradwatch.state.saved_attributes import EXTRA_STATE, SavedAttributes, savers_among
 from lightning_gradwatch.state.values import Values, bytes_to_copy
 
 
 class TrainingState:
-    """The weights, the buffers, the optimizers' state and the loss scale. Of a sharded model, this rank's part.
+    """The model's state, the averages of its weights, the optimizers' state and the loss scale, or this rank's part.
 
     Args:
         earlier: A state that is no longer needed, whose memory is used again if it fits.
     """
 
-    def __init__(
-        self, modules: Sequence[nn.Module], optimizers: Sequence[Any], scaler: Any, earlier: "TrainingState | None"
-    ) -> None:
+    def __init__(self, modules: Sequence[nn.Module], host: Host, earlier: "TrainingState | None") -> None:
+        optimizers, scaler = host.optimizers(), host.scaler
         self._modules, self._tables = modules, Buffers(modules)
+        self._extra_states = [SavedAttributes(s) for s in savers_among(modules, ()) if s.method == EXTRA_STATE]
+        spare = earlier._averages if earlier else None
+        self._averages: WeightAverages = WeightAverages(modules[0], host.callbacks(), spare)
         self._states = {id(own): (own, _structure(optimizer_state(own))) for own in optimizers}
         states = tensors_in([list(state.values()) for _, state in self._states.values()])
         tensors = [*_weights(modules[0], optimizers), *self._tables.tensors, *states]
@@ -34,6 +39,9 @@ class TrainingState:
     def restore(self) -> None:
         self._values.restore()
         self._tables.restore()
+        self._averages.restore()
+        for extra_state in self._extra_states:
+            extra_state.restore()
         for optimizer, saved in self._states.values():
             optimizer_state(optimizer).clear()
             optimizer_state(optimizer).update(_structure(saved))
@@ -47,10 +55,11 @@ class TrainingState:
         return id(optimizer) in self._states
 
 
-def bytes_of_state(root: nn.Module, optimizers: Sequence[Any]) -> int:
+def bytes_of_state(host: Host) -> int:
     """What one ``TrainingState`` will take on this rank, if the optimizers keep two values for each weight."""
-    tensors = (*_weights(root, optimizers), *filter(is_real, root.buffers()))
-    return sum(bytes_to_copy(tensor) * (3 if tensor.requires_grad else 1) for tensor in tensors)
+    tensors = (*_weights(host.module, host.optimizers()), *filter(is_real, host.module.buffers()))
+    own = sum(bytes_to_copy(tensor) * (3 if tensor.requires_grad else 1) for tensor in tensors)
+    return own + bytes_of_averages(host.module, host.callbacks())
 
 
 def _weights(root: nn.Module, optimizers: Sequence[Any]) -> list[Tensor]:

@@ -146,6 +146,8 @@ class Judge:
         self, step: Step, gradients: Gradients, applied: Gradients | None, raw: Gradients | None, request: Request
     ) -> tuple[Reading, Verdict]:
         buffers = None
+        if step.forwards > step.backwards and step.incident is None:
+            self._response.note_extra_state()
         if self._response.put_back:
             buffers = torch.ones((), dtype=torch.bool, device="cpu")
         elif step.forwards > step.backwards:

@@ -16,6 +16,7 @@ from lightning_gradwatch.guard.state import Poison, StateCheck
 from lightning_gradwatch.model.host import Host
 from lightning_gradwatch.model.layers import Layers
 from lightning_gradwatch.model.modules import is_a
+from lightning_gradwatch.model.names import tensor_name
 from lightning_gradwatch.model.optimizers import learning_rate
 from lightning_gradwatch.origin.investigator import Investigator
 from lightning_gradwatch.origin.message import words_of
@@ -133,10 +134,22 @@ class Response:
             self._undo.drop()
         return self._investigator.nonfinite(self._with_way_back(self._symptoms(step, action, 0)))
 
+    def to_checkpoint(self, step: Step, spoiled: list[Poison]) -> Incident | None:
+        """``spoiled`` is what this rank has found in what is about to be written. No rollback is known to mend that."""
+        if not (spoiled := [poison for found in self._host.layout.ranks.share(spoiled) for poison in found]):
+            return None
+        self._poison = spoiled
+        return self._investigator.nonfinite(self._symptoms(step, "raised", 0))
+
     def protect_buffers(self) -> None:
         if self._policy.protects and (spoiled := self._state.local([], buffers_only=True)):
             self.put_back += spoiled
             self._undo.drop()
+
+    def note_extra_state(self) -> None:
+        """After a forward without a backward, whose loss gives no sign."""
+        for name in self._undo.spoiled_extra_state():
+            self.put_back.append(Poison("buffer", tensor_name(name, "_extra_state"), None, 1, 0, 1, "", None))
 
     def is_clean(self) -> bool:
         # What all ranks know of comes first: one that went on to save alone would wait for the others.

@@ -60,7 +60,7 @@ class Rollbacks:
         if self._settings is None:
             return
         host, obstacle = self._host, self._host.cannot_roll_back
-        need = 0 if obstacle else 2 * bytes_of_state(host.module, host.optimizers())
+        need = 0 if obstacle else 2 * bytes_of_state(host)
         reports = host.layout.ranks.share((gethostname(), need, free_host_memory()))
         for machine, _, free in reports:
             if (total := sum(own for name, own, _ in reports if name == machine)) > free:
@@ -150,7 +150,7 @@ class Rollbacks:
         spare, self._spare = self._spare, None
         with self._failures.contained("keep a state to go back to, so `rollback` keeps no later one"):
             self._layers.refresh()
-            state = TrainingState(self._layers.modules, self._host.optimizers(), self._host.scaler, spare)
+            state = TrainingState(self._layers.modules, self._host, spare)
             self._candidate = _Kept(state, step)
         if not all(self._host.layout.ranks.share(self._candidate is not None)):
             self._candidate, self._keeps_states = None, False

@@ -12,6 +12,7 @@ from lightning_gradwatch.model.layers import Layers
 from lightning_gradwatch.model.private import plain_arithmetic
 from lightning_gradwatch.records.problems import Failures
 from lightning_gradwatch.state.metrics import Metrics, metrics_in
+from lightning_gradwatch.state.saved_attributes import EXTRA_STATE, SavedAttributes, savers_among
 from lightning_gradwatch.state.snapshot import Snapshot
 from lightning_gradwatch.state.writes import ModelTensors, Writes
 
@@ -34,12 +35,13 @@ class Undo:
         self._host, self._layers, self._failures = host, layers, failures
         self._writes, self._active_metrics = Writes(), set[int]()
         self._modules, self._metrics = layers.modules, self._find_metrics()
+        self.savers = savers_among(layers.modules, host.callbacks())
         self._tensors: list[ModelTensors] = []
         self._spare: list[ModelTensors] = []
         self._at_forward: ModelTensors | None = None
         self._metric_state: Metrics | None = None
         self._totals = Snapshot()
-        """What the step adds to: metrics, and the host's logged values."""
+        """What the step adds to: metrics, the host's logged values, and the attributes that a checkpoint saves."""
 
     def has_seen_moves(self) -> bool:
         """Whether trainable weights have been moved outside an update, as sharpness-aware training does."""
@@ -90,6 +92,14 @@ class Undo:
             return moved
         return Moved([], [])
 
+    def spoiled_extra_state(self) -> list[str]:
+        """The modules into whose extra state the step has put a non-finite value."""
+        with self._contained():
+            kept = (part for part in self._totals.parts if isinstance(part, SavedAttributes))
+            owners = [part.saver.owner for part in kept if part.saver.method == EXTRA_STATE and part.is_spoiled()]
+            return [self._layers.name_of(owner) or "" for owner in owners]
+        return []
+
     def drop(self) -> None:
         """Put back what the step has changed so far."""
         with self._failures.contained("undo a step"):
@@ -137,6 +147,7 @@ class Undo:
         before, self._modules = self._modules, self._layers.modules
         if has_changed := before is not self._modules and list(map(id, before)) != list(map(id, self._modules)):
             self._writes.is_trial, self._metrics = True, self._find_metrics()
+            self.savers = savers_among(self._modules, self._host.callbacks())
         return has_changed
 
     def _take(self) -> None:
@@ -146,7 +157,8 @@ class Undo:
             if len(self._tensors) == 1 or self._writes.is_trial:
                 reusable = None if self._totals.parts else self._metric_state
                 self._metric_state = Metrics(self._metrics, self._active_metrics, reusable)
-                self._totals.parts += self._metric_state, *self._host.logged_values()
+                saved = map(SavedAttributes, self.savers)
+                self._totals.parts += self._metric_state, *self._host.logged_values(), *saved
 
     def _learn(self) -> None:
         for tensors in self._tensors:

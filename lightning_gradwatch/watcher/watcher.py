@@ -7,8 +7,9 @@ from typing import Any, Protocol
 
 from torch import Tensor
 
+from lightning_gradwatch.guard.checkpoint import extra_states, spoiled_in
 from lightning_gradwatch.guard.policy import Policy
-from lightning_gradwatch.guard.state import StateCheck
+from lightning_gradwatch.guard.state import Poison, StateCheck
 from lightning_gradwatch.model.host import Host
 from lightning_gradwatch.model.layers import Layers
 from lightning_gradwatch.model.private import outside_subclasses
@@ -87,6 +88,7 @@ class Watcher:
         self._last: Position | None = None
         self._was_dropped = self._judges_early = self._arrived_spoiled = False
         self._is_paused = True
+        self.has_dropped_steps = False
 
     @property
     def next_step(self) -> int | None:
@@ -319,6 +321,24 @@ class Watcher:
             if step is not self._step:
                 self._conclude(step)
 
+    def check_checkpoint(self, checkpoint: Mapping[str, Any]) -> None:
+        """Raises ``NonFiniteError`` if a bad step has left something in it, wherever that is."""
+        if self.has_dropped_steps:
+            step = self._step or Step(self._last or self._host.position())
+            self._report(step, self._response.to_checkpoint(step, self.spoiled_in(checkpoint)))
+
+    def spoiled_in(self, checkpoint: Mapping[str, Any]) -> list[Poison]:
+        """What a bad step has left in this rank's checkpoint. No collective."""
+        with self._failures.contained("check a checkpoint, so the guard does NOT know that it is sound"):
+            return spoiled_in(checkpoint, self._host.module, self._undo.savers) if self.has_dropped_steps else []
+        return []
+
+    def check_returned_model(self) -> None:
+        """Its weights and buffers, and its extra state."""
+        self.check_state()
+        if self.has_dropped_steps:
+            self.check_checkpoint({"state_dict": extra_states(self._host.module)})
+
     def is_clean(self) -> bool:
         """Whether this rank's state may go into a checkpoint, as far as it can be read. No collective."""
         with self._failures.contained("check the model after the error"):
@@ -331,7 +351,7 @@ class Watcher:
 
     def finish(self) -> None:
         """The run has come to its end without an error."""
-        self.check_state()
+        self.check_returned_model()
         self.inspection.finish()
 
     def abandon(self) -> None:
@@ -377,6 +397,7 @@ class Watcher:
 
     def _conclude(self, step: Step) -> None:
         self._last, self._was_dropped = step.position, step is self._step and step.is_dropped
+        self.has_dropped_steps |= step.is_dropped
         self._close()
         step.notes += self.inspection.take_notes()
         curves = self._recording.curves.close(step, self.rollbacks.lr_factor)

@@ -1,6 +1,6 @@
 """Connects a Watcher to one call of ``Trainer.fit``."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 from typing import Any
 
@@ -25,6 +25,7 @@ from lightning_gradwatch.records.options import Options
 from lightning_gradwatch.records.problems import Failures
 from lightning_gradwatch.records.row import Note
 from lightning_gradwatch.records.stats import SUMMARY
+from lightning_gradwatch.records.wording import listing
 from lightning_gradwatch.state.untouched import is_untouchable
 from lightning_gradwatch.watcher.judge import Request
 
@@ -87,6 +88,8 @@ class Fit:
             (internals.logger_connector(trainer), "LoggerConnector.update_train_step_metrics", self._after_batch),
             (internals.validation_loop(trainer), "EvaluationLoop.run", self._validate),
             (trainer, "Trainer.save_checkpoint", self._save_checkpoint),
+            (trainer.strategy, "Strategy.save_checkpoint", self._write_checkpoint),
+            (trainer.strategy, "Strategy.on_train_end", self._after_train_end),
             (trainer.strategy, "Strategy.on_exception", self._unused.explain),
         ]
         if self._host.transfer is not None or _runs_user_code_before_the_step(trainer, callback):
@@ -232,6 +235,10 @@ class Fit:
                 self._watcher.end_forward()  # Lightning takes a StopIteration for the end of the epoch, and goes on
                 raise
             output = lost_loss(self._module) if self._module.automatic_optimization else None
+        if internals.skips_backward(self._trainer):
+            loss = output.get("loss") if isinstance(output, Mapping) else output
+            if isinstance(loss, Tensor):
+                self._watcher.note_loss(loss.detach() / self._trainer.accumulate_grad_batches)
         if output is None or not self._module.automatic_optimization:
             self._watcher.end_forward()
         return output
@@ -296,6 +303,22 @@ class Fit:
             return
         self._recorder.flush()
         save(*args, **kwargs)
+
+    def _write_checkpoint(self, write: Callable[..., None], checkpoint: Any, *args: Any, **kwargs: Any) -> None:
+        """Every hook has added its part by now, as weight averaging adds the weights that count."""
+        if not self._trainer.interrupted:
+            self._watcher.check_checkpoint(checkpoint)
+        elif spoiled := self._watcher.spoiled_in(checkpoint):
+            names = listing(poison.name for poison in spoiled)
+            self._recorder.tell(f"The checkpoint was not written, because it holds non-finite values in {names}.")
+            return
+        write(checkpoint, *args, **kwargs)
+
+    def _after_train_end(self, hook: Callable[[], None]) -> None:
+        """A later ``on_train_end`` than ours may have given the model other weights, as weight averaging does."""
+        hook()
+        if self._is_over and self._watcher.has_dropped_steps:
+            self._watcher.check_returned_model()
 
 
 def _hooks_see_the_batch(trainer: Any, callback: object) -> bool:
