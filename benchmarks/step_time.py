@@ -19,7 +19,7 @@ import torch
 from lightning.pytorch.loggers import CSVLogger
 
 from benchmarks.tools import CONTROL, LOOPS, OURS, PEERS, TOOLS
-from benchmarks.workloads import LARGE, SMALL, WORKLOADS, Classifier
+from benchmarks.workloads import LARGE, SMALL, THIN, WORKLOADS, module_of
 from lightning_gradwatch.kernels import choice
 from lightning_gradwatch.plot import style
 
@@ -65,9 +65,9 @@ def train(workload, name, steps, device, pipe):
     loader = Turns([tensor.to(device) for tensor in batch], steps, pipe, device)
     with tempfile.TemporaryDirectory() as folder:
         if name in LOOPS:
-            tool.run(Classifier(net).to(device), loader, folder)
+            tool.run(module_of(workload, net).to(device), loader, folder)
         else:
-            fit(workload, tool, Classifier(net), loader, folder)
+            fit(workload, tool, module_of(workload, net), loader, folder)
     pipe.send(loader.peak_memory)
 
 
@@ -139,9 +139,10 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", default="cpu", choices=["cpu", "cuda", "mps"])
     parser.add_argument("--steps", type=int, default=100)
-    parser.add_argument("--workloads", nargs="+", default=list(SMALL), choices=list(WORKLOADS))
+    parser.add_argument("--workloads", nargs="+", default=[*SMALL, *THIN], choices=list(WORKLOADS))
     parser.add_argument("--no-peers", action="store_true")
     parser.add_argument("--without", nargs="+", default=[], choices=list(OURS | PEERS), help="tools to leave out")
+    parser.add_argument("--only", nargs="+", choices=list(OURS | PEERS), help="the tools to time, and no plain loop")
     parser.add_argument("--chart", help="where to draw the means")
     arguments = parser.parse_args()
     os.environ |= ALLOCATOR
@@ -149,16 +150,20 @@ def main():
     for workload in arguments.workloads:
         is_long = workload == "deep x10"  # with the peers and all steps it would take most of an hour
         tools = [CONTROL, *OURS, *([] if arguments.no_peers or is_long else PEERS)]
+        tools = [CONTROL, *arguments.only] if arguments.only else tools
         tools = [name for name in tools if name not in arguments.without]
-        steps = arguments.steps // 2 if is_long else arguments.steps
+        steps = arguments.steps // 2 if is_long else arguments.steps * (5 if workload == "mlp" else 1)
         at_once = LARGE_AT_ONCE if workload in LARGE else len(tools)
         for start in range(0, len(tools), at_once):
             results = race(workload, ["unwatched", *tools[start : start + at_once]], steps, arguments.device)
             means.setdefault(workload, {}).update(report(workload, results))
-        if not is_long and workload not in LARGE:
+        if not (is_long or workload in LARGE or arguments.only):
             report(f"{workload}, in a plain loop", race(workload, list(LOOPS), steps, arguments.device))
     if arguments.chart:
-        chart({workload: ratios for workload, ratios in means.items() if workload != "deep x10"}, arguments.chart)
+        chart(
+            {workload: ratios for workload, ratios in means.items() if workload in ("transformer", "convnet", "deep")},
+            arguments.chart,
+        )
 
 
 if __name__ == "__main__":

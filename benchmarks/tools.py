@@ -76,6 +76,14 @@ class IsnanLoop(Tool):
         assert self.checked == steps
 
 
+class HandWritten(IsnanLoop):
+    """What a user writes in our place."""
+
+    def on_before_optimizer_step(self, trainer, module, optimizer):
+        assert torch.nn.utils.get_total_norm([p.grad for p in module.parameters() if p.grad is not None]).isfinite()
+        self.checked += 1
+
+
 class LightningRecipe(Tool):
     def on_before_optimizer_step(self, trainer, module, optimizer):
         module.log_dict(grad_norm(module, norm_type=2))
@@ -124,6 +132,7 @@ OURS = {
     "everything, every step": lambda: Ours(every_n_steps=1),
 }
 PEERS = {
+    "check by hand": HandWritten,
     "isnan loop": IsnanLoop,
     "grad_norm + log_dict": LightningRecipe,
     "wandb.watch": WandbWatch,

@@ -12,7 +12,8 @@ class Residual(nn.Sequential):
 
 
 def transformer():
-    layers = [nn.TransformerEncoderLayer(256, 4, 1024, batch_first=True, norm_first=True) for _ in range(6)]
+    """It has no dropout, whose random numbers are so slow on a CPU that they would hide any tool's cost."""
+    layers = [nn.TransformerEncoderLayer(256, 4, 1024, 0.0, batch_first=True, norm_first=True) for _ in range(6)]
     net = nn.Sequential(nn.Embedding(1000, 256), *layers, nn.LayerNorm(256), nn.Linear(256, 1000), nn.Flatten(0, 1))
     return net, (torch.randint(1000, (4, 64)), torch.randint(1000, (256,)))
 
@@ -58,10 +59,35 @@ def resnet50():
     return net, (images, torch.randint(1000, (64,)))
 
 
+def mlp():
+    net = nn.Sequential(nn.Linear(784, 64), nn.ReLU(), nn.Linear(64, 10))
+    return net, (torch.randn(32, 784), torch.randint(10, (32,)))
+
+
+def thin_gpt2(blocks=12):
+    from transformers import GPT2Config, GPT2LMHeadModel
+
+    sizes = {"n_layer": blocks, "n_embd": 16, "n_head": 2, "vocab_size": 64, "n_positions": 8}
+    tokens = torch.randint(64, (2, 8))
+    return GPT2LMHeadModel(GPT2Config(**sizes, bos_token_id=0, eos_token_id=0, use_cache=False)), (tokens, tokens)
+
+
+def thin_resnet50(times=1):
+    from transformers import ResNetConfig, ResNetForImageClassification
+
+    depths = [times * depth for depth in (3, 4, 6, 3)]
+    net = ResNetForImageClassification(
+        ResNetConfig(embedding_size=8, hidden_sizes=[16] * 4, depths=depths, num_labels=10)
+    )
+    return net, (torch.randn(2, 3, 32, 32), torch.randint(10, (2,)))
+
+
+# Real architectures with tiny tensors. Their step is all Python and dispatch, as a step is on a fast GPU.
+THIN = {"mlp": mlp, "thin GPT-2": thin_gpt2, "thin ResNet-50": thin_resnet50}
 SMALL = {"transformer": transformer, "convnet": convnet, "deep": deep, "deep x10": lambda: deep(2500)}
 # These train in bf16-mixed, from random weights, so nothing is downloaded.
 LARGE = {"gpt2": gpt2, "resnet50": resnet50}
-WORKLOADS = SMALL | LARGE
+WORKLOADS = SMALL | THIN | LARGE
 
 
 class Classifier(L.LightningModule):
@@ -76,3 +102,21 @@ class Classifier(L.LightningModule):
 
     def configure_optimizers(self):
         return torch.optim.AdamW(self.parameters(), lr=1e-4)
+
+
+class Thin(Classifier):
+    """It logs nothing, and a model of `transformers` computes its own loss and has a fused optimizer."""
+
+    def training_step(self, batch, batch_idx):
+        if isinstance(self.net, nn.Sequential):
+            return F.cross_entropy(self.net(batch[0]), batch[1])
+        return self.net(batch[0], labels=batch[1]).loss
+
+    def configure_optimizers(self):
+        if type(self.net).__name__.startswith("ResNet"):
+            return torch.optim.SGD(self.parameters(), 1e-4, momentum=0.9, fused=True)
+        return torch.optim.AdamW(self.parameters(), 1e-4, fused=not isinstance(self.net, nn.Sequential) or None)
+
+
+def module_of(workload, net):
+    return (Thin if workload in THIN else Classifier)(net)
