@@ -4,23 +4,28 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
+from operator import itemgetter
 from typing import NamedTuple
 
 import numpy as np
 from torch import Tensor
 
 from lightning_gradwatch.kernels.devices import to_device, wide_dtype
-from lightning_gradwatch.kernels.table import PEAK, Depth
+from lightning_gradwatch.kernels.plan import ReadPlan
+from lightning_gradwatch.kernels.table import COUNT, PEAK, RMS, Depth
 from lightning_gradwatch.measure.accumulator import Accumulator
-from lightning_gradwatch.measure.exchange import Exchange, read
+from lightning_gradwatch.measure.exchange import Exchange, Received, read
 from lightning_gradwatch.measure.totals import Totals, merged_moments
 from lightning_gradwatch.model.layers import Layers
 from lightning_gradwatch.model.layout import Layout, Shards
-from lightning_gradwatch.model.private import plain_arithmetic
+from lightning_gradwatch.model.private import outside_subclasses, plain_arithmetic
 from lightning_gradwatch.model.readable import local_part, why_unreadable
 from lightning_gradwatch.records.problems import Failures
 
 _USUAL = {Tensor, type(None)}
+_MOST_PLANS = 16
+# Below this, no norm overflows float64, and NumPy has nothing to warn of.
+_NO_OVERFLOW = 1e290
 
 
 class Gradients(NamedTuple):
@@ -31,25 +36,30 @@ class Gradients(NamedTuple):
     parameters: Sequence[Tensor]
 
 
-class Applied(NamedTuple):
-    """The L2 norm and the largest magnitude in each slot of the gradients that the optimizer gets."""
+class SlotNorms(NamedTuple):
+    """Of each slot's gradients: the L2 norm, the largest magnitude, and whether it has any. Then of all together."""
 
     norms: np.ndarray
     peaks: np.ndarray
-
-
-@dataclass(frozen=True)
-class Reading:
-    """What all ranks saw together. It is the same on each."""
-
-    norms: np.ndarray
-    """The L2 norm of each slot's gradients."""
     present: np.ndarray
     total: float
+    peak: float
+    has_gradients: bool
+
+
+@dataclass(slots=True)
+class Reading:
+    """What all ranks saw together. It is the same on each, and begins with the fields of ``SlotNorms``."""
+
+    norms: np.ndarray
     peaks: np.ndarray
-    raw_peaks: np.ndarray | None
-    """Those that the backward left, if the user's hooks ran before the norms were taken."""
-    applied: Applied | None
+    present: np.ndarray
+    total: float
+    peak: float
+    has_gradients: bool
+    raw: SlotNorms | None
+    """What the backward left, if the user's hooks ran before the norms were taken."""
+    applied: SlotNorms | None
     """What the optimizer gets, if that was reduced separately."""
     loss: float | None
     bad_loss_ranks: list[int]
@@ -57,21 +67,22 @@ class Reading:
     scale: float | None
 
     @property
-    def peak(self) -> float:
-        return float(self.peaks.max())
-
-    @property
     def was_finite(self) -> bool:
         """Whether the gradients were, as the backward left them."""
-        return math.isfinite(self.total) and (self.raw_peaks is None or bool(np.isfinite(self.raw_peaks).all()))
+        return math.isfinite(self.total) and (self.raw is None or math.isfinite(self.raw.total))
 
     @property
     def total_applied(self) -> float | None:
-        return None if self.applied is None else _total_norm(self.applied.norms)
+        return None if self.applied is None else self.applied.total
 
-    @property
-    def bad_slots(self) -> np.ndarray:
-        return np.flatnonzero(~np.isfinite(self.norms))
+
+class _Plan(NamedTuple):
+    """How one list of parameters is read. Holding the list keeps its ``id`` from being used again."""
+
+    parameters: Sequence[Tensor]
+    version: int
+    slots: list[int]
+    reads: ReadPlan
 
 
 class GradientCheck:
@@ -83,11 +94,13 @@ class GradientCheck:
     def __init__(self, layers: Layers, layout: Layout, failures: Failures) -> None:
         self._layers, self._layout, self._failures, self._device = layers, layout, failures, layout.ranks.device
         self._exchange = Exchange(layout.ranks, capacity=3 * 8 * Depth.NORM * layers.slots + 512)
+        self._plans: dict[int, _Plan] = {}
 
     def add_loss(self, total: Tensor | None, loss: Tensor) -> Tensor | None:
         with self._failures.contained("read the loss, so the guard does NOT check it"):
             loss = local_part(loss)
-            value = to_device(loss.sum(dtype=wide_dtype(loss.device)), self._device)
+            value = loss.sum(dtype=wide_dtype(loss.device))
+            value = value if value.device == self._device else to_device(value, self._device)
             return value if total is None else total + value
         return total
 
@@ -96,11 +109,15 @@ class GradientCheck:
     ) -> Gradients:
         """Reduce the gradients as they are now. ``new`` makes a deeper accumulator, for a step that records them."""
         new = new or partial(Accumulator, self._layers.slots, Depth.NORM)
-        with self._failures.contained("read the gradients, so the guard does NOT check them"), plain_arithmetic():
-            shards, slots = self._layout.gradients(parameters), self._layers.slots_of(parameters).tolist()
+        with self._failures.contained("read the gradients, so the guard does NOT check them"), outside_subclasses():
+            plan = self._plans.get(id(parameters))
+            if plan is None or plan.version != self._layers.version:
+                plan = self._plan_for(parameters)
+            shards = self._layout.gradients(parameters)
             if not _USUAL.issuperset(map(type, shards.tensors)):
                 self._note_unread(parameters, shards.tensors)
-            return Gradients(new(scale=lambda: scale, marks=len(parameters)).add_all(shards, slots), parameters)
+            accumulator = new(scale=scale, marks=len(parameters))
+            return Gradients(accumulator.add_all(shards, plan.slots, plan.reads), parameters)
         return Gradients(new(), parameters)
 
     def read(
@@ -113,30 +130,38 @@ class GradientCheck:
         scale: Tensor | None,
     ) -> Reading:
         """Every rank must call it."""
-        parts = {"loss": loss, "buffers": bad_buffers, "scale": scale}
-        for name, reduced in (("gradients", gradients), ("applied", applied), ("raw", raw)):
-            parts[name] = reduced and reduced.accumulator.merged(self._device).moments[:, : Depth.NORM]
-        with plain_arithmetic():
-            by_rank = self._exchange.gather({name: part for name, part in parts.items() if part is not None})
-        merged = {
-            name: Totals(merged_moments([rank[name] for rank in by_rank]))
-            for name in ("gradients", "applied", "raw")
-            if parts[name] is not None
-        }
-        totals = merged["gradients"]
-        losses, norms = [float(rank.get("loss", 0)) for rank in by_rank], totals.l2
+        parts = {"gradients": gradients.accumulator.merged(self._device).moments}
+        if parts["gradients"].shape[1] > Depth.NORM:
+            parts["gradients"] = parts["gradients"][:, : Depth.NORM]
+        for name, reduced in (("applied", applied), ("raw", raw)):
+            if reduced is not None:
+                parts[name] = reduced.accumulator.merged(self._device).moments
+        for name, part in (("loss", loss), ("buffers", bad_buffers), ("scale", scale)):
+            if part is not None:
+                parts[name] = part
+        by_rank = self._exchange.gather(parts)
+        losses, bad_loss_ranks, bad_buffer_ranks = [], [], []
+        for number, rank in enumerate(by_rank):
+            losses.append(float(rank.get("loss", 0)))
+            bad_loss_ranks += [] if math.isfinite(losses[-1]) else [number]
+            bad_buffer_ranks += [number] if rank.get("buffers") else []
+        norms = _norms_in(by_rank, "gradients")
         return Reading(
-            norms=norms,
-            present=totals.present,
-            total=_total_norm(norms),
-            peaks=totals.moments[:, PEAK],
-            raw_peaks=raw and merged["raw"].moments[:, PEAK],
-            applied=applied and Applied(merged["applied"].l2, merged["applied"].moments[:, PEAK]),
+            *norms,
+            raw=raw and _norms_in(by_rank, "raw"),
+            applied=applied and _norms_in(by_rank, "applied"),
             loss=None if loss is None else sum(losses) / len(losses),
-            bad_loss_ranks=np.flatnonzero(~np.isfinite(losses)).tolist(),
-            bad_buffer_ranks=[at for at, rank in enumerate(by_rank) if rank.get("buffers")],
+            bad_loss_ranks=bad_loss_ranks,
+            bad_buffer_ranks=bad_buffer_ranks,
             scale=None if scale is None else float(by_rank[0].get("scale", 1)),
         )
+
+    def _plan_for(self, parameters: Sequence[Tensor]) -> _Plan:
+        if len(self._plans) >= _MOST_PLANS:
+            self._plans.clear()
+        slots = self._layers.slots_of(parameters).tolist()
+        plan = self._plans[id(parameters)] = _Plan(parameters, self._layers.version, slots, ReadPlan())
+        return plan
 
     def any_gradient(self, parameters: Sequence[Tensor]) -> bool:
         """Whether this rank holds a gradient that is not zero. It reads from the device."""
@@ -160,18 +185,20 @@ class GradientCheck:
         self, reading: Reading, gradients: Gradients, applied: Gradients | None, raw: Gradients | None
     ) -> tuple[list[str], list[str]]:
         """The layers with bad gradients on any rank, and the parameters with them on this one."""
-        slots = reading.bad_slots
-        if not slots.size and raw is not None and reading.raw_peaks is not None:
-            slots, gradients = np.flatnonzero(~np.isfinite(reading.raw_peaks)), raw
-        if not slots.size and applied is not None and reading.applied is not None:
-            slots, gradients = np.flatnonzero(~np.isfinite(reading.applied.norms)), applied
+        slots = np.zeros(0, int)
+        for norms, reduced in ((reading, gradients), (reading.raw, raw), (reading.applied, applied)):
+            if not slots.size and norms is not None and reduced is not None:
+                slots, gradients = np.flatnonzero(~np.isfinite(norms.norms)), reduced
         layers = [self._layers.entries[slot].name for slot in slots if slot != self._layers.outside]
         marks, names = gradients.accumulator.merged(self._device).marks, self._layers.parameter_names()
         places = [] if marks is None else np.flatnonzero(read({"marks": marks})["marks"]).tolist()
         return layers, [names.get(id(gradients.parameters[at]), f"parameter {at} of the optimizer") for at in places]
 
 
-def _total_norm(norms: np.ndarray) -> float:
-    top = float(norms.max(initial=0.0))
-    with np.errstate(all="ignore"):
-        return top * float(np.sqrt(np.square(norms / top).sum())) if 0 < top < np.inf else top
+def _norms_in(by_rank: Sequence[Received], name: str) -> SlotNorms:
+    moments = merged_moments(list(map(itemgetter(name), by_rank)))
+    counts, peaks = moments[:, COUNT], moments[:, PEAK]
+    peak = float(np.maximum.reduce(peaks))
+    norms = moments[:, RMS] * np.sqrt(counts) if peak < _NO_OVERFLOW else Totals(moments).l2
+    total = math.nan if math.isnan(peak) else math.hypot(*norms.tolist())
+    return SlotNorms(norms, peaks, counts > 0, total, peak, bool(np.maximum.reduce(counts)))

@@ -22,8 +22,8 @@ def is_clipping(reading: Reading, owners: Sequence[Any]) -> bool:
     Clipping removes no NaN. It leaves every infinity at one bound, which is a short number such as 0.5.
     """
     assert reading.applied is not None
-    before = reading.peaks if reading.raw_peaks is None else reading.raw_peaks
-    bound = float(reading.applied.peaks.max())
+    before = (reading.raw or reading).peaks
+    bound = reading.applied.peak
     is_at_bound = np.isclose(reading.applied.peaks[np.isinf(before)], bound, rtol=1e-6).all()
     is_short = bound > 0 and np.isclose(bound, float(f"{bound:.2g}"), rtol=1e-6)
     return bool(not np.isnan(before).any() and is_at_bound and is_short and _REPLACING.isdisjoint(_names(owners)))

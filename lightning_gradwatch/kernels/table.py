@@ -6,7 +6,6 @@ given any multiplicity by changing its count alone.
 
 import math
 from enum import IntEnum
-from functools import cached_property
 from typing import NamedTuple
 
 import torch
@@ -14,6 +13,7 @@ from torch import Tensor
 
 from lightning_gradwatch.kernels import window
 from lightning_gradwatch.kernels.devices import to_device, wide_dtype
+from lightning_gradwatch.model.private import inference_mode
 from lightning_gradwatch.records.bins import BIN_COUNT
 
 # The columns of the moments. MAGNITUDE is the mean magnitude, and BEYOND the share of values at or past the limits.
@@ -62,18 +62,15 @@ class Table:
         marks: int = 0,
     ) -> None:
         self.depth, self.device, wide = depth, device, wide_dtype(device)
-        with torch.inference_mode(False):  # a hook may be the first to need the table, under any mode
+        with inference_mode(False):  # a hook may be the first to need the table, under any mode
             self.moments = torch.zeros(rows, depth, dtype=wide, device=device)
             self.window = window.empty(rows, device) if depth is Depth.FULL else None
             self.histograms = torch.zeros(rows, BIN_COUNT, dtype=wide, device=device) if histograms else None
             self.marks = torch.zeros(marks, dtype=torch.float32, device=device) if marks else None
             self.scale = None if scale is None else to_device(scale, device, torch.float32)
             self.limits = None if limits is None else to_device(limits, device, torch.float32)
-
-    @cached_property
-    def addresses(self) -> Addresses:
-        parts = (getattr(self, name) for name in Addresses._fields)
-        return Addresses(*(0 if part is None else part.data_ptr() for part in parts))
+        parts = self.moments, self.window, self.histograms, self.scale, self.limits, self.marks
+        self.addresses = Addresses(*[0 if part is None else part.data_ptr() for part in parts])
 
     def add_rows(self, other: "Table", rows: Tensor | None = None) -> None:
         """Merge each row of ``other`` into the row that ``rows`` names, once each, or else into its namesake."""

@@ -9,6 +9,7 @@ from torch import Tensor
 from lightning_gradwatch.kernels import accumulate
 from lightning_gradwatch.kernels.choice import kernel_for
 from lightning_gradwatch.kernels.forms import SMALL
+from lightning_gradwatch.kernels.plan import ReadPlan
 from lightning_gradwatch.kernels.table import Depth, Table
 from lightning_gradwatch.model.layout import Shards
 from lightning_gradwatch.model.private import plain_arithmetic
@@ -20,8 +21,8 @@ _MOST_WAITING = 2**20
 class Accumulator:
     """Keeps a table for each device and stream that adds to it, and merges them when it is asked.
 
-    The arguments are those of ``Table``, except that ``scale`` is a function. It is called for each new table. Calls
-    must come one at a time.
+    The arguments are those of ``Table``, except that ``scale`` may be a function, which is called for each new
+    table. Calls must come one at a time.
     """
 
     def __init__(
@@ -29,11 +30,11 @@ class Accumulator:
         rows: int,
         depth: Depth,
         histograms: bool = False,
-        scale: Callable[[], Tensor | None] = lambda: None,
+        scale: Tensor | Callable[[], Tensor | None] | None = None,
         limits: Tensor | None = None,
         marks: int = 0,
     ) -> None:
-        self._new_table = lambda device: Table(rows, depth, device, histograms, scale(), limits, marks)
+        self._form, self._scale, self._extras = (rows, depth), scale, (histograms, limits, marks)
         self._has_marks = marks > 0
         self._tables: list[Table] = []
         self._open: dict[Hashable, Table] = {}
@@ -52,9 +53,12 @@ class Accumulator:
         else:
             accumulate((tensor,), (row,), table)
 
-    def add_all(self, shards: Shards, rows: Sequence[int]) -> "Accumulator":
-        """Add many tensors. The marks follow their order."""
+    def add_all(self, shards: Shards, rows: Sequence[int], plan: ReadPlan | None = None) -> "Accumulator":
+        """Add many tensors. The marks follow their order. ``plan`` is kept by a caller who adds such a list often."""
         places, (tensors, multiplicities) = range(len(rows)), shards
+        if plan is not None and (spans := plan.spans(tensors, rows, multiplicities)) is not None:
+            plan.kernel.add_many(spans, self._table_on(plan.device))
+            return self
         with plain_arithmetic():
             devices = [None if tensor is None else tensor.device for tensor in tensors]
             for device in filter(None, distinct := dict.fromkeys(devices)):
@@ -81,6 +85,9 @@ class Accumulator:
 
     def merged(self, device: torch.device) -> Table:
         """All that was added, in one table on this device."""
+        if len(self._tables) == 1 and not self._waiting and self._tables[0].device == device:
+            self._open = {}
+            return self._tables[0]
         with plain_arithmetic():
             table = next((table for table in self.tables() if table.device == device), None) or self._new_table(device)
             for other in self._tables:
@@ -95,6 +102,11 @@ class Accumulator:
         """``merged``, which is then kept no longer."""
         table, self._tables = self.merged(device), []
         return table
+
+    def _new_table(self, device: torch.device) -> Table:
+        histograms, limits, marks = self._extras
+        scale = self._scale() if callable(self._scale) else self._scale
+        return Table(*self._form, device, histograms, scale, limits, marks)
 
     def _table_on(self, device: torch.device) -> Table:
         # Kernels on two streams may run at the same time, so they must not share a table.

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from lightning_gradwatch.kernels.devices import to_device
+from lightning_gradwatch.model.private import plain_arithmetic
 from lightning_gradwatch.model.ranks import Ranks
 
 Parts = Mapping[str, Tensor | np.ndarray]
@@ -34,7 +35,10 @@ class Exchange:
         """Every rank must call it."""
         if self._ranks.size == 1:
             return [read(parts)]
-        message = _message(parts, self._ranks.device)
+        with plain_arithmetic():
+            return self._gather(_message(parts, self._ranks.device))
+
+    def _gather(self, message: Tensor) -> list[Received]:
         while True:
             sent = torch.nn.functional.pad(message, (0, self._capacity - len(message)))
             rows = self._ranks.gather(sent).cpu().numpy()

@@ -3,7 +3,7 @@
 import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from operator import methodcaller
+from operator import is_, methodcaller
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -66,6 +66,8 @@ class Layers:
         """For every module, whether it is a layer or not."""
         self.traced: set[int] = set()
         """What the run's ``Hooks`` have learnt: the ``id`` of modules on which a hook would cost a new graph."""
+        self.version = 0
+        """It rises whenever the model is found to have changed, so that a plan can tell whether it still holds."""
         self.waiting = False
         """Whether there are new layers that have no slot yet."""
         self._include, self._exclude, self._blocks = include, exclude, blocks
@@ -92,7 +94,8 @@ class Layers:
 
     def notice_modules(self) -> None:
         """``refresh``, if a module was added or replaced. It is cheap enough for every step."""
-        if list(itertools.chain.from_iterable(map(_values, self._child_tables))) != self._children:
+        children = itertools.chain.from_iterable(map(_values, self._tables_with_children))
+        if sum(map(len, self._child_tables)) != len(self._children) or not all(map(is_, children, self._children)):
             self._scan(grow=False)
 
     def agree_on(self, names_by_rank: Sequence[Sequence[str]]) -> None:
@@ -181,8 +184,8 @@ class Layers:
         return self._table
 
     def _contents(self) -> list[int]:
-        tables = [table for module in self.modules for table in (own_children(module), own_parameters(module)) if table]
-        return [id(item) for table in tables for item in table.values()]
+        tables = filter(len, itertools.chain(self._child_tables, self._parameter_tables))
+        return list(map(id, itertools.chain.from_iterable(map(_values, tables))))
 
     def _entry(self, name: str, grow: bool) -> Entry | None:
         if name not in self._indices:
@@ -231,9 +234,12 @@ class Layers:
                     self.entries[index].parameters.append(parameter)
         self.selected = np.array([entry.selected for entry in self.entries] + [False])
         self.packed = packed_weights(self.modules)
-        self._scanned = self._contents()
         self._child_tables = list(map(own_children, self.modules))
+        self._tables_with_children = [table for table in self._child_tables if len(table)]
         self._children = list(itertools.chain.from_iterable(map(_values, self._child_tables)))
+        self._parameter_tables = list(map(own_parameters, self.modules))
+        self._scanned = self._contents()
+        self.version += 1
 
 
 def _has_parameters(module: nn.Module) -> bool:

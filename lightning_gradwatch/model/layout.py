@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from itertools import chain
+from operator import attrgetter, is_, itemgetter
 from typing import Any, NamedTuple, cast
 
 import torch
@@ -18,6 +19,9 @@ Shard = tuple[Tensor, float]
 """A plain local tensor, and the multiplicity of its values: one over the number of ranks that hold it."""
 
 _PLAIN = {Tensor, nn.Parameter, type(None)}
+_gradient, _params = attrgetter("grad"), itemgetter("params")
+# Some runs make a new optimizer for each epoch or task.
+_MOST_OPTIMIZERS = 16
 
 
 class Shards(NamedTuple):
@@ -52,23 +56,27 @@ class Layout:
 
     def __init__(self, ranks: Ranks, model: nn.Module | None = None) -> None:
         self.ranks, self._model = ranks, model
+        self._parameters: dict[int, tuple[list[Tensor], list[Tensor]]] = {}
 
     def groups(self, optimizer: Any) -> Iterator[tuple[dict[str, Any], Sequence[Tensor]]]:
         """Each of the optimizer's groups, with the model's parameters that it stands for."""
-        for group in optimizer.param_groups:
-            yield group, group["params"]
+        return zip(optimizer.param_groups, map(_params, optimizer.param_groups), strict=True)
 
     def parameters(self, optimizer: Any) -> list[Tensor]:
-        listed = list(chain.from_iterable(parameters for _, parameters in self.groups(optimizer)))
-        if len(set(map(id, listed))) == len(listed):
-            return listed
-        return list({id(parameter): parameter for parameter in listed}.values())  # a tied one can be listed twice
+        """Each once, though a tied one can be listed twice. It is the same list for as long as they stay the same."""
+        listed = list(chain.from_iterable(map(itemgetter(1), self.groups(optimizer))))
+        known = self._parameters.get(id(optimizer))
+        if known is None or len(known[0]) != len(listed) or not all(map(is_, known[0], listed)):
+            if len(self._parameters) >= _MOST_OPTIMIZERS:
+                self._parameters.clear()
+            known = self._parameters[id(optimizer)] = listed, list({id(p): p for p in listed}.values())
+        return known[1]
 
     def weights(self, parameters: Sequence[Tensor]) -> Shards:
         return self._shards(parameters)
 
     def gradients(self, parameters: Sequence[Tensor]) -> Shards:
-        return self._shards([parameter.grad for parameter in parameters])
+        return self._shards(list(map(_gradient, parameters)))
 
     def clear_gradients(self, parameters: Sequence[Tensor]) -> None:
         """Sets them to zero and not to ``None``, because user code reads ``p.grad`` after the step."""

@@ -2,7 +2,7 @@
 
 import gc
 from collections import OrderedDict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from operator import attrgetter
 from types import FrameType
@@ -14,7 +14,7 @@ from torch.autograd.graph import Node
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
 from lightning_gradwatch.model.patching import wrapped
-from lightning_gradwatch.records.problems import tolerated
+from lightning_gradwatch.records.problems import pass_on_if_not_ours, tolerated
 
 __all__ = ["TorchDispatchMode"]
 
@@ -29,6 +29,15 @@ _OUR_KEY = -1  # torch numbers its hooks from 0
 own_parameters: Callable[[nn.Module], dict[str, Any]] = attrgetter("_parameters")
 own_buffers: Callable[[nn.Module], dict[str, Any]] = attrgetter("_buffers")
 own_children: Callable[[nn.Module], dict[str, Any]] = attrgetter("_modules")
+view_base: Callable[[Tensor], Tensor | None] = attrgetter("_base")
+
+# These run on every step or in every hook, where their public forms would cost several Python calls each.
+inference_mode: Callable[[bool], AbstractContextManager[Any]] = torch._C._InferenceMode
+is_tracing: Callable[[], bool] = torch._C._is_tracing
+has_storage: Callable[[Tensor], bool] = torch._C._has_storage
+"""False for a sparse tensor, and for one inside ``vmap``."""
+outside_subclasses: Callable[[], AbstractContextManager[Any]] = torch._C.DisableTorchFunctionSubclass
+"""Keeps a tensor subclass's ``__torch_function__`` from being called. Operators then give plain tensors."""
 
 
 def is_persistent(module: nn.Module, buffer_name: str) -> bool:
@@ -56,12 +65,11 @@ def foreach_norm(tensors: Sequence[Tensor], order: float, dtype: torch.dtype) ->
     return torch._foreach_norm(list(tensors), order, dtype=dtype)
 
 
-def foreach_copy(targets: list[Tensor], sources: list[Tensor]) -> None:
-    torch._foreach_copy_(targets, sources)
-
-
-def view_base(tensor: Tensor) -> Tensor | None:
-    return tensor._base
+def foreach_copy(pairs: Iterable[tuple[list[Tensor], list[Tensor]]]) -> None:
+    """Copy each list of sources into its list of targets."""
+    with inference_mode(True):  # which alone may write to a tensor that was made in it
+        for targets, sources in pairs:
+            torch._foreach_copy_(targets, sources)
 
 
 def is_zero_tensor(tensor: Tensor) -> bool:
@@ -72,8 +80,10 @@ def is_zero_tensor(tensor: Tensor) -> bool:
 def write_counts(tensors: Sequence[Tensor]) -> list[int]:
     """How often each tensor has been changed in place. Writes through ``.data`` are not counted."""
     with torch._C.DisableTorchFunctionSubclass():
-        if not any(map(Tensor.is_inference, tensors)):  # a tensor that was made in inference mode keeps no count
+        try:
             return list(map(_version, tensors))
+        except RuntimeError as error:  # a tensor that was made in inference mode keeps no count
+            pass_on_if_not_ours(error)
         return [0 if Tensor.is_inference(tensor) else tensor._version for tensor in tensors]
 
 
@@ -109,18 +119,8 @@ def outside_modes() -> AbstractContextManager[Any]:
     return _disable_current_modes() if torch._C._len_torch_dispatch_stack() else _NO_CONTEXT
 
 
-def outside_subclasses() -> AbstractContextManager[Any]:
-    """Keep a tensor subclass's ``__torch_function__`` from being called. Operators then give plain tensors."""
-    return torch._C.DisableTorchFunctionSubclass()
-
-
 def has_own_operators(cls: type[Tensor]) -> bool:
     return cls.__torch_dispatch__ is not Tensor.__torch_dispatch__
-
-
-def has_storage(tensor: Tensor) -> bool:
-    """False for a sparse tensor, and for one inside ``vmap``."""
-    return torch._C._has_storage(tensor)
 
 
 def local_tensor(distributed: Any) -> Tensor:
@@ -227,11 +227,6 @@ def around_scripting(context: Callable[[], AbstractContextManager[None]]) -> Abs
             return original(*args, **kwargs)
 
     return wrapped(torch.jit._recursive, "torch.jit._recursive.create_script_module", create)
-
-
-def is_tracing() -> bool:
-    """``torch.jit.is_tracing``, at a tenth of the cost."""
-    return torch._C._is_tracing()
 
 
 def operator_arguments(operator: Any) -> list[Any]:

@@ -53,12 +53,24 @@ class Failures:
             cause = error if isinstance(error, str) else describe_error(error)
             warn(f"GradWatch could not {task} ({cause}). Training goes on.")
 
-    @contextmanager
-    def contained(self, task: str) -> Iterator[None]:
-        try:
-            yield
-        except Exception as error:
-            self.report(task, error)
+    def contained(self, task: str) -> "_Contained":
+        """A context in which an exception costs one warning."""
+        return _Contained((self, task))
+
+
+class _Contained(tuple[Failures, str]):
+    """It is entered on every step, and a generator's context would take twice the calls."""
+
+    __slots__ = ()
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> bool:
+        if isinstance(error, Exception):
+            failures, task = self
+            failures.report(task, error)
+        return isinstance(error, Exception)
 
 
 def pass_on_if_not_ours(error: BaseException) -> None:

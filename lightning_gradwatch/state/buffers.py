@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from itertools import chain
+from operator import is_, methodcaller
 
 from torch import Tensor, nn
 
@@ -10,6 +11,8 @@ from lightning_gradwatch.model.modules import is_real
 from lightning_gradwatch.model.readable import stored_tensors
 from lightning_gradwatch.state.snapshot import Snapshot
 from lightning_gradwatch.state.values import Values
+
+_values = methodcaller("values")
 
 
 class Buffers:
@@ -27,7 +30,16 @@ class Buffers:
         self._tables = {id(module): dict(table) for module in modules if (table := private.own_buffers(module))}
         held = [buffer for buffer in chain.from_iterable(map(dict.values, self._tables.values())) if buffer is not None]
         self.tensors: list[Tensor] = list(filter(is_real, held))
+        self._all_tables = list(map(private.own_buffers, modules))
+        self._filled_tables = [table for table in self._all_tables if len(table)]
+        self._listed = list(chain.from_iterable(map(_values, self._filled_tables)))
         self._lazy = set() if len(held) == len(self.tensors) else set(map(id, held)) - set(map(id, self.tensors))
+
+    def still_hold(self) -> bool:
+        """Whether the modules have the very same buffers. It takes no Python call for each."""
+        if self._lazy or sum(map(len, self._all_tables)) != len(self._listed):
+            return False
+        return all(map(is_, chain.from_iterable(map(_values, self._filled_tables)), self._listed))
 
     def again(self) -> Snapshot:
         """The present state of all that ``restore`` would write to."""

@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from operator import is_
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -27,9 +28,10 @@ class Values:
     _copies: list[Tensor]
 
     def __init__(self, tensors: Sequence[Tensor], earlier: "Values | None" = None, on_host: bool = False) -> None:
-        self.tensors = tensors
+        self.tensors, self._on_host = tensors, on_host
         self._plain = plain = [tensor for tensor in tensors if is_plain(tensor)]
-        self._places = [(tensor.data_ptr(), tensor.shape) for tensor in plain]
+        self._odd = [tensor for tensor in tensors if not is_plain(tensor)] if len(plain) < len(tensors) else []
+        self._places = _places(plain)
         if earlier is not None and earlier._places == self._places and all(map(is_, earlier._plain, plain)):
             self._memory, self._sources, self._copies = earlier._memory, earlier._sources, earlier._copies
         else:
@@ -37,15 +39,28 @@ class Values:
             self._memory = [tensor.data for tensor in plain]
             self._sources = list(map(unexpanded, self._memory))
             self._copies = [torch.empty_like(s, device="cpu" if on_host else None) for s in self._sources]
-        alike = defaultdict(list)
+        alike: dict[Any, tuple[list[Tensor], list[Tensor]]] = defaultdict(lambda: ([], []))
         for copy, source in zip(self._copies, self._sources, strict=True):
-            alike[source.dtype, source.device].append((copy, source))
-        with torch.inference_mode():  # which alone may write to a tensor that was made in it
-            for pairs in alike.values():
-                private.foreach_copy(*map(list, zip(*pairs, strict=True)))
-        others = tensors if len(plain) < len(tensors) else ()
-        parts = [part for tensor in others if not is_plain(tensor) for part in stored_tensors(tensor)]
-        self._others = [(part, part.to("cpu" if on_host else part.device, copy=True)) for part in parts]
+            copies, sources = alike[source.dtype, source.device]
+            copies.append(copy)
+            sources.append(source)
+        self._lists = list(alike.values())
+        self._copy()
+
+    def copy_again(self) -> bool:
+        """Take the present values, into the same memory. False, and nothing is done, if a tensor has moved."""
+        if self._plain and _places(self._plain) != self._places:
+            return False
+        self._copy()
+        return True
+
+    def _copy(self) -> None:
+        if self._lists:
+            private.foreach_copy(self._lists)
+        self._others: list[tuple[Tensor, Tensor]] = []
+        for tensor in self._odd:
+            for part in stored_tensors(tensor):
+                self._others.append((part, part.to("cpu" if self._on_host else part.device, copy=True)))
 
     def changed(self) -> list[Tensor]:
         """The plain tensors that are no longer as they were. It takes one read from each accelerator."""
@@ -86,6 +101,10 @@ class Values:
         return changed
 
 
+def _places(tensors: list[Tensor]) -> tuple[list[int], list[int]]:
+    return list(map(Tensor.data_ptr, tensors)), list(map(Tensor.numel, tensors))
+
+
 def is_plain(tensor: Tensor) -> bool:
     is_dense = type(tensor) in PLAIN and tensor.layout is torch.strided
     return is_dense and not (tensor.is_quantized or tensor.is_nested or is_freed(tensor))
@@ -93,7 +112,8 @@ def is_plain(tensor: Tensor) -> bool:
 
 def unexpanded(tensor: Tensor) -> Tensor:
     """A view with length 1 in each dimension that only repeats its values."""
-    if not is_plain(tensor) or 0 not in (strides := tensor.stride()):
+    is_dense = type(tensor) in PLAIN and tensor.layout is torch.strided and not tensor.is_nested
+    if not is_dense or 0 not in (strides := tensor.stride()) or not is_plain(tensor):
         return tensor
     return tensor.as_strided(
         [size if step else min(size, 1) for size, step in zip(tensor.shape, strides, strict=True)], strides

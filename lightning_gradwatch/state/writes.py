@@ -86,11 +86,28 @@ class ModelTensors:
             self._watched_parameters = [p for p in parameters if id(p) not in copied and is_real(p)]
         self._buffer_values: Values = Values(chosen[0], earlier._buffer_values if earlier else None)
         self._parameter_values: Values = Values(chosen[1], earlier._parameter_values if earlier else None)
-        self._counts = write_counts(self._watched_buffers), write_counts(self._watched_parameters)
-        self._updated: list[Sequence[Tensor]] = []
+        self._copied = [*self._buffer_values.tensors, *self._parameter_values.tensors]
+        self._count_writes()
         on_trial = filter(is_plain, self._watched_parameters) if writes.is_trial else ()
         self._fingerprints = [(parameter, _fingerprint(parameter)) for parameter in on_trial if parameter.numel()]
         self._fingerprint_values = Values([sample for _, sample in self._fingerprints])
+
+    def take_again(self, parameters: Sequence[Tensor]) -> bool:
+        """Begin another step with the same choice and memory. False if the model or the run's knowledge has changed."""
+        writes = self._writes
+        is_same = parameters is self._parameters and not writes.is_trial and self._tables.still_hold()
+        if not is_same or self._knowledge != (len(writes.written), len(writes.idle), False):
+            return False
+        if not (self._buffer_values.copy_again() and self._parameter_values.copy_again()):
+            return False
+        self._count_writes()
+        return True
+
+    def is_untouched(self) -> bool:
+        """Whether nothing that was copied has been replaced or written to since. Only a trial compares the values."""
+        if not self._tables.still_hold() or write_counts(self._copied) != self._copied_counts:
+            return False
+        return not (self._writes.is_trial and (self._buffer_values.changed() or self._parameter_values.changed()))
 
     def note_update(self, parameters: Sequence[Tensor]) -> None:
         """An optimizer's own update of these is under way. It is never undone."""
@@ -98,11 +115,12 @@ class ModelTensors:
 
     def learn(self) -> None:
         """Add what has been written to so far to the run's knowledge. Only a trial reads from the device."""
-        written = _recounted(self._watched_buffers, self._counts[0])
+        written = _recounted(self._watched_buffers, self._counts[0]) if self._watched_buffers else []
         if self._writes.is_trial:
             written += self._buffer_values.changed() + self._moved(self._parameter_values.changed())
         if self._writes.is_trial or not self._updated:
-            written += self._moved(self._written_uncopied())
+            uncopied = self._written_uncopied()
+            written += self._moved(uncopied) if uncopied else ()
         self._writes.written.update(map(id, written))
 
     def moved_parameters(self) -> tuple[list[Tensor], list[Tensor]]:
@@ -121,8 +139,13 @@ class ModelTensors:
 
     def again(self) -> Snapshot:
         """The present state of all that ``restore`` would write to."""
-        tensors = [*self._buffer_values.tensors, *self._parameter_values.tensors]
-        return Snapshot(self._tables.again(), Values(tensors))
+        return Snapshot(self._tables.again(), Values(self._copied))
+
+    def _count_writes(self) -> None:
+        buffers = write_counts(self._watched_buffers) if self._watched_buffers else []
+        self._counts = buffers, write_counts(self._watched_parameters)
+        self._copied_counts = write_counts(self._copied) if self._copied else []
+        self._updated: list[Sequence[Tensor]] = []
 
     def _fits(self, buffers: Sequence[Tensor], parameters: Sequence[Tensor], knowledge: tuple[int, int, bool]) -> bool:
         own = self._tables.tensors
@@ -130,9 +153,11 @@ class ModelTensors:
         return is_same and parameters is self._parameters and knowledge == self._knowledge
 
     def _written_uncopied(self) -> list[Tensor]:
-        changed = set(map(id, self._fingerprint_values.changed()))
-        sampled = [parameter for parameter, sample in self._fingerprints if id(sample) in changed]
-        return _recounted(self._watched_parameters, self._counts[1]) + sampled
+        written = _recounted(self._watched_parameters, self._counts[1])
+        if self._fingerprints:
+            changed = set(map(id, self._fingerprint_values.changed()))
+            written += [parameter for parameter, sample in self._fingerprints if id(sample) in changed]
+        return written
 
     def _moved(self, parameters: Iterable[Tensor]) -> list[Tensor]:
         parameters = list(parameters)

@@ -184,7 +184,7 @@ class Judge:
         return reading, "fine" if is_mended else verdict
 
     def _too_large(self, step: Step, reading: Reading, request: Request) -> list[TooLarge]:
-        bound = reading.peak if reading.applied is None else float(reading.applied.peaks.max())
+        bound = (reading.applied or reading).peak
         if bound <= ALWAYS_SQUARABLE or step.incident is not None:
             return []
         return self._squares.too_large(self._host.optimizers()[request.optimizer], bound, request.scale)

@@ -9,12 +9,14 @@ from torchmetrics import Metric
 
 from lightning_gradwatch.model.host import Host
 from lightning_gradwatch.model.layers import Layers
-from lightning_gradwatch.model.private import plain_arithmetic
+from lightning_gradwatch.model.private import outside_subclasses, plain_arithmetic
 from lightning_gradwatch.records.problems import Failures
 from lightning_gradwatch.state.metrics import Metrics, metrics_in
 from lightning_gradwatch.state.saved_attributes import EXTRA_STATE, SavedAttributes, savers_among
 from lightning_gradwatch.state.snapshot import Snapshot
 from lightning_gradwatch.state.writes import ModelTensors, Writes
+
+_COPYING = "copy the model's state, so a dropped step may leave traces"
 
 
 class Moved(NamedTuple):
@@ -27,8 +29,8 @@ class Moved(NamedTuple):
 class Undo:
     """Holds a step's snapshot from the start of its first batch to the very end of its last.
 
-    The tensors are copied again before the first forward if the user's hooks ran since, because the replay starts
-    there, and before a later one if the model has changed.
+    A replay starts at the first forward, so the tensors are copied again there if the user's hooks write to them. They
+    are also copied before a later forward if the model has changed.
     """
 
     def __init__(self, host: Host, layers: Layers, failures: Failures) -> None:
@@ -39,6 +41,7 @@ class Undo:
         self._tensors: list[ModelTensors] = []
         self._spare: list[ModelTensors] = []
         self._at_forward: ModelTensors | None = None
+        self._hooks_write = False
         self._metric_state: Metrics | None = None
         self._totals = Snapshot()
         """What the step adds to: metrics, the host's logged values, and the attributes that a checkpoint saves."""
@@ -54,9 +57,13 @@ class Undo:
             self._take()
 
     def before_forward(self) -> None:
-        if self._notice_changes() or self._at_forward is None:
+        if self._notice_changes() or not self._tensors:
             self._take()
-            self._at_forward = self._at_forward or next(reversed(self._tensors), None)
+        elif self._at_forward is None and (self._hooks_write or not self._tensors[-1].is_untouched()):
+            self._hooks_write = True
+            self._take()
+        if self._at_forward is None and self._tensors:
+            self._at_forward = self._tensors[-1]
 
     def retake(self) -> None:
         """The step begins only now. What was written since its snapshot was taken is to stay."""
@@ -64,17 +71,19 @@ class Undo:
         self.before_forward()
 
     def before_update(self, parameters: Sequence[Tensor]) -> None:
-        with self._contained():
-            self._learn()
+        with self._failures.contained(_COPYING):
             if self._writes.is_trial and self._parameters():
-                self._writes.idle.update(id(p) for p in parameters if p.requires_grad and p.grad is None)
+                with plain_arithmetic():
+                    self._writes.idle.update(id(p) for p in parameters if p.requires_grad and p.grad is None)
             for tensors in self._tensors:
+                tensors.learn()
                 tensors.note_update(parameters)
 
     def close(self) -> None:
         if self._tensors:
-            with self._contained():
-                self._learn()
+            with self._failures.contained(_COPYING):
+                for tensors in self._tensors:
+                    tensors.learn()
                 if self._metric_state is not None:
                     self._metric_state.learn()
             self._spare = [] if self._writes.is_trial else self._tensors
@@ -133,7 +142,7 @@ class Undo:
 
     @contextmanager
     def _contained(self) -> Iterator[None]:
-        with self._failures.contained("copy the model's state, so a dropped step may leave traces"), plain_arithmetic():
+        with self._failures.contained(_COPYING), plain_arithmetic():
             yield
 
     def _parameters(self) -> Sequence[Tensor]:
@@ -151,14 +160,19 @@ class Undo:
         return has_changed
 
     def _take(self) -> None:
-        with self._contained():
-            earlier = self._spare[len(self._tensors)] if len(self._tensors) < len(self._spare) else None
-            self._tensors.append(ModelTensors(self._modules, self._parameters(), self._writes, earlier))
-            if len(self._tensors) == 1 or self._writes.is_trial:
-                reusable = None if self._totals.parts else self._metric_state
-                self._metric_state = Metrics(self._metrics, self._active_metrics, reusable)
-                saved = map(SavedAttributes, self.savers)
-                self._totals.parts += self._metric_state, *self._host.logged_values(), *saved
+        with self._failures.contained(_COPYING), outside_subclasses():
+            parameters, number = self._parameters(), len(self._tensors)
+            tensors = self._spare[number] if number < len(self._spare) else None
+            if tensors is None or not tensors.take_again(parameters):
+                with plain_arithmetic():
+                    tensors = ModelTensors(self._modules, parameters, self._writes, tensors)
+            self._tensors.append(tensors)
+            if number == 0 or self._writes.is_trial:
+                if self._metrics:
+                    reusable = None if self._totals.parts else self._metric_state
+                    self._metric_state = Metrics(self._metrics, self._active_metrics, reusable)
+                    self._totals.parts.append(self._metric_state)
+                self._totals.parts += *self._host.logged_values(), *map(SavedAttributes, self.savers)
 
     def _learn(self) -> None:
         for tensors in self._tensors:

@@ -27,7 +27,7 @@ def test_the_tables_of_a_module():
 
 def test_operations_on_tensors():
     a, b = torch.tensor([3.0, 4.0]), torch.zeros(2)
-    private.foreach_copy([b], [a])
+    private.foreach_copy([([b], [a])])
     assert private.write_counts([a, b]) == [0, 1]
     assert [norm.dtype for norm in private.foreach_norm([b], 2, torch.float64)] == [torch.float64]
     assert private.view_base(a[:1]) is a
