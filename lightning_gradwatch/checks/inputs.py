@@ -3,11 +3,13 @@
 import math
 import threading
 from collections import Counter
-from typing import Any
+from itertools import compress
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 from torch.nn.utils import parametrize
+from torchmetrics import Metric
 
 from lightning_gradwatch.checks.check import FIRST_BATCHES, Feed, SetupCheck
 from lightning_gradwatch.checks.excerpts import excerpt
@@ -16,12 +18,28 @@ from lightning_gradwatch.model.nested import tensors_in
 from lightning_gradwatch.state.values import is_plain, unexpanded
 
 _BATCHES, _MOST_LAYERS, _MOST_TENSORS, _VALUES = 4, 6, 8, 4096
+# Inputs that bypass the first layers join them early, so this many layers are followed in the first batch.
+_MOST_FOLLOWED = 24
+# Rounding can differ between the rows of one product, and a norm layer magnifies that.
+_SAME_TO = 1e-3
+
+
+class _Input(NamedTuple):
+    """What a layer was given in the first batch."""
+
+    shape: torch.Size
+    is_float: bool
+    is_dropped: bool
+    """Whether the layer is a dropout that is active."""
+    is_same: Tensor
 
 
 class InputCheck(SetupCheck):
     """Looks for inputs that are constant or unscaled.
 
-    Looks at the layers whose input needs no gradient, so that the model's own scaling of its batch counts.
+    Looks at the layers whose input needs no gradient, so that the model's own scaling of its batch counts. Data may
+    also join later, as a series does that is concatenated to an embedding. So the input is constant only if the samples
+    are still the same in the layers that follow.
     """
 
     kinds = ("inputs_constant", "inputs_not_scaled")
@@ -38,6 +56,11 @@ class InputCheck(SetupCheck):
         self._same: list[Tensor] = []
         self._varies: list[Tensor] = []
         self._from_batch: list[Tensor] = []
+        self._sizes: list[int] = []
+        """The number of values in the tensor of each entry of ``_varies``."""
+        self._first_input: _Input | None = None
+        self._followed: list[_Input] = []
+        """The inputs of the layers that ran after it, in the first batch."""
         self._batches = self._first_step = 0
         self._lock = threading.Lock()
 
@@ -51,6 +74,7 @@ class InputCheck(SetupCheck):
         for count, flag in flags:
             self._batch[count] = self._batch.get(count, False) | flag.to(self.ranks.device)
         self._varies += [~flag for _, flag in flags]
+        self._sizes += [count for count, _ in flags]
         if self._batches == 1:
             targets = {
                 name: t.usual for name, t in self.layers.targets.items() if t.usual is not None and _is_layer(t.usual)
@@ -68,16 +92,36 @@ class InputCheck(SetupCheck):
             for kind in self.kinds if self._batches else ():
                 self.cannot_judge(kind, hidden)
             return
-        lists = [self._same, self._varies, self._from_batch, *self._squares.values()]
+        followed = [each.is_same for each in self._followed]
+        lists = [self._same, self._varies, self._from_batch, followed, *self._squares.values()]
         values = iter(torch.stack([v.float().to(self.ranks.device) for each in lists for v in each]).tolist())
-        same, varies, from_batch, *squares = ([next(values) for _ in each] for each in lists)
+        same, varies, from_batch, stays_same, *squares = ([next(values) for _ in each] for each in lists)
         is_looped = max(self._calls.values()) > self._batches  # a decoder's first token is always the same
         if all(same) and any(varies) and any(from_batch) and not is_looped:
-            first = self._names[next(iter(self._first_layers))]
-            self.note("inputs_constant", self._first_step, layers=[first], batches=self._batches)
-        self.note("inputs_constant")
+            self._judge_constant_start(max(compress(self._sizes, varies)), stays_same)
+        else:
+            self.note("inputs_constant")
         sizes = {name: math.sqrt(sum(each) / len(each)) for name, each in zip(self._squares, squares, strict=True)}
         self.note("inputs_not_scaled", self._first_step, rms={n: rms for n, rms in sizes.items() if math.isfinite(rms)})
+
+    def _judge_constant_start(self, largest_varying: int, stays_same: list[float]) -> None:
+        """The first layers get the same for every sample. That may be a side input, such as a single category."""
+        assert self._first_input is not None
+        is_largest = self._first_input.shape.numel() >= largest_varying
+        if all(stays_same):
+            is_the_input = is_largest or self._first_input.is_float
+        else:
+            at = stays_same.index(0)
+            before, after = self._followed[max(at - 1, 0)], self._followed[at]
+            is_the_input = is_largest and at > 0 and before.is_dropped and before.shape == after.shape
+        if is_the_input:
+            first = self._names[next(iter(self._first_layers))]
+            self.note("inputs_constant", self._first_step, layers=[first], batches=self._batches)
+        elif is_largest:
+            reason = "the first layers get the same for every sample, and later ones get either other data or noise"
+            self.cannot_judge("inputs_constant", reason)
+        else:
+            self.note("inputs_constant")
 
     def _on_call(self, *call: Any) -> None:
         with self._lock:  # a forward may run on several threads
@@ -89,7 +133,10 @@ class InputCheck(SetupCheck):
             if is_norm:
                 self._squares.pop(self._previous, None)
             self._previous = name
-        if not (found := tensors_in((args, kwargs))) or found[0].requires_grad or not is_plain(values := found[0]):
+        found = tensors_in((args, kwargs))
+        if self._batches == 1 and self._first_input is not None:
+            self._follow(module, found, self._first_input.shape[:1])
+        if not found or found[0].requires_grad or not is_plain(values := found[0]):
             return
         if id(module) not in self._first_layers:
             parameters = list(module.parameters())
@@ -102,10 +149,25 @@ class InputCheck(SetupCheck):
         if self._calls[name] > self._batches:
             return
         self._same.append(_is_same(values))
+        if self._first_input is None:
+            self._first_input = _Input(values.shape, values.is_floating_point(), False, self._same[-1])
         if (in_batch := self._batch.get(values.numel())) is not None:  # positions are the same for every sample too
             self._from_batch.append(in_batch | values.is_floating_point())
         if name in self._squares:
             self._squares[name].append(excerpt(values, _VALUES).square().mean())
+
+    def _follow(self, module: nn.Module, inputs: list[Tensor], samples: torch.Size) -> None:
+        """A loss module gets the labels, which differ anyway."""
+        name = type(module).__name__
+        if name.endswith("Loss") or isinstance(module, Metric):
+            return
+        for values in inputs:
+            has_samples = is_plain(values) and values.ndim and values.numel() and values.shape[:1] == samples
+            if has_samples and len(self._followed) < _MOST_FOLLOWED:
+                first, last = (excerpt(values.detach()[at], _VALUES) for at in (0, -1))
+                is_same = (first - last).abs().max() <= _SAME_TO * first.abs().max().clamp(min=1)
+                is_dropped = "Dropout" in name and module.training
+                self._followed.append(_Input(values.shape, values.is_floating_point(), is_dropped, is_same))
 
 
 def _is_layer(module: nn.Module) -> bool:

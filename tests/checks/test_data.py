@@ -11,7 +11,7 @@ from torch import nn
 from torch.utils.data import DataLoader
 
 from tests.support.cases import batches, digits, mlp
-from tests.support.mistakes import Stepper, classifier, classify, found_at_once, found_in, kinds, labelled
+from tests.support.mistakes import Stepper, classifier, classify, found_at_once, found_in, kinds, labelled, watch_of
 from tests.support.runs import Regressor, data, watched
 
 pytestmark = pytest.mark.filterwarnings(r"ignore:.*from step \d+")
@@ -119,6 +119,35 @@ def test_positions_are_the_same_for_every_sample_and_no_finding():
         return classify(module, x * module.places(torch.arange(6).expand(len(x), 6))[..., 0], y)
 
     assert found_at_once(Stepper(step, places=nn.Embedding(6, 1), net=classifier()), batches(*labelled())) == []
+
+
+SIDE_INPUTS = {
+    "concatenated": lambda m, side, x: m.net(torch.cat([x[:, :4], m.category(side)[:, :2]], 1)),
+    "added behind a dropout": lambda m, side, x: m.net(m.drop(m.category(side)) + x),
+    "a gate": lambda m, side, x: m.net(m.static(torch.ones(len(x), 2)).sigmoid() * x),
+    "added to the output": lambda m, side, x: m.net(m.category(side)) + x[:, :4],
+}
+
+
+@pytest.mark.parametrize("name", SIDE_INPUTS)
+def test_a_constant_side_input_is_not_the_input(name):
+    parts = {"category": nn.Embedding(1, 6), "static": nn.Linear(2, 6), "drop": nn.Dropout(), "net": classifier()}
+    module = Stepper(lambda m, side, _, x, y: CE(SIDE_INPUTS[name](m, side, x), y), **parts)
+    watch = watch_of(module, batches(torch.zeros(64).long(), torch.ones(64, 2), *labelled(64)))
+    assert (watch.findings, watch.history.unchecked.get("inputs_constant")) == ([], None)
+
+
+class Noise(nn.Module):
+    def forward(self, x):
+        return x + torch.randn_like(x)
+
+
+@pytest.mark.parametrize(("middle", "is_found"), [(nn.Dropout, True), (nn.Identity, True), (Noise, False)])
+def test_constant_inputs_in_a_model_that_makes_its_samples_differ(middle, is_found):
+    net = nn.Sequential(nn.Linear(6, 12), nn.BatchNorm1d(12), nn.Linear(12, 12), middle(), nn.Linear(12, 4))
+    watch = watch_of(Stepper(classify, net=net), batches(torch.ones(64, 6), labelled(64)[1]))
+    assert kinds(watch.findings) == ["inputs_constant"] * is_found
+    assert ("inputs_constant" in watch.history.unchecked) != is_found
 
 
 class Scaling(nn.Sequential):
