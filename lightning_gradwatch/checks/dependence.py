@@ -6,15 +6,17 @@ from contextlib import contextmanager
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from lightning_gradwatch.checks.check import Feed, SetupCheck
 from lightning_gradwatch.checks.influence import Influence
 from lightning_gradwatch.checks.leaks import find_leak
 from lightning_gradwatch.checks.loss_graph import LossGraph
-from lightning_gradwatch.checks.mixing import find_mixing, sample_counts
+from lightning_gradwatch.checks.mixing import OtherAxis, find_mixing, sample_counts
 from lightning_gradwatch.checks.node_sites import NodeSites
 
 _NO_AXIS = "no axis could be told to run over two or more samples, from the model's input to its output"
+_OTHER_AXIS = "the step makes an axis of its own and keeps that apart, so the loader's samples may be meant to mix"
 # As from `x.numpy()` or `x.requires_grad = True` in a forward.
 _REFUSAL = re.compile(r"requires.grad|leaf variable")
 
@@ -27,6 +29,7 @@ class DependenceCheck(SetupCheck):
     def begin(self) -> None:
         self._influence: Influence | None = None
         self._counts: list[int] = []
+        self._batch: list[Tensor] = []
         self._found: dict[str, dict[str, Any]] = {}
         self._obstacle = "the first step had no loss"
 
@@ -35,6 +38,7 @@ class DependenceCheck(SetupCheck):
         """Around the extra pass."""
         samples, self._influence = self.host.samples(), Influence(self.host.module)
         self._counts = sample_counts(feed.tensors, samples and len(samples.indices))
+        self._batch = feed.tensors
         try:
             with self._influence.following(), NodeSites(self.host.module).recording():
                 yield
@@ -43,18 +47,15 @@ class DependenceCheck(SetupCheck):
                 raise
             self._obstacle = "the model cannot run on inputs that want gradients"
         finally:
-            self._influence = None
+            self._influence, self._batch = None, []
 
     def in_pass(self, graph: LossGraph) -> None:
         """In place of each backward pass."""
         assert self._influence is not None
         self._obstacle = _NO_AXIS
         with torch.autocast(self.ranks.device.type, enabled=False):
-            facts = self._found.get("samples_mixed") or find_mixing(
-                graph, self._influence, self.host.module, self._counts
-            )
-            if facts is not None:
-                self._found["samples_mixed"] = facts
+            if not self._found.get("samples_mixed"):
+                self._look_for_mixing(graph, self._influence)
             if not self._found.get("target_leak"):
                 self._found["target_leak"] = find_leak(graph, self._influence)
 
@@ -65,3 +66,12 @@ class DependenceCheck(SetupCheck):
                 self.note(kind, **self._found[kind])
             else:
                 self.cannot_judge(kind, why_none or self._obstacle)
+
+    def _look_for_mixing(self, graph: LossGraph, influence: Influence) -> None:
+        try:
+            facts = find_mixing(graph, influence, self.host.module, self._counts, self._batch)
+        except OtherAxis:
+            self._obstacle = _OTHER_AXIS
+            return
+        if facts is not None:
+            self._found["samples_mixed"] = facts

@@ -26,6 +26,8 @@ _GATHERING = ("Index", "IndexSelect", "Gather", "Embedding")
 _SCATTERING = ("IndexAdd", "IndexPut", "IndexReduce", "Scatter", "ScatterAdd", "ScatterReduce", "Flip", "Roll")
 _RESHAPING = ("View", "UnsafeView", "ReshapeAlias")
 _MOST_NODES = 60
+# Labels are shifted against their inputs by at most this many positions.
+_MOST_SHIFT = 3
 
 
 def sample_counts(batch: Sequence[Tensor], drawn: int | None) -> list[int]:
@@ -46,21 +48,29 @@ def sample_counts(batch: Sequence[Tensor], drawn: int | None) -> list[int]:
     return [] if 1 in counts else counts
 
 
-def find_mixing(graph: LossGraph, influence: Influence, root: nn.Module, counts: list[int]) -> dict[str, Any] | None:
+class OtherAxis(Exception):
+    """The loader's samples are mixed, but the step has made an axis of its own and keeps that apart."""
+
+
+def find_mixing(
+    graph: LossGraph, influence: Influence, root: nn.Module, counts: list[int], batch: Sequence[Tensor]
+) -> dict[str, Any] | None:
     """The facts of where it begins; none if samples are kept apart; and ``None`` if that cannot be told."""
-    results = [_Search(graph, influence, root, count).run() for count in counts]
+    results = [_Search(graph, influence, root, count).run(batch) for count in counts]
     return {} if {} in results else None if None in results or not results else results[0]
 
 
 class _Search:
     def __init__(self, graph: LossGraph, influence: Influence, root: nn.Module, count: int) -> None:
         self._influence, self._root, self._count, nodes = influence, root, count, set(graph.nodes)
-        usable = (i.vertex for i in influence.inlets if i.vertex.node in nodes and self._axes(i.vertex.shape))
-        self._inlet = next(usable, None)
+        usable = (i for i in influence.inlets if i.vertex.node in nodes and self._axes(i.vertex.shape))
+        inlet = next(usable, None)
+        self._inlet: Vertex | None = inlet.vertex if inlet else None
+        self._data_shape: tuple[int, ...] = tuple(inlet.data.shape) if inlet else ()
         self._reached = downstream(self._inlet.node, graph.nodes) if self._inlet else set()
         self._outputs = [o for o in influence.outputs if o.vertex.node in self._reached and self._axes(o.vertex.shape)]
 
-    def run(self) -> dict[str, Any] | None:
+    def run(self, batch: Sequence[Tensor]) -> dict[str, Any] | None:
         if (end := self._last_output()) is None or (share := self._share(self._outputs[end].vertex)) is None:
             return None
         if share <= _MIXED:
@@ -69,6 +79,8 @@ class _Search:
         with _cut(self._meant(self._reached & upstream(last.node))):
             if (share := self._share(last) or 0) <= _MIXED:
                 return {}
+            if self._keeps_own_axis_apart(last, batch):
+                raise OtherAxis
             first = bisect_left(self._outputs, True, hi=end, key=lambda output: self._is_mixed(output.vertex))
             return {"share": share} | self._beginning(first)
 
@@ -77,6 +89,20 @@ class _Search:
         if len(shape) < 2 or (shape[0] != self._count and (len(shape) != 3 or shape[0] % self._count == 0)):
             return []
         return [axis for axis in range(min(2, len(shape) - 1)) if shape[axis] == self._count]
+
+    def _keeps_own_axis_apart(self, last: Vertex, batch: Sequence[Tensor]) -> bool:
+        """A step that cuts windows from all series of a batch has those for samples, and may mix the series."""
+        assert self._inlet is not None
+        leading = self._inlet.shape[:-1][:2]
+        for axis, size in enumerate(leading):
+            if size in (1, self._count) or any(_is_time_of(tensor, size, self._data_shape) for tensor in batch):
+                continue
+            for other in (at for at, length in enumerate(last.shape[:2]) if length == size):
+                found = self._influence.gradient(last, mask_at(last.shape, other, size // 2), self._inlet)
+                sizes = None if found is None else sizes_along(found, axis)
+                if sizes is not None and 1 - sizes[size // 2] / sizes.sum() <= _MIXED:
+                    return True
+        return False
 
     def _last_output(self) -> int | None:
         """That of the last layer with weights, or of what follows it in the same shape. Later ones may be losses."""
@@ -157,6 +183,14 @@ class _Search:
         is_adjacency = op == "Mm" and parents_of(node)[0] is None and private.node_shape(node)[0] == self._count
         is_batch_norm = "BatchNorm" in op and saved(node, "training", False)
         return size == 1 or is_adjacency or is_batch_norm
+
+
+def _is_time_of(tensor: Tensor, size: int, given: tuple[int, ...]) -> bool:
+    """Whether an axis of this size, in what the model is ``given``, is the tensor's own or a slice of it."""
+    if any(0 <= length - size <= _MOST_SHIFT for length in tensor.shape):
+        return True
+    features, given_features = ([length for length in shape[2:] if length > 1] for shape in (tensor.shape, given))
+    return tensor.ndim > 1 and max(tensor.shape[:2]) >= size and features == given_features
 
 
 @contextmanager

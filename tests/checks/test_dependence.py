@@ -108,6 +108,27 @@ def test_the_nodes_of_a_graph_are_no_samples(edges):
     assert found_at_once(module, DataLoader([(x, edges, y)], batch_size=None)) == []
 
 
+@pytest.mark.parametrize("batch_first", [False, True])
+def test_series_may_mix_where_the_steps_samples_are_the_windows_that_it_cuts(batch_first):
+    def step(module, series):
+        windows = series.unfold(1, 9, 1).transpose(0, int(batch_first))
+        return F.mse_loss(module.head(module.across(windows[..., :8])[0])[..., 0], windows[..., 8])
+
+    module = Stepper(step, across=nn.GRU(8, 8, batch_first=batch_first), head=nn.Linear(8, 1))
+    watch = watch_of(module, DataLoader([(each,) for each in torch.randn(3, 24)], 3), {"extra_pass": True})
+    assert watch.findings == []
+    assert "the step makes an axis of its own" in watch.history.unchecked["samples_mixed"]
+
+
+@pytest.mark.parametrize("cut", [1, 12])
+def test_the_time_of_the_batch_is_no_axis_of_samples_although_it_is_sliced_and_kept_apart(cut):
+    def step(module, series):
+        return F.mse_loss(module.head(module.along(series[:, :-cut])[0]), series[:, cut:])
+
+    module = Stepper(step, along=nn.GRU(2, 8), head=nn.Linear(8, 2))
+    assert kinds(found_at_once(module, batches(torch.randn(6, 30, 2)))) == ["samples_mixed"]
+
+
 def test_a_model_that_cannot_be_followed_is_said_to_be_unchecked():
     net = Middle(lambda linear, x: linear(torch.from_numpy(x.numpy())), nn.Linear(6, 4))
     watch = watch_of(Stepper(classify, net=net), batches(*labelled(32)), {"extra_pass": True})
