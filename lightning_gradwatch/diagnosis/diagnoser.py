@@ -31,7 +31,7 @@ class Diagnoser:
         self._seen = Recollection(stat for rule in classes for stat in rule.needs.stats)
         self._rules = [rule(self._seen) for rule in classes]
         self._open = list(self._rules)
-        self._following = [rule for rule in self._rules if rule.needs.curves]
+        self._following = [rule for rule in self._rules if type(rule).on_curves is not Rule.on_curves]
         self._signs: dict[str, tuple[Sign, int]] = {}
         """With the step at which each became clear."""
         self._inherited: dict[str, Finding] = {}

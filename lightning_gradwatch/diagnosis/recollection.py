@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from lightning_gradwatch.diagnosis.networks import groups_of, outputs_of
 from lightning_gradwatch.records import stats
 from lightning_gradwatch.records.row import Flag, Layer, Note, Row
 
@@ -78,7 +79,8 @@ class Recollection:
     """
 
     def __init__(self, wanted: Iterable[str] = ()) -> None:
-        self.stats = tuple(dict.fromkeys([stats.FLAGS, *(f"{source}_l2" for source in stats.SOURCES), *wanted]))
+        always = (stats.FLAGS, stats.NETWORK, stats.FAMILY, stats.IS_OUTPUT)
+        self.stats = tuple(dict.fromkeys([*always, *(f"{source}_l2" for source in stats.SOURCES), *wanted]))
         self.layers: tuple[Layer, ...] = ()
         self.matrices = np.zeros(0, bool)
         self.current: dict[str, np.ndarray] = {}
@@ -105,6 +107,31 @@ class Recollection:
     def skill(self) -> float:
         """How well the outputs last fitted their targets: 0 at chance, 1 for a perfect fit, and NaN if unknown."""
         return self.points.get(stats.SKILL, math.nan)
+
+    @property
+    def largest_loss(self) -> float:
+        """The magnitude of the latest loss. Of several optimizers, the largest."""
+        losses = [abs(value) for name, value in self.points.items() if name.partition("/")[0] == "loss"]
+        return max(losses, default=math.nan)
+
+    @property
+    def has_several_optimizers(self) -> bool:
+        return any("/opt" in name for name in self.points)
+
+    @property
+    def networks(self) -> list[np.ndarray]:
+        """A mask over the layers for each network, whose layers all feed the same outputs."""
+        return groups_of(self.current, stats.NETWORK, len(self.layers))
+
+    @property
+    def families(self) -> list[np.ndarray]:
+        """A mask over the layers for each group of networks that are connected."""
+        return groups_of(self.current, stats.FAMILY, len(self.layers))
+
+    @property
+    def outputs(self) -> np.ndarray:
+        """A mask of the matrices whose outputs a loss reads."""
+        return outputs_of(self.current, self.matrices)
 
     def per_layer(self) -> PerLayer:
         """A memory for a rule's own use."""

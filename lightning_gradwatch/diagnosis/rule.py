@@ -40,7 +40,7 @@ class Needs(NamedTuple):
     Attributes:
         sources: The sources that must have been measured.
         stats: The statistics that it reads of rows, as far as they are there. Each has a window in ``Recollection``.
-        curves: The curves that it follows, without an optimizer's suffix.
+        curves: The curves that it cannot do without, without an optimizer's suffix.
         topics: The notes that it reads. A rule without statistics cannot do without the first.
         steps: How many steps the rows or curves must span.
     """

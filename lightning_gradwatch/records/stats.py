@@ -39,6 +39,10 @@ SPREAD = "_spread"
 RELATIVE_SPREAD = "_relative_spread"
 FLOAT16_FLOOR = "_float16_floor"
 MOVED = "_moved"
+NETWORK = "_network"
+FAMILY = "_family"
+IS_OUTPUT = "_is_output"
+OVERSHOOT = "_overshoot"
 # A curve for the diagnosis, with points at measured steps only.
 SKILL = "_skill"
 

@@ -1,11 +1,15 @@
 """Gradients that fade on their way to the first layers, or grow."""
 
 import math
+from collections import deque
 
 import numpy as np
 
-from lightning_gradwatch.diagnosis.recollection import TOTAL_NORM, Recollection
+from lightning_gradwatch.diagnosis.checkup import CHECKUP_STATS
+from lightning_gradwatch.diagnosis.recollection import TOTAL_NORM, WINDOW, Recent, Recollection
 from lightning_gradwatch.diagnosis.rule import Needs, Rule, Sign
+from lightning_gradwatch.diagnosis.targets import TargetSize
+from lightning_gradwatch.records import stats
 from lightning_gradwatch.records.row import Row
 
 # The first quarter of the matrices over the last, in gradient RMS. Healthy runs go down to 0.07.
@@ -14,14 +18,17 @@ FADING = 1e-3
 CUT_OFF = 1e-6
 # Where any early layer has this share, the gradient does get there. Queries and keys get very little of it at first.
 ARRIVES = 0.03
+# A fade needs a first, a middle and a last matrix.
+_SHORTEST_CHAIN = 3
 # The total norm for a loss that is a mean. Healthy T5 reaches 360.
 HUGE_NORM = 1e3
 # The same without activation gradients, which tell a mean from a sum or from targets in the thousands.
 HUGE_NORM_OF_ANY_LOSS = 1e6
-# Over the run's calmest window. A healthy norm spans up to three orders of magnitude, but ends low.
+# Over the run's calmest window, beyond the growth of the loss since then.
+# A healthy norm spans up to three orders of magnitude, but ends low.
 GROWTH = 1e3
 # A loss this many times a mean of errors near 1 has large targets. As the weights grow to meet them, a norm that began
-# within its bound may grow as far as the first loss.
+# within its bound may grow as far as the first loss, or as the square of outputs that are of their targets' size.
 LARGE_TARGETS = 100
 
 
@@ -34,12 +41,31 @@ class VanishingGradients(Rule):
     follows_from = ("dead_units", "saturated_units")
 
     def check(self) -> Sign | None:
-        seen = self.seen
-        if not (recent := seen.recent("grad_rms")):
+        """Each network is judged on its own, since the gradients of two losses have no common scale."""
+        recent = self.seen.recent("grad_rms")
+        if recent is None or not self._knows_networks():
             return None
-        usual = recent.median
+        signs = (self._judge(recent, network) for network in self.seen.networks)
+        return next(filter(None, signs), None)
+
+    def why_unchecked(self) -> str | None:
+        seen = self.seen
+        if reason := super().why_unchecked():
+            return reason
+        if not self._knows_networks():
+            return "there are several optimizers, and it is not known which layers share a loss"
+        deepest = max(np.count_nonzero(network & seen.matrices) for network in seen.networks)
+        if deepest < _SHORTEST_CHAIN <= np.count_nonzero(seen.matrices):
+            return f"no {_SHORTEST_CHAIN} matrices feed the same losses"
+        return None
+
+    def _knows_networks(self) -> bool:
+        return stats.NETWORK in self.seen.current or not self.seen.has_several_optimizers
+
+    def _judge(self, recent: Recent, network: np.ndarray) -> Sign | None:
+        seen, usual = self.seen, np.where(network, recent.median, np.nan)
         chain = np.flatnonzero(seen.matrices & (usual > 0))
-        if len(chain) < 3:
+        if len(chain) < _SHORTEST_CHAIN:
             return None
         quarter = max(len(chain) // 4, 1)
         first, middle, last = (
@@ -63,7 +89,7 @@ class ExplodingGradients(Rule):
     kind = "exploding_gradients"
     title = "Exploding gradients"
     remedy = "use a smaller initialisation or learning rate, add normalisation layers, and clip the gradients."
-    needs = Needs(stats=("grad_l2", "act_grad_l2", "act_grad_rms", "act_grad_abs_mean"))
+    needs = Needs(stats=("act_grad_l2", "act_grad_rms", "act_grad_abs_mean", *CHECKUP_STATS))
     caused_by = ("gradients_not_cleared", "schedule_misfit", "wrong_mode", "inputs_not_scaled")
     is_warning_sign = True
 
@@ -71,10 +97,15 @@ class ExplodingGradients(Rule):
         super().__init__(seen)
         self._usual = math.inf
         """The lowest total gradient norm that a whole window has had as its median."""
+        self._usual_loss = math.nan
+        self._targets = TargetSize(seen)
+        self._losses: deque[float] = deque(maxlen=WINDOW)
 
     def on_row(self, row: Row) -> None:
-        if (norms := self.seen.recent(TOTAL_NORM)) and norms.median[0] > 0:
-            self._usual = min(self._usual, float(norms.median[0]))
+        self._targets.note_row(row)
+        self._losses.append(self.seen.largest_loss)
+        if (norms := self.seen.recent(TOTAL_NORM)) and 0 < norms.median[0] < self._usual:
+            self._usual, self._usual_loss = float(norms.median[0]), float(np.median(self._losses))
 
     def check(self) -> Sign | None:
         seen = self.seen
@@ -82,9 +113,10 @@ class ExplodingGradients(Rule):
             return None
         norm, size = float(recent.median[0]), _size_of_loss(seen)
         bound = HUGE_NORM_OF_ANY_LOSS if size is None else HUGE_NORM * size
-        if size and size > LARGE_TARGETS and self._usual <= bound and norm <= abs(seen.first_loss or 0):
+        if size and size > LARGE_TARGETS and self._usual <= bound and norm <= self._room_of_targets():
             return None
-        if norm > max(GROWTH * self._usual, HUGE_NORM):
+        explained = np.fmax(1, np.median(self._losses) / self._usual_loss)
+        if norm > max(GROWTH * self._usual * explained, HUGE_NORM):
             bound, evidence = HUGE_NORM, f"The total gradient norm has grown from {self._usual:.3g} to {norm:.3g}."
         elif norm > bound:
             evidence = f"The total gradient norm stays near {norm:.3g}, where healthy runs are below {bound:.3g}."
@@ -94,13 +126,17 @@ class ExplodingGradients(Rule):
         largest = seen.names(layers.median >= norm / 30) if layers else ()
         return Sign(largest, recent.first_step(recent.values > bound), evidence)
 
+    def _room_of_targets(self) -> float:
+        return max(self._targets.first_loss, self._targets.size**2)
+
 
 def _size_of_loss(seen: Recollection) -> float | None:
-    """How much larger than a mean of errors near 1 the loss is, from the summed gradient at the model's output."""
+    """How much larger than a mean of errors near 1 the loss is, from the summed gradient at the model's outputs."""
     l2, rms, magnitude = (seen.recent(f"act_grad_{measure}") for measure in ("l2", "rms", "abs_mean"))
     if not (l2 and rms and magnitude):
         return None
     sums = magnitude.median * (l2.median / rms.median) ** 2
-    # The last matrix's output, and not a loss module's, whose gradient is always 1.
-    outputs = sums[seen.matrices & ~np.isnan(sums)]
-    return max(float(outputs[-1]) / 2, 1.0) if outputs.size else None
+    # A matrix's output, and not a loss module's, whose gradient is always 1. The last stands in for those not seen.
+    known = seen.matrices & ~np.isnan(sums)
+    outputs = sums[known & seen.outputs] if (known & seen.outputs).any() else sums[known][-1:]
+    return max(float(outputs.max()) / 2, 1.0) if outputs.size else None

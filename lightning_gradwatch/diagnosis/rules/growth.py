@@ -2,9 +2,11 @@
 
 import numpy as np
 
+from lightning_gradwatch.diagnosis.checkup import CHECKUP_STATS
 from lightning_gradwatch.diagnosis.onset import Onset
 from lightning_gradwatch.diagnosis.recollection import Recollection
 from lightning_gradwatch.diagnosis.rule import Needs, Rule, Sign
+from lightning_gradwatch.diagnosis.targets import TargetSize
 from lightning_gradwatch.records import stats
 from lightning_gradwatch.records.row import Row
 from lightning_gradwatch.records.wording import listing
@@ -23,8 +25,6 @@ LARGE_LOGIT = 500
 GROWN_LOGIT = 10
 # The mean share of its attention that a query gives to one key. Healthy layers that look something up have as much.
 FROZEN = 0.9
-# Outputs with this much skill are of the size of their targets.
-_FITS = 0.5
 _CAUSES = ("gradients_not_cleared", "schedule_misfit", "inputs_not_scaled", "update_too_large")
 
 
@@ -32,23 +32,22 @@ class ActivationsGrowing(Rule):
     kind = "activations_growing"
     title = "Activations that keep growing"
     remedy = "lower the learning rate to below the one at which it began, lengthen the warm-up, or add weight decay."
-    needs = Needs(sources=("act",), stats=("act_rms",))
+    needs = Needs(sources=("act",), stats=CHECKUP_STATS)
     is_warning_sign = True
     caused_by = _CAUSES
 
     def __init__(self, seen: Recollection) -> None:
         super().__init__(seen)
         self._first, self._onset = seen.per_layer(), Onset(seen)
-        self._bound = LARGE
+        self._targets, self._bound = TargetSize(seen), LARGE
 
     def on_row(self, row: Row) -> None:
         seen = self.seen
         if (sizes := seen.current.get("act_rms")) is None:
             return
         self._first.keep_first(np.where(sizes > 0, sizes, np.nan))
-        outputs = sizes[seen.matrices & ~np.isnan(sizes)]
-        fitting = outputs[-1] if outputs.size and seen.skill >= _FITS else 0
-        self._bound = max(self._bound, OVER_TARGETS * max(abs(seen.first_loss or 0), fitting))
+        self._targets.note_row(row)
+        self._bound = max(LARGE, OVER_TARGETS * max(self._targets.first_loss, self._targets.size))
         self._onset.note(sizes >= self._bound / 4)
 
     def check(self) -> Sign | None:

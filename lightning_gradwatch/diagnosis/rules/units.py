@@ -64,7 +64,10 @@ class SaturatedUnits(Rule):
         share = recent.median
         flat = share >= SATURATED
         # An output that saturates as the loss falls is a model that has become sure of itself.
-        is_output = np.arange(len(share)) >= np.flatnonzero(seen.matrices).max(initial=0)
+        # It is an output layer, or follows one with no other matrix in between.
+        places = np.arange(len(share))
+        last_matrix = np.maximum.accumulate(np.where(seen.matrices, places, 0))
+        is_output = seen.outputs[last_matrix] | (places >= last_matrix[-1])
         began_flat = (self._first.values >= SATURATED) & (seen.first_step == 0)
         losses = seen.recent(LOSS)
         no_better = bool(

@@ -9,6 +9,7 @@ from lightning_gradwatch.diagnosis.rule import Needs, Rule, Sign, sign_of
 from lightning_gradwatch.diagnosis.spare_layers import LIBRARIES, without_spare_layers
 from lightning_gradwatch.records import stats
 from lightning_gradwatch.records.row import Flag, Note, Row
+from lightning_gradwatch.records.wording import listing
 
 
 class _AlsoFromOneStep(Rule):
@@ -47,7 +48,22 @@ class NoGradient(_AlsoFromOneStep):
 
     def why_unchecked(self) -> str | None:
         """Where activations cannot be seen, it is not known whether a layer ran."""
-        return self.seen.obstacles.get("act") or super().why_unchecked()
+        if reason := self.seen.obstacles.get("act") or super().why_unchecked():
+            return reason
+        if (waiting := self._awaiting_their_term()).any():
+            names = listing(self.seen.names(waiting))
+            return f"the gradient of {names} is zero from the loss on, as that of a term with a weight of zero is"
+        return None
+
+    def _awaiting_their_term(self) -> np.ndarray:
+        """The networks whose outputs have got nothing but zeros from the loss, while others learn."""
+        seen, highest = self.seen, self._highest.values
+        waiting = np.zeros(len(highest), bool)
+        if (highest > 0).any():
+            for network in seen.networks:
+                if (highest[network & seen.outputs] == 0).any() and not (highest[network] > 0).any():
+                    waiting |= network & (highest == 0)
+        return waiting
 
     def check(self) -> Sign | None:
         seen = self.seen
@@ -58,7 +74,7 @@ class NoGradient(_AlsoFromOneStep):
         if not seen.recent("grad_l2"):
             return None
         starved = ~(highest > 0) & (seen.step - since >= SHORTEST_SPAN) & has(seen.latest(stats.FLAGS), Flag.STEPPED)
-        starved &= seen.ever(Flag.RAN) & ~seen.ever(Flag.HELD_STILL)
+        starved &= seen.ever(Flag.RAN) & ~seen.ever(Flag.HELD_STILL) & ~self._awaiting_their_term()
         if starved.any() and (weights := seen.recent("weight_l2")):  # a teacher follows its student without gradients
             starved &= ~(np.isnan(highest) & (np.ptp(weights.values, axis=0) > 0))
         if starved.any() and (highest > 0).any():  # an expert that is computed, but that the router never weighs in

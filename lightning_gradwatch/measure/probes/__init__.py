@@ -5,6 +5,8 @@ from lightning_gradwatch.measure.probes.dead_units import DeadUnits
 from lightning_gradwatch.measure.probes.float16 import Float16
 from lightning_gradwatch.measure.probes.moments import Moments
 from lightning_gradwatch.measure.probes.near_zero import NearZero
+from lightning_gradwatch.measure.probes.networks import Networks
+from lightning_gradwatch.measure.probes.overshoot import Overshoot
 from lightning_gradwatch.measure.probes.probe import Probe
 from lightning_gradwatch.measure.probes.roles import Roles
 from lightning_gradwatch.measure.probes.saturation import Saturation
@@ -23,6 +25,8 @@ PROBES: list[type[Probe]] = [
     Skill,
     Updates,
     Roles,
+    Networks,
+    Overshoot,
 ]
 
 
