@@ -14,6 +14,7 @@ import warnings
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
+from types import ModuleType
 from typing import NamedTuple
 from unittest.mock import patch
 
@@ -21,23 +22,27 @@ import torch
 from torch import optim
 
 from lightning_gradwatch import History, diagnose
+from lightning_gradwatch.diagnosis import divergence
 from lightning_gradwatch.diagnosis.diagnoser import Diagnoser
 from lightning_gradwatch.diagnosis.recollection import Recollection
 from lightning_gradwatch.diagnosis.rules import RULES
 from lightning_gradwatch.records.timeline import Moment, read_timeline
-from tests.support import dynamics
+from tests.support import dynamics, rising
 from tests.support.dynamics import Setup, Task, own_loss, shuffled, train, warm_up
 
 # A threshold is moved by these factors, each way.
 FACTORS = [2 ** (half / 2) for half in range(1, 21)]
-# For each kind, the constants of its rule's file. +1: raising it makes the rule more eager. -1: lowering it does.
+# For each kind, the constants of its file. +1: raising it makes the rule more eager. -1: lowering it does.
 THRESHOLDS = {
     "activations_growing": {"LARGE": -1, "GROWN": -1, "OVER_TARGETS": -1},
     "attention_collapsed": {"LARGE_LOGIT": -1, "GROWN_LOGIT": -1, "FROZEN": -1},
     "overflow_ahead": {"NEAR": -1, "CLIMBED": -1, "HORIZON": +1, "FAINT": +1},
     "update_too_small": {"ROUNDED": +1},
     "loss_stalled": {"CHANCE": +1},
-    "loss_diverged": {"GIVEN_BACK": -1, "RISEN": -1, "OVER_NOISE": -1, "LOST_SKILL": +1, "BLOWN": -1, "SUDDEN": +1},
+    "loss_diverged": {
+        **{"HIGH": -1, "LOST_SKILL": +1, "MOVED_WEIGHTS": -1, "LARGER_UPDATES": -1, "BLOWN_WEIGHTS": -1},
+        **{"BLOWN_ACTIVATIONS": -1, "BLOWN_PART": -1, "BLOWN_OUTPUTS": -1, "BLOWN_GRADIENTS": -1},
+    },
     "outputs_collapsed": {"ALIKE": +1, "MORE_ALIKE": -1, "SHRUNK": -1, "VANISHED": -1, "PINNED": +1},
 }
 
@@ -93,9 +98,13 @@ def moments_of(history: History) -> list[Moment]:
     )
 
 
+def file_of(kind: str) -> ModuleType:
+    return divergence if kind == "loss_diverged" else sys.modules[RULES[kind].__module__]
+
+
 def is_found(kind: str, moments: list[Moment], factors: dict[str, float]) -> bool:
     """Whether the kind's rule, on its own, reports the run once those thresholds are multiplied by those factors."""
-    file = sys.modules[RULES[kind].__module__]
+    file = file_of(kind)
     with patch.multiple(file, **{name: getattr(file, name) * factor for name, factor in factors.items()}):
         diagnoser = Diagnoser([RULES[kind]])
         return any(map(diagnoser.update, moments)) or bool(diagnoser.finish())
@@ -133,9 +142,11 @@ def main() -> None:
 
     makers = dynamics.HEALTHY | dynamics.HEALTHY_LLAMAS | ({} if arguments.no_downloads else DOWNLOADED)
     labelled = {name: (make, None) for name, make in makers.items()} | dynamics.UNHEALTHY | dynamics.UNHEALTHY_LLAMAS
+    labelled |= {name: (make, None) for name, make in rising.HEALTHY_RISES.items()}
+    labelled |= {name: (make, "loss_diverged") for name, make in rising.DIVERGING.items()}
     runs: dict[str | None, Runs] = {kind: {} for kind in (None, *THRESHOLDS)}
     for name, (make, kind) in labelled.items():
-        for seed in range(1 if kind else arguments.seeds):
+        for seed in range(arguments.seeds if name in makers else 1):
             history = history_of(name, make, seed, arguments.folder)
             runs[kind][f"{name}, seed {seed}"] = moments_of(history)
             print(f"{name}, seed {seed}: {[finding.kind for finding in diagnose(history)]}", flush=True)
@@ -143,7 +154,7 @@ def main() -> None:
     print(f"\n{len(runs[None])} healthy runs and {sum(len(runs[kind]) for kind in THRESHOLDS)} unhealthy ones\n")
     print("| Kind | Threshold | Factor to a false alarm | Factor to a miss |\n|---|---|---|---|")
     for kind, directions in THRESHOLDS.items():
-        file = sys.modules[RULES[kind].__module__]
+        file = file_of(kind)
         rows = {f"{name} = {getattr(file, name):g}": {name: way} for name, way in directions.items()}
         for title, moved in (rows | ({"all together": directions} if len(rows) > 1 else {})).items():
             alarm, miss = margin(kind, moved, runs[None], True), margin(kind, moved, runs[kind], False)

@@ -16,6 +16,7 @@ from lightning_gradwatch.records.options import Options
 from lightning_gradwatch.records.problems import Failures
 from lightning_gradwatch.records.row import Note, Row
 from lightning_gradwatch.records.wording import listing
+from lightning_gradwatch.watcher.checkups import Checkups
 from lightning_gradwatch.watcher.curves import Curves
 from lightning_gradwatch.watcher.extra_pass import ExtraPass
 from lightning_gradwatch.watcher.ledger import Ledger
@@ -29,12 +30,14 @@ class Recording:
     Attributes:
         is_due: Whether the open step is measured whole.
         curves: What is kept of every step.
+        checkups: The rollback's own measurements, which are told of the same events.
     """
 
     def __init__(
         self, host: Host, layers: Layers, options: Options, every: int, extra: ExtraPass, failures: Failures
     ) -> None:
         self.is_due, self.curves = False, Curves(host)
+        self.checkups = Checkups(host, layers, options, failures)
         self._extra = extra
         self._hooked_sources = [source for source in ("act", "act_grad") if source in options.sources]
         self._why_unseen: str | None = None
@@ -42,7 +45,8 @@ class Recording:
         self._with_gradients = "grad" in options.sources
         self._meter = Meter(host, layers, options, failures)
         self._ledger = Ledger(host, layers, keeps_peaks=self._with_gradients)
-        self._hooks, self._is_hooked = ExitStack(), False
+        self._hooks = ExitStack()
+        self._hooked: list[Measurement] = []
         self._owing: set[int] = set()
         self._measurement: Measurement | None = None
         self._result: Measured | None = None
@@ -52,30 +56,33 @@ class Recording:
 
     def open(self, step: int, is_first: bool) -> None:
         self.is_due = self._every > 0 and (is_first or (step + 1) % self._every == 0)
-        if self.is_due or self._layers.waiting:
+        needs_checkup = step >= self.checkups.next_step
+        if self.is_due or needs_checkup or self._layers.waiting:
             self._layers.refresh(grow=True)
+        if needs_checkup:
+            self.checkups.open()
         if self.is_due:
             self._measurement = Measurement(self._meter, whole=True)
             self._owing = set(range(len(self._host.optimizers())))
 
     def begin_forward(self, arguments: tuple[Any, ...] | None) -> None:
-        """Where compiled code hides layers, all activations are taken from an extra pass, if there can be one."""
         self.end_forward()
-        if (measurement := self._measurement) is None or not measurement.has_hooks:
-            return
-        is_hidden = self._meter.unseen or "compiled" in self._layers.opaque.values()
-        if arguments is not None and is_hidden and self._extra.is_ready:
-            self._measure_extra_pass(measurement, arguments)
-        else:
-            self._hooks.enter_context(measurement.hooked())
-            self._is_hooked = True
+        if self._measurement is not None and self._measurement.has_hooks:
+            self._hook_or_run_extra_pass(self._measurement, arguments)
+        if self.checkups.measurement is not None:
+            self._hook(self.checkups.measurement)
 
-    def backward(self, loss: Tensor) -> AbstractContextManager[None]:
-        return self._measurement.backward(loss) if self._measurement and self._is_hooked else nullcontext()
+    def backward(self, loss: Tensor) -> AbstractContextManager[Any]:
+        if not self._hooked:
+            return nullcontext()
+        with ExitStack() as stack:
+            for measurement in self._hooked:
+                stack.enter_context(measurement.backward(loss))
+            return stack.pop_all()
 
     def end_forward(self) -> None:
         self._hooks.close()
-        self._is_hooked = False
+        self._hooked = []
 
     def owes(self, optimizer: int) -> bool:
         return optimizer in self._owing
@@ -93,6 +100,8 @@ class Recording:
         return gradients
 
     def before_update(self, optimizer: int, parameters: Sequence[Tensor], overflowed: bool) -> None:
+        if self.checkups.measurement is not None:
+            self.checkups.measurement.before_update(self._host.optimizers()[optimizer], parameters, None)
         if self.owes(optimizer):
             self._owing.remove(optimizer)
             self._measured.add(optimizer)
@@ -108,6 +117,8 @@ class Recording:
     def after_update(self) -> None:
         if self._measurement is not None:
             self._measurement.after_update()
+        if self.checkups.measurement is not None:
+            self.checkups.measurement.after_update()
 
     def exchange(self, step: Step, alarm: Tensor | None = None) -> bool:
         """Merge the ranks' measurements, if that is still to do. Returns whether any rank's ``alarm`` is set."""
@@ -133,9 +144,21 @@ class Recording:
     def discard(self) -> None:
         """Forget what was collected of the open step."""
         self.end_forward()
-        self._measurement = self._result = None
+        self._measurement = self._result = self.checkups.measurement = None
         self._gradients, self._readings, self._measured = {}, {}, set()
         self.curves.discard()
+
+    def _hook_or_run_extra_pass(self, measurement: Measurement, arguments: tuple[Any, ...] | None) -> None:
+        """Where compiled code hides layers, all activations are taken from an extra pass, if there can be one."""
+        is_hidden = self._meter.unseen or "compiled" in self._layers.opaque.values()
+        if arguments is not None and is_hidden and self._extra.is_ready:
+            self._measure_extra_pass(measurement, arguments)
+        else:
+            self._hook(measurement)
+
+    def _hook(self, measurement: Measurement) -> None:
+        self._hooks.enter_context(measurement.hooked())
+        self._hooked.append(measurement)
 
     def _measure_extra_pass(self, measurement: Measurement, arguments: tuple[Any, ...]) -> None:
         def backward(loss: Tensor, *args: Any, **kwargs: Any) -> None:

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Mapping
 from socket import gethostname
 from typing import Any, NamedTuple
 
-from lightning_gradwatch.guard.divergence import LossMonitor
+from lightning_gradwatch.diagnosis.divergence import SHORTEST_RISE, STRETCH_STEPS, DivergenceDetector
 from lightning_gradwatch.model.host import Host
 from lightning_gradwatch.model.layers import Layers
 from lightning_gradwatch.model.modules import is_real
@@ -15,10 +15,16 @@ from lightning_gradwatch.origin.symptoms import Return
 from lightning_gradwatch.records.events import Incident
 from lightning_gradwatch.records.options import Rollback
 from lightning_gradwatch.records.problems import Failures
-from lightning_gradwatch.records.row import Position
 from lightning_gradwatch.records.stats import SUMMARY
 from lightning_gradwatch.state.free_memory import free_host_memory
 from lightning_gradwatch.state.training import TrainingState, bytes_of_state
+from lightning_gradwatch.watcher.checkups import Checkups
+from lightning_gradwatch.watcher.step import Step
+
+# A young model changes fast, and so does one that diverges. So the steps between two checkups are this share of the run
+# so far, or of the time for which the loss has been high, up to a bound.
+_CHECKUP_SHARE = 0.25
+_MOST_STEPS_BETWEEN_CHECKUPS = 100
 
 
 class _Kept(NamedTuple):
@@ -37,20 +43,30 @@ class Rollbacks:
     """
 
     def __init__(
-        self, host: Host, layers: Layers, settings: Rollback | None, state: Mapping[str, Any], failures: Failures
+        self,
+        host: Host,
+        layers: Layers,
+        settings: Rollback | None,
+        state: Mapping[str, Any],
+        checkups: Checkups,
+        failures: Failures,
     ) -> None:
         self._host, self._layers, self._settings, self._failures = host, layers, settings, failures
         state = state if settings else {}
         self.lr_factor: float = state.get("lr_factor", 1.0)
         self._times: int = state.get("times", 0)
-        self._monitor = LossMonitor(len(host.optimizers()) > 1, state.get("first_loss"))
+        self._detector = DivergenceDetector(len(host.optimizers()) > 1, state.get("first_loss"))
         self._good: _Kept | None = None
         self._candidate: _Kept | None = None
         self._spare: TrainingState | None = None
         self._keeps_states = settings is not None
+        self._checkups = checkups
+        self._steps_followed = 0
+        if settings is not None and not host.cannot_roll_back:
+            checkups.next_step = 0
 
     def state(self) -> dict[str, Any]:
-        return {"times": self._times, "lr_factor": self.lr_factor, "first_loss": self._monitor.start}
+        return {"times": self._times, "lr_factor": self.lr_factor, "first_loss": self._detector.start}
 
     def summary(self) -> dict[str, float]:
         return {f"{SUMMARY}lr_factor": self.lr_factor, f"{SUMMARY}rollbacks": self._times} if self._settings else {}
@@ -89,19 +105,25 @@ class Rollbacks:
             return f"max_times={self._settings.max_times} have been made"
         return "no state is known to be good yet"
 
-    def note_loss(self, position: Position, loss: float | None, tell: Callable[[str], None]) -> Incident | None:
+    def note_step(self, step: Step, tell: Callable[[str], None]) -> Incident | None:
         """After a finite step. Returns the incident, if the run has diverged and can go back."""
-        if not self._keeps_states or loss is None or not math.isfinite(loss):
+        if self._settings is None:
             return None
-        if (course := self._monitor.note(position.step, loss)) == "normal":
+        position, detector = step.position, self._detector
+        if not self._follow(step):
             return None
-        self._discard_candidate()
-        if course == "raised":
+        if detector.is_raised:
+            self._discard_candidate()
+        if not detector.stays_high(SHORTEST_RISE):
+            return None
+        # The losses are the same on every rank, but a checkup may have failed on one.
+        divergence = self._host.layout.ranks.share(detector.divergence(SHORTEST_RISE))[0]
+        if divergence is None:
             return None
         plan = self.plan()
-        message = divergence_message(position, self._monitor.rise, plan, self.why_not())
+        message = divergence_message(position, divergence, plan, self.why_not())
         if plan is None:
-            self._monitor.accept_rise()
+            self._detector.accept_rise()
             tell(message)
             return None
         rank = 0 if self._host.layout.ranks.size == 1 else None
@@ -120,9 +142,9 @@ class Rollbacks:
         """Whether a state is to be kept now that this step has gone well."""
         if self._settings is None or not self._keeps_states or self._times >= self._settings.max_times:
             return False
-        if self._candidate is None:
-            return self._monitor.is_normal
-        return step + 1 - self._candidate.step >= self._settings.every_n_steps
+        if self._candidate is not None and step + 1 - self._candidate.step < self._settings.every_n_steps:
+            return False
+        return self._detector.is_normal
 
     def advance(self, step: int) -> None:
         """Promote the candidate, and keep the present state as the next. It must have been checked."""
@@ -139,8 +161,26 @@ class Rollbacks:
                 optimizer_state(optimizer).clear()
             self._host.layout.clear_gradients(self._host.layout.parameters(optimizer))
         self._discard_candidate()
-        self._monitor.go_back(self._good.step)
+        self._detector.go_back()
         self._times, self.lr_factor = self._times + 1, self.lr_factor * self._settings.lr_factor
+
+    def _follow(self, step: Step) -> bool:
+        """Show the step to the detector, and plan the next checkup. Returns whether the loss was looked at anew."""
+        checkups, number, loss = self._checkups, step.position.step, step.loss
+        if not self._keeps_states or loss is None or not math.isfinite(loss):
+            if checkups.measurement is not None:  # a loop may never show its loss
+                checkups.next_step = number + _MOST_STEPS_BETWEEN_CHECKUPS if self._keeps_states else math.inf
+            return False
+        self._steps_followed += 1
+        if checkups.measurement is not None:
+            checkups.next_step = number + _steps_to_checkup(self._detector.high_steps or self._steps_followed)
+            checkup = checkups.finish(step)
+            if checkup is not None:
+                self._detector.note_checkup(checkup)
+        is_new = self._detector.note_step(number, loss, step.judged[0][0].total)
+        if is_new and self._detector.high_steps == STRETCH_STEPS:
+            checkups.next_step = number + 1
+        return is_new
 
     def _discard_candidate(self) -> None:
         if self._candidate is not None:
@@ -154,3 +194,7 @@ class Rollbacks:
             self._candidate = _Kept(state, step)
         if not all(self._host.layout.ranks.share(self._candidate is not None)):
             self._candidate, self._keeps_states = None, False
+
+
+def _steps_to_checkup(age: int) -> int:
+    return min(max(int(_CHECKUP_SHARE * age), STRETCH_STEPS), _MOST_STEPS_BETWEEN_CHECKUPS)

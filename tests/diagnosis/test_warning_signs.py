@@ -83,8 +83,13 @@ def test_an_incident_of_finite_values_names_them_too(kind, options):
     torch.manual_seed(0)
     net, loader = nn.Sequential(nn.Linear(6, 8), Swelling(), nn.LayerNorm(8), nn.Linear(8, 3)), data(90)
     for step, (x, y) in enumerate(loader.dataset):
-        y.copy_(x[:, :3] * (1e3 if step >= 60 else 1))
+        y.copy_(x[:, :3] * (1e3 if step >= 60 and kind == "spike" else 1))
     module = Regressor(net, lambda parameters: torch.optim.Adam(parameters, 0.02))
+    if kind == "divergence":
+        climbing = {"maximize": True, "lr": 1.0}
+        module.on_train_batch_start = lambda _, at: (
+            module.optimizers().param_groups[0].update(climbing if at > 50 else {})
+        )
     incident = watched(module, loader, every_n_steps=5, **options).incidents[0]
     assert incident.kind == kind
     assert "before this: activations that keep growing (activations_growing) in 'net.1' from step" in incident.message
@@ -169,24 +174,10 @@ def test_a_long_and_heavy_tailed_loss_never_diverges(seed):
     assert found_in(moments)[0] == {}
 
 
-@pytest.mark.parametrize(("after", "is_found"), [([9.0] * 25, True), ([9.0] * 5, False), ([9.0, 5, 2, 1], False)])
-def test_a_run_that_ends_soon_after_its_loss_blew_up(after, is_found):
-    losses = [*np.linspace(3, 0.1, 50), *np.repeat(after, 10 if len(after) == 4 else 1)]
-    assert ("loss_diverged" in found_in(Moment(at, {"loss": loss}) for at, loss in enumerate(losses))[0]) == is_found
-
-
-@pytest.mark.parametrize(("steps", "is_found"), [(30, True), (1000, False)])
-def test_a_slow_rise_of_a_hand_written_loss_may_come_from_its_targets(steps, is_found):
-    losses = [*np.linspace(1, 0.02, 100), *np.linspace(0.02, 5, steps), *[5] * 100]
-    findings, unchecked = found_in(Moment(at, {"loss": loss}) for at, loss in enumerate(losses))
-    assert ("loss_diverged" in findings, "loss_diverged" in unchecked) == (is_found, not is_found)
-
-
 def test_it_says_why_a_loss_could_not_be_judged():
     assert watched(Regressor(), data(40)).history.unchecked["loss_stalled"] == "too few steps: it needs 250"
     fit(TwoOptimizers(), data(3), watch := GradWatch())
     assert all("losses of their own" in watch.history.unchecked[kind] for kind in ("loss_stalled", "loss_diverged"))
-    by_hand = Regressor(loss=lambda output, target: (output - target).square().mean() - 5)
+    by_hand = Regressor(loss=lambda output, target: (output - target).square().mean())
     unchecked = watched(by_hand, data(250), every_n_steps=50).history.unchecked
     assert "torch's own loss functions" in unchecked["loss_stalled"]
-    assert "negative" in unchecked["loss_diverged"]

@@ -14,8 +14,9 @@ from lightning.pytorch.cli import LightningArgumentParser
 from torch import nn
 
 from lightning_gradwatch import GradWatch, GradWatchWarning, NonFiniteError, Rollback, find_nonfinite, watch_loop
-from lightning_gradwatch.guard.divergence import LossMonitor
 from tests.guard.test_healthy_runs import RUNS, outcome
+from tests.support.dynamics import train
+from tests.support.rising import DIVERGING
 from tests.support.runs import (
     ROOT,
     Memory,
@@ -195,40 +196,10 @@ def test_a_transformer_whose_rate_is_raised_until_it_diverges_ends_well(seed, ra
 
 
 def test_a_finite_run_that_cannot_go_back_warns_once_and_goes_on():
-    class Scripted(Regressor):
-        def training_step(self, batch, batch_idx):
-            return 0 * super().training_step(batch, batch_idx) + (0.9**batch_idx if batch_idx < 30 else 50)
-
     with pytest.warns(GradWatchWarning, match="no state is known to be good yet. Training goes on") as warned:
-        trainer = fit(Scripted(), data(120), watch := GradWatch(on_nonfinite="skip", rollback=True, diagnose=False))
-    assert (trainer.global_step, watch.incidents, sum(w.category is GradWatchWarning for w in warned)) == (120, [], 1)
-
-
-STEPS = np.arange(1500)
-FALLING = 0.2 + 2 * np.exp(-STEPS / 100)
-HEALTHY_LOSSES = {
-    "noisy": lambda noise: FALLING * np.exp(0.6 * noise),
-    "flat": lambda noise: 3 + 0.3 * noise,
-    "negative": lambda noise: FALLING - 3 + 0.05 * noise,
-    "exactly 0 at first": lambda noise: abs(noise) * (STEPS > 30),
-    "short spikes": lambda noise: FALLING + 30 * (STEPS % 200 > 190),
-    "warm restarts": lambda noise: FALLING + 0.6 * np.exp(-(STEPS % 300) / 80) + 0.02 * noise,
-    "a new task that is learnt fast": lambda noise: 0.1 + 3 * np.exp(-(STEPS % 400) / 20) + 0.02 * noise,
-    "a term that is annealed in": lambda noise: FALLING + 3 * STEPS / 1500 + 0.02 * noise,
-    "rising from the start": lambda noise: 1 + STEPS / 20 + noise,
-}
-
-
-@pytest.mark.parametrize("name", HEALTHY_LOSSES)
-def test_healthy_losses_are_no_divergence(name):
-    for seed in range(5):
-        monitor, losses = LossMonitor(False), HEALTHY_LOSSES[name](np.random.default_rng(seed).normal(size=1500))
-        assert "diverged" not in map(monitor.note, STEPS, losses.tolist())
-
-
-@pytest.mark.parametrize(("adversarial", "level", "found"), [(False, 2.3, True), (True, 2.3, False), (True, 50, True)])
-def test_where_networks_compete_a_loss_may_return_to_its_start(adversarial, level, found):
-    assert ("diverged" in map(LossMonitor(adversarial).note, STEPS, [*FALLING[:500], *[level] * 40])) == found
+        options = {"on_nonfinite": "skip", "rollback": Rollback(1000), "diagnose": False}
+        watch = train(DIVERGING["a classifier at a rate of 1"], steps=220, **options)
+    assert (watch.incidents, sum(w.category is GradWatchWarning for w in warned)) == ([], 1)
 
 
 @pytest.mark.parametrize(
@@ -284,14 +255,3 @@ def test_from_yaml(text, expected):
     parser.add_argument("--watch", type=L.Callback)
     yaml = f"watch: {{class_path: lightning_gradwatch.GradWatch, init_args: {{on_nonfinite: skip, rollback: {text}}}}}"
     assert parser.instantiate_classes(parser.parse_string(yaml)).watch._options.rollback == expected
-
-
-@pytest.mark.parametrize(
-    ("back_to", "losses", "found"),
-    [(0, 0.2 + 2 * np.exp(-STEPS / 180), False), (0, [2.2] * 180, True), (0, [50] * 40, True), (300, [2.2] * 40, True)],
-)
-def test_a_run_that_went_back_to_before_it_had_learnt_gets_the_time_to_learn_again(back_to, losses, found):
-    monitor = LossMonitor(False)
-    assert "diverged" in map(monitor.note, STEPS, [*FALLING[:500], *[5.0] * 40])
-    monitor.go_back(back_to)
-    assert ("diverged" in map(monitor.note, STEPS + 540, losses)) == found
