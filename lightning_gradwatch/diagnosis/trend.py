@@ -9,7 +9,7 @@ import numpy as np
 from lightning_gradwatch.diagnosis.recollection import Recollection
 
 STRETCH_STEPS = 50
-_FEWEST_STRETCHES, _KEPT_STRETCHES = 5, 20
+_FEWEST_STRETCHES, _KEPT_STRETCHES = 5, 10
 TREND_STEPS = _FEWEST_STRETCHES * STRETCH_STEPS
 """How many steps it takes to know the trend. Every loss falls at first, so the first stretch is never compared."""
 # A fall of the loss counts from this share of it, and from two standard errors.

@@ -42,6 +42,10 @@ def test_a_healthy_run_gets_nothing(name):
     assert (watch.findings, watch.incidents) == ([], [])
 
 
+def test_huge_targets_explain_huge_gradients_also_when_few_steps_are_measured():
+    assert train(HEALTHY["huge targets"], steps=200, every_n_steps=50).findings == []
+
+
 @pytest.mark.parametrize("name", heavy_unless_quick(n for n in UNHEALTHY | UNHEALTHY_LLAMAS if "runs out" not in n))
 def test_an_unhealthy_run_gets_its_kind_with_the_rate(name):
     make, kind = (UNHEALTHY | UNHEALTHY_LLAMAS)[name]

@@ -28,7 +28,7 @@ HUGE_NORM_OF_ANY_LOSS = 1e6
 # A healthy norm spans up to three orders of magnitude, but ends low.
 GROWTH = 1e3
 # A loss this many times a mean of errors near 1 has large targets. As the weights grow to meet them, a norm that began
-# within its bound may grow as far as the first loss, or as the square of outputs that are of their targets' size.
+# within its bound may grow as far as the first loss. Any may grow as far as the square of outputs that fit.
 LARGE_TARGETS = 100
 
 
@@ -113,7 +113,7 @@ class ExplodingGradients(Rule):
             return None
         norm, size = float(recent.median[0]), _size_of_loss(seen)
         bound = HUGE_NORM_OF_ANY_LOSS if size is None else HUGE_NORM * size
-        if size and size > LARGE_TARGETS and self._usual <= bound and norm <= self._room_of_targets():
+        if size and size > LARGE_TARGETS and norm <= self._room_of_targets(bound):
             return None
         explained = np.fmax(1, np.median(self._losses) / self._usual_loss)
         if norm > max(GROWTH * self._usual * explained, HUGE_NORM):
@@ -126,8 +126,8 @@ class ExplodingGradients(Rule):
         largest = seen.names(layers.median >= norm / 30) if layers else ()
         return Sign(largest, recent.first_step(recent.values > bound), evidence)
 
-    def _room_of_targets(self) -> float:
-        return max(self._targets.first_loss, self._targets.size**2)
+    def _room_of_targets(self, bound: float) -> float:
+        return max(self._targets.first_loss if self._usual <= bound else 0, self._targets.size**2)
 
 
 def _size_of_loss(seen: Recollection) -> float | None:
