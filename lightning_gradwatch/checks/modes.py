@@ -1,5 +1,7 @@
 """A new BatchNorm that trains in eval mode, and dropout that is active in validation."""
 
+import linecache
+import re
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -26,6 +28,8 @@ _DROPOUTS = {
     "scaled_dot_product_attention": ((4, "dropout_p"),),
 }
 _WITH_WEIGHT = ("linear", "conv1d", "conv2d", "conv3d")
+# Dropout that is meant to stay on says so in its line, as that of Tacotron's prenet does.
+_ON_PURPOSE = re.compile(r"\btraining\s*=\s*True\b")
 
 
 class ModeCheck(SetupCheck):
@@ -96,7 +100,9 @@ class _DropoutSpy(TorchFunctionMode):
                 for at, *keys in _DROPOUTS[name]
             ]
             if all(values):
-                self.active.append((self._sites.here(), float(values[0])))  # type: ignore[arg-type]
+                site = self._sites.here()
+                if not (site.line and _ON_PURPOSE.search(linecache.getline(site.line.file, site.line.number))):
+                    self.active.append((site, float(values[0])))  # type: ignore[arg-type]
 
 
 def _is_trained(norm: nn.Module, parent: nn.Module, graph: LossGraph) -> bool:

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from itertools import groupby
 
-from lightning_gradwatch.guard.divergence import Rise
+from lightning_gradwatch.diagnosis.divergence import Divergence
 from lightning_gradwatch.guard.policy import Spike
 from lightning_gradwatch.guard.squares import TooLarge
 from lightning_gradwatch.guard.state import Poison
@@ -80,10 +80,11 @@ def spike_message(position: Position, spike: Spike, layers: list[str], suspects:
     return "\n".join([f"Gradient spike {_when(position, None)}. The step was not applied.", facts, *_samples(suspects)])
 
 
-def divergence_message(position: Position, rise: Rise, plan: Return | None, why_not: str | None) -> str:
-    facts = f"The loss had fallen to {rise.lowest:.3g}, rose {rise.steps} steps ago, and is now {rise.latest:.3g}."
+def divergence_message(position: Position, rise: Divergence, plan: Return | None, why_not: str | None) -> str:
+    was = "had fallen to" if rise.lowest < rise.start else "was at"
+    facts = f"The loss {was} {rise.lowest:.3g}, rose at step {rise.step}, and is now {rise.latest:.3g}."
     outcome = _way_back(position, plan) if plan else f"There was no rollback, because {why_not}. Training goes on."
-    return f"Divergence {_when(position, None)}. {facts}\n{outcome}"
+    return f"Divergence {_when(position, None)}. {facts} {rise.sign}\n{outcome}"
 
 
 def _way_back(position: Position, plan: Return) -> str:

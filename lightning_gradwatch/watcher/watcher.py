@@ -76,7 +76,8 @@ class Watcher:
         self._recording = Recording(host, layers, options, every, self._extra, failures)
         self._undo = Undo(host, layers, failures)
         rollback = options.rollback if isinstance(options.rollback, Rollback) else None
-        self.rollbacks = Rollbacks(host, layers, rollback, state.get("rollback", {}), failures)
+        checkups = self._recording.checkups
+        self.rollbacks = Rollbacks(host, layers, rollback, state.get("rollback", {}), checkups, failures)
         self._window = window = Window(host.layout.ranks.device, copies=options.explain or options.save_repro)
         investigator = Investigator(host, options, window, self._undo.rewound, self._state.from_start, failures, folder)
         self._investigator = investigator
@@ -264,7 +265,7 @@ class Watcher:
             self._judges_early |= any(self._host.layout.ranks.share(self._undo.has_seen_moves()))
         if step.incident is None and self._options.diagnose:
             step.notes += filter(None, [self._response.to_overflow(step)])
-        if step.incident is None and (found := self.rollbacks.note_loss(step.position, step.loss, self._sink.tell)):
+        if step.incident is None and (found := self.rollbacks.note_step(step, self._sink.tell)):
             step.incident = self._response.with_warning_signs(found)
         keeps_state = step.fate is Fate.APPLIED and self.rollbacks.is_due(step.position.step)
         if step.incident is None and self._recording.is_due:

@@ -118,6 +118,7 @@ NOISES = {
     "wrong: train mode": lambda m, x: m.train().dropout(x),
     "a module": lambda m, x: m.dropout(x),
     "the training argument": lambda m, x: F.dropout(x, 0.3, m.training),
+    "on purpose": lambda m, x: F.dropout(x, 0.3, training=True),
     "a rate of 0": lambda m, x: F.dropout(x, 0.0),
     "a latent's noise": lambda m, x: x + torch.randn_like(x),
     "Monte Carlo dropout": lambda m, x: F.dropout(x, 0.3),
