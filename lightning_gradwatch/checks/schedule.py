@@ -77,7 +77,7 @@ class ScheduleCheck(SetupCheck):
 
     def on_update(self, optimizer: int) -> None:
         holder = self.host.optimizers()[optimizer]
-        rates = [learning_rate(group) for group in holder.param_groups]
+        rates = list(map(learning_rate, holder.param_groups))
         if not rates or math.isnan(rate := max(rates)):
             return
         if (course := self._courses.get(optimizer)) is None:
@@ -85,6 +85,8 @@ class ScheduleCheck(SetupCheck):
             course = self._courses[optimizer] = _Course(configured, rate)
             self._read_plan(holder, course)
         course.move_to(rate)
+        if self._first_step is not None and self.step >= self._first_step + _SHORTEST_RUN - 1 and not self._noted:
+            self.note(self.kinds[0])
         is_gone, lowest = course.peak > 0 and rate <= _GONE * course.peak, min(rates)
         course.gone_since = _since(course.gone_since, self.step) if is_gone else None
         course.negative_since = _since(course.negative_since, self.step) if lowest < 0 < course.configured else None
@@ -93,10 +95,6 @@ class ScheduleCheck(SetupCheck):
                 self._report(since, how="negative", rate=lowest, at=self.step)
         elif is_gone and self._plan and self._plan.steps:
             self._judge_decay(course, _TOO_SOON * self._plan.steps)
-
-    def on_step_end(self) -> None:
-        if self._first_step is not None and self.step == self._first_step + _SHORTEST_RUN - 1:
-            self.note(self.kinds[0])
 
     def on_run_end(self) -> None:
         if self._first_step is None:

@@ -65,15 +65,10 @@ class Reading:
     bad_loss_ranks: list[int]
     bad_buffer_ranks: list[int]
     scale: float | None
-
-    @property
-    def was_finite(self) -> bool:
-        """Whether the gradients were, as the backward left them."""
-        return math.isfinite(self.total) and (self.raw is None or math.isfinite(self.raw.total))
-
-    @property
-    def total_applied(self) -> float | None:
-        return None if self.applied is None else self.applied.total
+    was_finite: bool
+    """Whether the gradients were, as the backward left them."""
+    reduced: tuple[Gradients, Gradients | None, Gradients | None]
+    """This rank's own part of the norms, of ``raw`` and of ``applied``."""
 
 
 class _Plan(NamedTuple):
@@ -120,6 +115,14 @@ class GradientCheck:
             return Gradients(accumulator.add_all(shards, plan.slots, plan.reads), parameters)
         return Gradients(new(), parameters)
 
+    def reduce_into(self, earlier: Gradients | None, parameters: Sequence[Tensor], scale: Tensor | None) -> Gradients:
+        """``reduce``, with the values of an earlier one added, so that none that was bad gets lost."""
+        gradients = self.reduce(parameters, scale)
+        if earlier is not None:
+            gradients.accumulator.absorb(earlier.accumulator)
+            gradients.accumulator.merged(self._device)
+        return gradients
+
     def read(
         self,
         gradients: Gradients,
@@ -145,15 +148,17 @@ class GradientCheck:
             losses.append(float(rank.get("loss", 0)))
             bad_loss_ranks += [] if math.isfinite(losses[-1]) else [number]
             bad_buffer_ranks += [number] if rank.get("buffers") else []
-        norms = _norms_in(by_rank, "gradients")
+        norms, raw_norms = _norms_in(by_rank, "gradients"), raw and _norms_in(by_rank, "raw")
         return Reading(
             *norms,
-            raw=raw and _norms_in(by_rank, "raw"),
+            raw=raw_norms,
             applied=applied and _norms_in(by_rank, "applied"),
             loss=None if loss is None else sum(losses) / len(losses),
             bad_loss_ranks=bad_loss_ranks,
             bad_buffer_ranks=bad_buffer_ranks,
             scale=None if scale is None else float(by_rank[0].get("scale", 1)),
+            was_finite=math.isfinite(norms.total) and (raw_norms is None or math.isfinite(raw_norms.total)),
+            reduced=(gradients, raw, applied),
         )
 
     def _plan_for(self, parameters: Sequence[Tensor]) -> _Plan:
@@ -181,12 +186,10 @@ class GradientCheck:
             if reason:
                 self._failures.note_unread(f"{names.get(key, 'a parameter')}.grad", reason)
 
-    def culprits(
-        self, reading: Reading, gradients: Gradients, applied: Gradients | None, raw: Gradients | None
-    ) -> tuple[list[str], list[str]]:
+    def culprits(self, reading: Reading) -> tuple[list[str], list[str]]:
         """The layers with bad gradients on any rank, and the parameters with them on this one."""
-        slots = np.zeros(0, int)
-        for norms, reduced in ((reading, gradients), (reading.raw, raw), (reading.applied, applied)):
+        slots, gradients = np.zeros(0, int), reading.reduced[0]
+        for norms, reduced in zip((reading, reading.raw, reading.applied), reading.reduced, strict=True):
             if not slots.size and norms is not None and reduced is not None:
                 slots, gradients = np.flatnonzero(~np.isfinite(norms.norms)), reduced
         layers = [self._layers.entries[slot].name for slot in slots if slot != self._layers.outside]

@@ -3,15 +3,14 @@
 import math
 import statistics
 from collections import deque
-from collections.abc import Callable
 from dataclasses import asdict, dataclass
 from itertools import dropwhile
 from operator import not_
 from typing import Any, Literal, NamedTuple
 
-from lightning_gradwatch.records.events import Action
+from lightning_gradwatch.records.events import Action, Incident
 from lightning_gradwatch.records.options import Options
-from lightning_gradwatch.records.outcome import Fate, StepOutcome
+from lightning_gradwatch.records.outcome import StepStatus
 from lightning_gradwatch.records.stats import SUMMARY
 
 RECENT_STEPS = 128
@@ -63,9 +62,6 @@ class Past(NamedTuple):
     """``None`` if too few are known to say."""
 
 
-Verdict = Literal["fine", "overflow", "nonfinite"]
-
-
 class Policy:
     """Chooses the action for each bad step, from the options and from what came before."""
 
@@ -79,31 +75,12 @@ class Policy:
         return {"counters": asdict(self.counters), "recent_norms": [list(norms) for norms in self._recent]}
 
     def summary(self, scale: float | None) -> dict[str, float]:
-        counts: dict[str, float] = asdict(self.counters)
+        counts: dict[str, float] = vars(self.counters).copy()
         names = ["nonfinite_steps", "skipped_steps"]
         if scale is not None:
             counts["loss_scale"] = scale
             names += ["loss_scale", "scaler_overflows"]
         return {f"{SUMMARY}{name}": counts[name] for name in names}
-
-    @staticmethod
-    def judge(
-        forward_is_finite: bool, norm: float, applied: float | None, scale: float | None, skips: Callable[[], bool]
-    ) -> Verdict:
-        """A scaler finds its scale by overflowing. Once that has fallen to 1, the scale is not the cause.
-
-        Args:
-            forward_is_finite: Whether the loss and the buffers are.
-            norm: The gradient norm as the backward left it.
-            applied: The norm of what the optimizer would get, if that may differ.
-            scale: The loss scale.
-            skips: Whether the scaler has seen the bad gradients too, and so will not apply them.
-        """
-        if math.isfinite(norm):
-            return "fine" if forward_is_finite and math.isfinite(applied or 0.0) else "nonfinite"
-        if not forward_is_finite or scale is None or scale <= 1:
-            return "nonfinite"
-        return "overflow" if (applied is not None and math.isfinite(applied)) or skips() else "nonfinite"
 
     @property
     def protects(self) -> bool:
@@ -123,7 +100,8 @@ class Policy:
         """Remember a norm, and say whether it is a spike. Spikes count too, so a lasting rise becomes normal."""
         if not 0 < norm < math.inf:
             return None
-        self._recent += [deque(maxlen=RECENT_STEPS) for _ in range(optimizer + 1 - len(self._recent))]
+        while len(self._recent) <= optimizer:
+            self._recent.append(deque(maxlen=RECENT_STEPS))
         recent, threshold = self._recent[optimizer], self._options.spike_threshold
         spike = None
         if threshold is not None and len(recent) >= FEWEST_STEPS:
@@ -135,19 +113,19 @@ class Policy:
         recent.append(norm)
         return spike
 
-    def count(self, outcome: StepOutcome) -> None:
-        counters, incident, overflowed = self.counters, outcome.incident, outcome.fate is Fate.OVERFLOWED
+    def count(self, status: StepStatus, incident: Incident | None) -> None:
+        counters, overflowed = self.counters, status is StepStatus.OVERFLOWED
         nonfinite = incident is not None and incident.kind == "nonfinite"
         self._failed.append(nonfinite)
         counters.nonfinite_steps += nonfinite
         counters.skipped_steps += incident is not None and incident.action == "skipped"
         counters.scaler_overflows += overflowed
-        self._has_seen_updates |= outcome.fate not in (Fate.UNUSED, Fate.DROPPED)
+        self._has_seen_updates |= status not in (StepStatus.UNUSED, StepStatus.DROPPED)
         if incident is not None and incident.action == "rolled_back":
             counters.bad_in_a_row = 0
         elif nonfinite:
             counters.bad_in_a_row += 1
-        elif outcome.fate is Fate.APPLIED or not self._has_seen_updates:  # any other step proves nothing either way
+        elif status is StepStatus.APPLIED or not self._has_seen_updates:  # any other step proves nothing either way
             counters.bad_in_a_row = 0
 
     def past(self, optimizer: int) -> Past:

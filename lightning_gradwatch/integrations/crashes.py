@@ -11,7 +11,7 @@ from lightning_gradwatch.watcher.watcher import Watcher
 
 def survives(error: Exception, watcher: Watcher, can_go_on: bool = True) -> bool:
     """Whether the step was dropped and training goes on. If not, the exception has our message, where there is one."""
-    if (incident := watcher.look_into(error, can_go_on)) is None:
+    if (incident := watcher.on_forward_error(error, can_go_on)) is None:
         return False
     if incident.action != "raised":
         return True

@@ -5,15 +5,19 @@ and the state, and gradients set to ``None`` crash clipping, fused steps and use
 """
 
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack
+from contextlib import nullcontext
 from functools import partial
+from operator import is_
 from typing import Any
 
 import torch
 
 from lightning_gradwatch.integrations.rates import LoweredRates
-from lightning_gradwatch.model.patching import wrapped
+from lightning_gradwatch.model.patching import Patches, wrapped
 from lightning_gradwatch.model.private import found_overflow, is_unscaled
+from lightning_gradwatch.watcher.rollback import Rollbacks
+
+_SCHEDULED_RATES = nullcontext()
 
 
 class _Refused(BaseException):
@@ -30,35 +34,50 @@ class Gate:
         admit: Is given the optimizer's index, whether its gradients are still scaled, and a way to learn whether a
             scaler will skip non-finite ones. Returns whether it may step.
         done: Is given the index and whether ``admit`` was asked, after each call of ``step`` that did not raise.
-        lr_factor: Gives what the learning rate is to be multiplied by during an update.
+        rollbacks: Knows what the learning rate is to be multiplied by during an update.
+
+    Attributes:
+        is_open: Whether a step is under way. Otherwise every call passes through.
     """
 
     def __init__(
         self,
         admit: Callable[[int, bool, Callable[[], bool]], bool],
         done: Callable[[int, bool], None],
-        lr_factor: Callable[[], float],
+        rollbacks: Rollbacks,
     ) -> None:
-        self._lr_factor = lr_factor
+        self.is_open = False
+        self._rollbacks = rollbacks
         # A compiled training step may call the optimizer, and must not take the guard into its graphs.
         self._admit, self._done = torch.compiler.disable(admit), torch.compiler.disable(done)
         self._in_scaler: set[int] = set()
+        self._wrappers = Patches()
+        self._wrapped: list[Any] = []
 
-    def install(self, undo: ExitStack, optimizers: Sequence[Any], scaler: Any) -> None:
+    def open(self, optimizers: Sequence[Any], scaler: Any) -> None:
+        """Wrap them, unless they are the ones that are wrapped already."""
+        self.is_open, owners = True, [*optimizers, scaler]
+        is_same = len(owners) == len(self._wrapped) and all(map(is_, owners, self._wrapped))
+        if is_same and self._wrappers.are_in_place():
+            return
+        self._wrappers.close()
+        self._wrapped = owners
         for index, optimizer in enumerate(optimizers):
-            step = partial(self._optimizer_step, index, LoweredRates(optimizer, self._lr_factor))
-            undo.enter_context(wrapped(optimizer, "Optimizer.step", step))
+            self._wrappers.add(wrapped(optimizer, "Optimizer.step", partial(self._optimizer_step, index, optimizer)))
         if scaler is not None:
-            self.install_scaler(undo, optimizers, scaler)
+            self._wrappers.add(wrapped(scaler, "GradScaler.step", partial(self._scaler_step, scaler, owners[:-1])))
 
-    def install_scaler(self, undo: ExitStack, optimizers: Sequence[Any], scaler: Any) -> None:
-        undo.enter_context(wrapped(scaler, "GradScaler.step", partial(self._scaler_step, scaler, optimizers)))
+    def close(self) -> None:
+        self.is_open, self._wrapped = False, []
+        self._wrappers.close()
 
-    def _optimizer_step(
-        self, index: int, rates: LoweredRates, step: Callable[..., Any], *args: Any, **kwargs: Any
-    ) -> Any:
+    def _optimizer_step(self, index: int, optimizer: Any, step: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        if not self.is_open:
+            return step(*args, **kwargs)
+        factor = self._rollbacks.lr_factor
+        rates = None if factor == 1 else LoweredRates(optimizer, factor)
         if index in self._in_scaler:
-            with rates:
+            with rates or _SCHEDULED_RATES:
                 return step(*args, **kwargs)
         positional = bool(args) and callable(args[0])
         closure = args[0] if positional else kwargs.get("closure")
@@ -67,11 +86,13 @@ class Gate:
         def checked() -> Any:
             nonlocal asked
             asked = True
-            rates.put_back()
+            if rates is not None:
+                rates.put_back()
             loss = closure()  # type: ignore[misc]
             if not self._admit(index, False, _never):
                 raise _Refused(loss)
-            rates.lower()
+            if rates is not None:
+                rates.lower()
             return loss
 
         if closure is not None:
@@ -79,7 +100,7 @@ class Gate:
         result = None
         try:
             if closure is not None or self._admit(index, False, _never):
-                with rates:
+                with rates or _SCHEDULED_RATES:
                     result = step(*args, **kwargs)
         except _Refused as refusal:
             result = refusal.loss
@@ -97,7 +118,7 @@ class Gate:
     ) -> Any:
         inner = getattr(optimizer, "optimizer", optimizer)
         index = next((at for at, watched in enumerate(optimizers) if watched in (optimizer, inner)), None)
-        if index is None:
+        if index is None or not self.is_open:
             return step(optimizer, *args, **kwargs)
         scaled, result = not is_unscaled(scaler, optimizer), None
         # The scaler checks when it unscales, and never learns of what is spoiled after that.

@@ -1,13 +1,12 @@
 """Lowers the learning rate for the length of an update, so that schedulers and loggers never see it changed."""
 
-from collections.abc import Callable
 from typing import Any
 
 from torch import Tensor
 
 
 class LoweredRates:
-    def __init__(self, optimizer: Any, factor: Callable[[], float]) -> None:
+    def __init__(self, optimizer: Any, factor: float) -> None:
         self._optimizer, self._factor = optimizer, factor
         self._kept: list[tuple[dict[str, Any], Any]] = []
 
@@ -19,10 +18,9 @@ class LoweredRates:
         self.put_back()
 
     def lower(self) -> None:
-        if (factor := self._factor()) != 1:
-            for group in (group for group in self._optimizer.param_groups if group.get("lr") is not None):
-                self._kept.append((group, group["lr"].clone() if isinstance(group["lr"], Tensor) else group["lr"]))
-                _set_rate(group, group["lr"] * factor)
+        for group in (group for group in self._optimizer.param_groups if group.get("lr") is not None):
+            self._kept.append((group, group["lr"].clone() if isinstance(group["lr"], Tensor) else group["lr"]))
+            _set_rate(group, group["lr"] * self._factor)
 
     def put_back(self) -> None:
         while self._kept:

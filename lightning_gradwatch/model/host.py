@@ -8,7 +8,6 @@ from torch import Tensor, nn
 from torch.utils.data import DataLoader
 
 from lightning_gradwatch.model.layout import Layout
-from lightning_gradwatch.records.outcome import StepOutcome
 from lightning_gradwatch.records.row import Position
 
 if TYPE_CHECKING:
@@ -108,4 +107,5 @@ class Host(Protocol):
     def logged_values(self) -> Sequence["Part"]:
         """What the host has accumulated of the user's logging, as parts of a snapshot."""
 
-    def on_outcome(self, outcome: StepOutcome) -> None: ...
+    def stop(self) -> None:
+        """End the run after this step, without an error."""

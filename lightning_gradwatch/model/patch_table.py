@@ -28,9 +28,9 @@ PATCHES = {
     # Lightning has no hook at these places.
     "Strategy.teardown": Row(RUN, "It is the only call that ends a fit after an error too."),
     "Strategy.on_exception": Row(RUN, "It rewrites DDP's error, to which we add the unused parameters."),
-    "Strategy.on_train_batch_start": Row(STEP, "It is the last hook that may replace an optimizer."),
-    "Strategy.training_step": Row(STEP, "To keep the batch, and to see an exception."),
-    "Strategy.backward": Row(STEP, "To get the loss without its scale. A replay takes the gradients itself."),
+    "Strategy.on_train_batch_start": Row(RUN, "It is the last hook that may replace an optimizer."),
+    "Strategy.training_step": Row(RUN, "To keep the batch, and to see an exception."),
+    "Strategy.backward": Row(RUN, "To get the loss without its scale. A replay takes the gradients itself."),
     "Strategy.validation_step": Row(VALIDATION, "To keep the batch, and to see dropout."),
     "Precision.convert_input": Row(RUN, "It comes before the first of the user's hooks for a batch."),
     "Strategy.batch_to_device": Row(RUN, "To tell whether `on_train_batch_start` changes the batch."),

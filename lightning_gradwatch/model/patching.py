@@ -82,6 +82,28 @@ class _Wrapper(Patch):
         super().__exit__()
 
 
+class Patches:
+    """Patches that stay for many steps. Each step checks that no one has taken them off or covered them."""
+
+    def __init__(self) -> None:
+        self._patches: list[Patch] = []
+
+    def add(self, patch: Patch) -> None:
+        self._patches.append(patch)
+        patch.__enter__()
+
+    def are_in_place(self) -> bool:
+        for patch in self._patches:
+            top = vars(patch.owner).get(patch.name)
+            if top is not patch.value and not any(top is other.value for other in active):  # another watch's
+                return False
+        return bool(self._patches)
+
+    def close(self) -> None:
+        while self._patches:
+            self._patches.pop().__exit__()
+
+
 def replaced(owner: object, target: str, value: object) -> Patch:
     """Give the attribute another value."""
     return Patch(owner, target, value)

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -33,6 +33,13 @@ _LISTS_OF_ALL_RANKS = (
     *("bad_parameters", "spoiled_buffers", "weights_put_back", "weights_moved"),
     *("bad_from_start", "arrived_spoiled"),
 )
+
+
+class Explanation(NamedTuple):
+    """What the ranks have found out about a bad step together, and the rank on which it began, if that is known."""
+
+    account: Account
+    rank: int | None
 
 
 class Investigator:
@@ -66,7 +73,8 @@ class Investigator:
         """The latest incident as loggers and the history get it: without an exception's words, which may be data."""
         return replace(incident, message=self._public_messages.get(incident.message, incident.message))
 
-    def nonfinite(self, symptoms: Symptoms) -> Incident:
+    def explain(self, symptoms: Symptoms) -> Explanation:
+        """Replay the step where that can tell something. It reports a broken replay, and never changes the action."""
         ranks = self._host.layout.ranks
         self._count += not symptoms.too_large
         shared = ranks.share(symptoms)
@@ -74,13 +82,16 @@ class Investigator:
             setattr(symptoms, field, list(dict.fromkeys(item for own in shared for item in getattr(own, field))))
         symptoms.warning_signs = shared[0].warning_signs
         accounts = self._inquiry.accounts(self._obstacle(symptoms), next(iter(symptoms.bad_loss_ranks), None))
-        if accounts[0].has_broken_the_run:
-            symptoms.action, symptoms.goes_back = "raised", None
         with_samples = [rank for rank, account in enumerate(accounts) if account.suspects.guilty]
         candidates = first_traced(accounts), *with_samples, *symptoms.bad_loss_ranks, 0 if ranks.size == 1 else None
         rank = next((candidate for candidate in candidates if candidate is not None), None)
         suspects = [accounts[at].suspects for at in with_samples or (range(ranks.size) if rank is None else [rank])]
         account = replace(accounts[rank or 0], suspects=sum(suspects, Suspects()))
+        return Explanation(account, rank)
+
+    def nonfinite(self, symptoms: Symptoms, explanation: Explanation) -> Incident:
+        """Save the step if that is due, and word the incident."""
+        ranks, (account, rank) = self._host.layout.ranks, explanation
         saved: tuple[Path | None, list[str]] = None, []
         if self._saves(symptoms):
             saved = ranks.share(self._save(symptoms) if ranks.rank == (rank or 0) else saved)[rank or 0]

@@ -6,13 +6,13 @@ from dataclasses import replace
 import numpy as np
 
 from lightning_gradwatch.diagnosis.checkup import Checkup
+from lightning_gradwatch.guard.step import Step
 from lightning_gradwatch.measure.measurement import Measurement, Meter
 from lightning_gradwatch.model.host import Host
 from lightning_gradwatch.model.layers import Layers
 from lightning_gradwatch.records.options import Options
 from lightning_gradwatch.records.problems import Failures
 from lightning_gradwatch.records.stats import SKILL
-from lightning_gradwatch.watcher.step import Step
 
 
 class Checkups:
@@ -41,7 +41,7 @@ class Checkups:
         with self._failures.contained("measure a step"), np.errstate(all="ignore"):
             layers, order = self._layers.table()
             values = {stat: column.values[order] for stat, column in measured.stats.items()}
-            values["grad_l2"] = np.max([reading.norms for reading, _ in step.judged], axis=0)[order]
-            loss = max((abs(reading.loss or 0) for reading, _ in step.judged), default=math.nan)
+            values["grad_l2"] = np.max([reading.norms for reading in step.readings], axis=0)[order]
+            loss = max((abs(reading.loss or 0) for reading in step.readings), default=math.nan)
             return Checkup.of(step.position.step, layers, values, loss, measured.curves.get(SKILL, math.nan))
         return None

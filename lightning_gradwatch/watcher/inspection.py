@@ -1,7 +1,8 @@
 """Takes the checks of the set-up through a run."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import ExitStack
+from operator import attrgetter
 from typing import Any
 
 from torch import Tensor
@@ -26,6 +27,7 @@ from lightning_gradwatch.diagnosis.verdict import dev_run_verdict
 from lightning_gradwatch.model.hooks import Hooks, hooks_muted
 from lightning_gradwatch.model.host import Host
 from lightning_gradwatch.model.layers import Layers
+from lightning_gradwatch.model.private import outside_subclasses
 from lightning_gradwatch.records.events import Finding
 from lightning_gradwatch.records.options import Options
 from lightning_gradwatch.records.problems import Failures
@@ -37,6 +39,7 @@ _CHECKS = (
     *(SteppingCheck, ClearingCheck, ReplicaCheck, ScheduleCheck),
     *(OrderCheck, RepeatCheck, InputCheck, DependenceCheck),
 )
+_EVENTS = ("begin", "on_batch", "on_loss", "on_update", "on_refusal", "on_step_end", "on_run_end")
 _NO_BATCHES = "the loop shows neither its batch nor its loss, which `loss = watch.call(compute_loss, batch)` would"
 
 
@@ -66,7 +69,9 @@ class Inspection:
             self._why_off = "the run had every_n_steps=0, which leaves only the guard"
         self._checks = {cls: cls(host, layers, failures, self._notes) for cls in _CHECKS}
         self._open: list[SetupCheck] = []
-        self._forward = ExitStack()
+        self._listeners: dict[str, list[SetupCheck]] = {event: [] for event in _EVENTS}
+        """For each event, the checks that wait for it."""
+        self._forward: ExitStack | None = None
         self._sites: NodeSites | None = None
         self._position: Position | None = None
         self._step = self._batches = 0
@@ -77,19 +82,19 @@ class Inspection:
         if self._why_off:
             self._notes.append(Note("checks", self._step, {UNCHECKED: self._why_off}))
         else:
-            self._open = list(self._checks.values())
+            self._listen(self._checks.values())
             self._each("begin")
 
-    def begin_forward(self, position: Position, arguments: Any) -> None:
+    def before_forward(self, position: Position, arguments: Any) -> None:
         """Every rank must call it, since it may run the extra pass."""
-        self.end_forward()
         self._step = position.step
-        if not self._open:
-            return
         if position == self._position and position.batch_idx >= 0:  # LBFGS runs one batch many times
             return
-        feed, hooks = Feed(self._batches, position, arguments), Hooks(self._layers.traced)
         self._position, self._batches = position, self._batches + 1
+        if not (self._listeners["on_batch"] or self._listeners["on_loss"]):
+            return
+        feed, hooks = Feed(self._batches - 1, position, arguments), Hooks(self._layers.traced)
+        self._forward = ExitStack()
         self._run_extra_pass(feed)
         self._each("on_batch", feed, hooks)
         if hooks:
@@ -101,7 +106,11 @@ class Inspection:
         self._pass_on()
 
     def before_backward(self, loss: Tensor) -> None:
-        if self._open and getattr(loss, "grad_fn", None) is not None:
+        if not self._listeners["on_loss"]:
+            return
+        with outside_subclasses():
+            if getattr(loss, "grad_fn", None) is None:
+                return
             self._has_loss |= self._batches > 0
             self._is_compiled |= (graph := LossGraph(loss, self._sites is not None)).is_first and graph.is_compiled
             self._each("on_loss", graph)
@@ -109,9 +118,10 @@ class Inspection:
                 call.operands.clear()  # logits would otherwise live through the backward pass
 
     def end_forward(self) -> None:
-        self._is_compiled |= self._sites is not None and self._sites.saw_compile
-        self._forward.close()
-        self._sites = None
+        if self._forward is not None:
+            self._is_compiled |= self._sites is not None and self._sites.saw_compile
+            forward, self._forward, self._sites = self._forward, None, None
+            forward.close()
 
     def note_update(self, position: Position, optimizer: int) -> None:
         self._step = position.step
@@ -122,11 +132,14 @@ class Inspection:
 
     def end_step(self) -> None:
         """Every rank must call it."""
-        self.end_forward()
-        self._miss_batches()
-        self._each("on_step_end")
+        if not self._batches:
+            self._miss_batches()
+        if self._listeners["on_step_end"]:
+            self._each("on_step_end")
 
     def take_notes(self) -> list[Note]:
+        if not self._notes:
+            return []
         notes, self._notes[:] = list(self._notes), []
         self._judged |= {note.topic: UNCHECKED not in note.facts for note in notes}
         return notes
@@ -147,22 +160,27 @@ class Inspection:
         self.end_forward()
         self._miss_batches()
         self._each("on_run_end")
-        self._open = []
+        self._listen(())
         self._pass_on()
 
     def verdict(self, findings: list[Finding]) -> str | None:
         """The line that ends a check before a long run."""
         return dev_run_verdict(self._judged, findings) if self._host.is_dev_run and not self._why_off else None
 
-    def _each(self, method: str, *args: Any) -> None:
-        for check in self._open:
-            if check.needs_batches and not self._batches and method != "begin":
-                continue
-            if not check.is_done and getattr(type(check), method) is not getattr(SetupCheck, method):
+    def _listen(self, checks: Iterable[SetupCheck]) -> None:
+        self._open = [check for check in checks if not check.is_done]
+        self._listeners = {
+            event: [check for check in self._open if getattr(type(check), event) is not getattr(SetupCheck, event)]
+            for event in _EVENTS
+        }
+
+    def _each(self, event: str, *args: Any) -> None:
+        for check in self._listeners[event]:
+            if not check.is_done and (self._batches or not check.needs_batches or event == "begin"):
                 check.step = self._step
-                check.attempt(getattr(check, method), *args)
-        if any(check.is_done for check in self._open):
-            self._open = [check for check in self._open if not check.is_done]
+                check.attempt(getattr(check, event), *args)
+        if any(map(attrgetter("is_done"), self._open)):
+            self._listen(self._open)
 
     def _miss_batches(self) -> None:
         """Say once why the checks that need a batch are waiting."""

@@ -1,5 +1,6 @@
 """Keeps the guard's readings between measured steps, and builds the summary and the row."""
 
+import math
 from collections.abc import Mapping
 
 import numpy as np
@@ -28,23 +29,25 @@ class Ledger:
 
     def note(self, optimizer: int, reading: Reading, clips: bool) -> None:
         """Raise the peaks to this step's norms. A NaN stays a NaN."""
-        if not reading.present.any():
+        if not reading.has_gradients:
             return
-        self._total_peaks[optimizer] = float(np.maximum(self._total_peaks.get(optimizer, 0.0), reading.total))
-        norms = np.where(reading.present, reading.norms, _ABSENT)[:-1]
-        self._layer_peaks[optimizer] = np.maximum(self._padded(self._layer_peaks.get(optimizer)), norms)
-        applied = reading.total_applied
-        if applied is not None and (clips or abs(applied - reading.total) > 1e-5 * reading.total):
+        total, peak = reading.total, self._total_peaks.get(optimizer, 0.0)
+        self._total_peaks[optimizer] = total if total > peak or math.isnan(total) else peak
+        peaks = self._layer_peaks.get(optimizer)
+        if peaks is None or len(peaks) != len(reading.norms) - 1:
+            peaks = self._layer_peaks[optimizer] = self._padded(peaks)
+        np.maximum(peaks, reading.norms[:-1], out=peaks, where=reading.present[:-1])
+        if reading.applied is not None and (clips or abs(reading.applied.total - total) > 1e-5 * total):
             self._clipping.add(optimizer)
 
     def totals(self, readings: Mapping[int, Reading]) -> dict[str, float]:
         totals: dict[str, float] = {}
         for optimizer, reading in readings.items():
-            if reading.present.any():
+            if reading.has_gradients:
                 values = {"grad_l2": reading.total, "grad_l2_peak": self._total_peaks[optimizer]}
                 values["grad_inf"] = reading.peak
-                if optimizer in self._clipping and reading.total_applied is not None:
-                    values["grad_l2_clipped"] = reading.total_applied
+                if optimizer in self._clipping and reading.applied is not None:
+                    values["grad_l2_clipped"] = reading.applied.total
                 suffix = f"/opt{optimizer}" if len(self._host.optimizers()) > 1 else ""
                 totals |= {f"{SUMMARY}{name}{suffix}": value for name, value in values.items()}
         return totals

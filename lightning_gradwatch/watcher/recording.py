@@ -1,6 +1,6 @@
 """Decides which steps are measured, and turns each into a summary and a row."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, ExitStack, nullcontext
 from typing import Any
 
@@ -8,10 +8,12 @@ from torch import Tensor
 
 from lightning_gradwatch.diagnosis.recollection import UNCHECKED
 from lightning_gradwatch.guard.gradients import GradientCheck, Gradients, Reading
+from lightning_gradwatch.guard.step import Step, UpdateRequest
 from lightning_gradwatch.measure.accumulator import Accumulator
 from lightning_gradwatch.measure.measurement import Measured, Measurement, Meter
 from lightning_gradwatch.model.host import Host
 from lightning_gradwatch.model.layers import Layers
+from lightning_gradwatch.model.private import outside_subclasses
 from lightning_gradwatch.records.options import Options
 from lightning_gradwatch.records.problems import Failures
 from lightning_gradwatch.records.row import Note, Row
@@ -21,7 +23,8 @@ from lightning_gradwatch.watcher.curves import Curves
 from lightning_gradwatch.watcher.extra_pass import ExtraPass
 from lightning_gradwatch.watcher.ledger import Ledger
 from lightning_gradwatch.watcher.notices import why_unseen
-from lightning_gradwatch.watcher.step import Step
+
+_NOT_MEASURED = nullcontext()
 
 
 class Recording:
@@ -29,6 +32,7 @@ class Recording:
 
     Attributes:
         is_due: Whether the open step is measured whole.
+        owing: The optimizers whose next gradients are to be recorded.
         curves: What is kept of every step.
         checkups: The rollback's own measurements, which are told of the same events.
     """
@@ -47,7 +51,7 @@ class Recording:
         self._ledger = Ledger(host, layers, keeps_peaks=self._with_gradients)
         self._hooks = ExitStack()
         self._hooked: list[Measurement] = []
-        self._owing: set[int] = set()
+        self.owing: set[int] = set()
         self._measurement: Measurement | None = None
         self._result: Measured | None = None
         self._gradients: dict[int, Accumulator] = {}
@@ -63,35 +67,32 @@ class Recording:
             self.checkups.open()
         if self.is_due:
             self._measurement = Measurement(self._meter, whole=True)
-            self._owing = set(range(len(self._host.optimizers())))
+            self.owing = set(range(len(self._host.optimizers())))
 
-    def begin_forward(self, arguments: tuple[Any, ...] | None) -> None:
-        self.end_forward()
+    def before_forward(self, arguments: tuple[Any, ...] | None) -> None:
         if self._measurement is not None and self._measurement.has_hooks:
             self._hook_or_run_extra_pass(self._measurement, arguments)
         if self.checkups.measurement is not None:
             self._hook(self.checkups.measurement)
 
-    def backward(self, loss: Tensor) -> AbstractContextManager[Any]:
+    def before_backward(self, loss: Tensor) -> AbstractContextManager[Any]:
         if not self._hooked:
-            return nullcontext()
-        with ExitStack() as stack:
+            return _NOT_MEASURED
+        with outside_subclasses(), ExitStack() as stack:
             for measurement in self._hooked:
                 stack.enter_context(measurement.backward(loss))
             return stack.pop_all()
 
     def end_forward(self) -> None:
-        self._hooks.close()
-        self._hooked = []
-
-    def owes(self, optimizer: int) -> bool:
-        return optimizer in self._owing
+        if self._hooked:
+            self._hooked = []
+            self._hooks.close()
 
     def reduce(
         self, check: GradientCheck, optimizer: int, parameters: Sequence[Tensor], scale: Tensor | None
     ) -> Gradients:
         """The guard's one read of an optimizer's gradients, made deep enough to record them if that is owed."""
-        if not (self.owes(optimizer) and self._with_gradients):
+        if not (optimizer in self.owing and self._with_gradients):
             return check.reduce(parameters, scale)
         gradients = check.reduce(parameters, scale, self._meter.accumulator)
         self._gradients[optimizer] = gradients.accumulator
@@ -99,20 +100,22 @@ class Recording:
             self._gradients[optimizer] = self._measurement.uncounted(gradients.accumulator, parameters, scale)
         return gradients
 
-    def before_update(self, optimizer: int, parameters: Sequence[Tensor], overflowed: bool) -> None:
+    def on_gradients(self, step: Step, request: UpdateRequest, norms: Reading, overflowed: bool) -> None:
+        """An optimizer's gradients have been checked, and it has not stepped yet."""
+        optimizer, parameters = request.optimizer, (norms.reduced[2] or norms.reduced[0]).parameters
+        self.curves.note_update(step, optimizer)
         if self.checkups.measurement is not None:
             self.checkups.measurement.before_update(self._host.optimizers()[optimizer], parameters, None)
-        if self.owes(optimizer):
-            self._owing.remove(optimizer)
+        if optimizer in self.owing:
+            self.owing.remove(optimizer)
             self._measured.add(optimizer)
             self._measurement = self._measurement or Measurement(self._meter, whole=False)
             gradients = self._gradients.pop(optimizer, None)
             holder = self._host.optimizers()[optimizer]
             self._measurement.before_update(holder, parameters, None if overflowed else gradients)
-
-    def note_reading(self, optimizer: int, reading: Reading, clipped: bool) -> None:
-        self._ledger.note(optimizer, reading, clipped)
-        self._readings.setdefault(optimizer, reading)
+        if not overflowed and step.updates[optimizer].under_way is None:  # LBFGS comes back many times in one update
+            self._ledger.note(optimizer, norms, request.clipped)
+            self._readings.setdefault(optimizer, norms)
 
     def after_update(self) -> None:
         if self._measurement is not None:
@@ -128,12 +131,13 @@ class Recording:
             self._note_what_is_unseen(step)
         return self._result is not None and self._result.alarm
 
-    def close(self, step: Step, counters: dict[str, float]) -> tuple[dict[str, float], Row | None]:
+    def close(self, step: Step, counters: Callable[[], dict[str, float]]) -> tuple[dict[str, float], Row | None]:
         """The summary and the row of the step, as far as it has them. Every rank must call it."""
-        self.end_forward()
-        self.exchange(step)
+        if self._measurement is not None:
+            self.end_forward()
+            self.exchange(step)
         is_reported = self._result is not None or step.incident is not None
-        summary, row = self._ledger.totals(self._readings) | counters if is_reported else {}, None
+        summary, row = self._ledger.totals(self._readings) | counters() if is_reported else {}, None
         if self._result is not None:
             with self._failures.contained("record a step"):
                 optimizers = sorted(self._measured & self._readings.keys())
@@ -157,8 +161,8 @@ class Recording:
             self._hook(measurement)
 
     def _hook(self, measurement: Measurement) -> None:
-        self._hooks.enter_context(measurement.hooked())
         self._hooked.append(measurement)
+        self._hooks.enter_context(measurement.hooked())
 
     def _measure_extra_pass(self, measurement: Measurement, arguments: tuple[Any, ...]) -> None:
         def backward(loss: Tensor, *args: Any, **kwargs: Any) -> None:

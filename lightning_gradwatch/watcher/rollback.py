@@ -6,6 +6,7 @@ from socket import gethostname
 from typing import Any, NamedTuple
 
 from lightning_gradwatch.diagnosis.divergence import SHORTEST_RISE, STRETCH_STEPS, DivergenceDetector
+from lightning_gradwatch.guard.step import Step
 from lightning_gradwatch.model.host import Host
 from lightning_gradwatch.model.layers import Layers
 from lightning_gradwatch.model.modules import is_real
@@ -19,7 +20,6 @@ from lightning_gradwatch.records.stats import SUMMARY
 from lightning_gradwatch.state.free_memory import free_host_memory
 from lightning_gradwatch.state.training import TrainingState, bytes_of_state
 from lightning_gradwatch.watcher.checkups import Checkups
-from lightning_gradwatch.watcher.step import Step
 
 # A young model changes fast, and so does one that diverges. So the steps between two checkups are this share of the run
 # so far, or of the time for which the loss has been high, up to a bound.
@@ -177,7 +177,7 @@ class Rollbacks:
             checkup = checkups.finish(step)
             if checkup is not None:
                 self._detector.note_checkup(checkup)
-        is_new = self._detector.note_step(number, loss, step.judged[0][0].total)
+        is_new = self._detector.note_step(number, loss, step.readings[0].total)
         if is_new and self._detector.high_steps == STRETCH_STEPS:
             checkups.next_step = number + 1
         return is_new

@@ -7,8 +7,10 @@ from typing import NamedTuple
 from torch import Tensor
 from torchmetrics import Metric
 
+from lightning_gradwatch.guard.state import Poison
 from lightning_gradwatch.model.host import Host
 from lightning_gradwatch.model.layers import Layers
+from lightning_gradwatch.model.names import tensor_name
 from lightning_gradwatch.model.private import outside_subclasses, plain_arithmetic
 from lightning_gradwatch.records.problems import Failures
 from lightning_gradwatch.state.metrics import Metrics, metrics_in
@@ -101,12 +103,13 @@ class Undo:
             return moved
         return Moved([], [])
 
-    def spoiled_extra_state(self) -> list[str]:
-        """The modules into whose extra state the step has put a non-finite value."""
+    def spoiled_extra_state(self) -> list[Poison]:
+        """The extra states into which the step has put a non-finite value."""
         with self._contained():
             kept = (part for part in self._totals.parts if isinstance(part, SavedAttributes))
             owners = [part.saver.owner for part in kept if part.saver.method == EXTRA_STATE and part.is_spoiled()]
-            return [self._layers.name_of(owner) or "" for owner in owners]
+            names = [tensor_name(self._layers.name_of(owner) or "", "_extra_state") for owner in owners]
+            return [Poison("buffer", name, None, 1, 0, 1, "", None) for name in names]
         return []
 
     def drop(self) -> None:

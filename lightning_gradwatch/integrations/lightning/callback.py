@@ -150,28 +150,28 @@ class GradWatch(HasResults, internals.BothCallbacks):
     @override
     def on_train_batch_start(self, trainer: Any, pl_module: Any, batch: Any, batch_idx: int) -> None:
         if self._fit is not None:
-            self._fit.begin_batch(batch_idx)
+            self._fit.on_train_batch_start(batch_idx)
 
     @override
     def on_after_backward(self, trainer: Any, pl_module: Any) -> None:
         if self._fit is not None:
-            self._fit.after_backward()
+            self._fit.on_after_backward()
 
     @override
     @torch.compiler.disable
     def on_before_optimizer_step(self, trainer: Any, pl_module: Any, optimizer: Any) -> None:
         if self._fit is not None:
-            self._fit.before_clipping(optimizer)
+            self._fit.on_before_optimizer_step(optimizer)
 
     @override
     def on_train_batch_end(self, trainer: Any, pl_module: Any, outputs: Any, batch: Any, batch_idx: int) -> None:
         if self._fit is not None:
-            self._fit.end_batch()
+            self._fit.on_train_batch_end()
 
     @override
     def on_train_epoch_end(self, trainer: Any, pl_module: Any) -> None:
         if self._fit is not None:
-            self._fit.end_epoch()
+            self._fit.pause()
 
     @override
     def on_train_end(self, trainer: Any, pl_module: Any) -> None:

@@ -20,7 +20,6 @@ from lightning_gradwatch.model.layout import Layout, is_sharded, layout_of
 from lightning_gradwatch.model.modules import is_a
 from lightning_gradwatch.model.patching import replaced, silenced
 from lightning_gradwatch.model.ranks import Ranks
-from lightning_gradwatch.records.outcome import Fate, StepOutcome
 from lightning_gradwatch.records.row import Position
 from lightning_gradwatch.state.snapshot import Part
 
@@ -37,6 +36,7 @@ class TrainerHost:
     """
 
     sees_batches = True
+    scaler: Any
     cannot_roll_back: str | None = None
     step_unscales_and_clips = False
     """Whether that happens inside ``optimizer.step``, which then also skips an overflow by itself."""
@@ -51,14 +51,14 @@ class TrainerHost:
         self.batch_idx = 0
         self.shows_forward_writes = not is_sharded(self.module)
         self._logged: list[LoggedValues] = []
-        self._was_dropped = False
         device = trainer.strategy.root_device
         ranks = Ranks(device)
         if trainer.world_size > 1 and dist.is_initialized():
             ranks = Ranks.of_process_group(device, internals.tensor_parallel_size(trainer.strategy))
         self.layout: Layout = layout_of(self.module, ranks)
         self.gets_batch = not internals.takes_iterator(self.module.training_step)
-        self.gathers_by_hand = not self.module.automatic_optimization
+        self._strategy = trainer.strategy
+        self.begin_batch()
         owners = [owner for owner in (self.module, trainer.datamodule) if owner is not None]
         has_hooks = any(internals.overrides(owner, name) for owner in owners for name in _TRANSFER_HOOKS)
         self.transfer: Callable[[Any], Any] | None = partial(internals.transfer, trainer) if has_hooks else None
@@ -68,13 +68,16 @@ class TrainerHost:
         elif is_sharded(self.module) and self.gathers_by_hand:
             self.replay = NoReplay("a sharded model is not replayed under manual optimization")
 
-    @property
-    def scaler(self) -> Any:
-        return next(iter(self._scalers()), None)
+    def begin_batch(self) -> None:
+        """Look up what the user may have changed since the last one, once for the whole batch."""
+        self.gathers_by_hand = not self.module.automatic_optimization
+        self.skips_backward = internals.skips_backward(self.trainer)
+        self.scaler = next(iter(self._scalers()), None)
 
     def _scalers(self) -> list[Any]:
-        found = [getattr(self.trainer.precision_plugin, "scaler", None)]
-        if found[0] is None and not self.module.automatic_optimization:  # then some people bring their own
+        scaler = getattr(self._strategy.precision_plugin, "scaler", None)
+        found = [] if scaler is None else [scaler]
+        if scaler is None and self.gathers_by_hand:  # then some people bring their own
             found = [value for value in vars(self.module).values() if isinstance(value, torch.amp.GradScaler)]
         return list(filter(active_scaler, found))
 
@@ -112,10 +115,10 @@ class TrainerHost:
         return Samples(*latest, partial(internals.transfer, self.trainer), may_be_reordered)
 
     def optimizers(self) -> Sequence[Any]:
-        return list(self.trainer.optimizers)
+        return self._strategy.optimizers
 
     def loss_scale(self) -> Tensor | None:
-        return scale_of(self.scaler, self.layout.ranks.device)
+        return self.scaler and scale_of(self.scaler, self.layout.ranks.device)
 
     def gradients_are_ready(self) -> bool:
         """Whether ``on_before_optimizer_step`` is firing for a real step."""
@@ -127,12 +130,7 @@ class TrainerHost:
     def after_refusal(self) -> None:
         """Tidy up after an optimizer step that was left out."""
 
-    def on_outcome(self, outcome: StepOutcome) -> None:
-        self._was_dropped = outcome.fate is Fate.DROPPED
-        if outcome.incident is not None and outcome.incident.action == "stopped":
-            self._stop()
-
-    def _stop(self) -> None:
+    def stop(self) -> None:
         loop = self.trainer.fit_loop
         self.trainer.should_stop = True
         # Either minimum would override it.
@@ -160,12 +158,11 @@ class TrainerHost:
         self._logged.append(LoggedValues(self.trainer))
         return self._logged[-1:]
 
-    def after_logging(self) -> None:
+    def after_logging(self, was_dropped: bool) -> None:
         """The loggers have the values of a step's last batch."""
         logged, self._logged = self._logged, []
-        if self._was_dropped and logged:
+        if was_dropped and logged:
             logged[0].show_earlier_values()
-        self._was_dropped = False
 
     @contextmanager
     def replaying(self) -> Iterator[Rerun]:

@@ -16,12 +16,14 @@ class UnusedParameters:
     def __init__(self, trainer: Any) -> None:
         self._trainer = trainer
         self._sentence = ""
+        self._model = trainer.strategy.model
 
     def look(self) -> None:
         """Called before an update. DDP fails on its next forward, or hangs first, so a warning goes out at once."""
-        model, module = self._trainer.strategy.model, self._trainer.lightning_module
+        model = self._model
         if not isinstance(model, DistributedDataParallel) or model.find_unused_parameters or model.static_graph:
             return
+        module = self._trainer.lightning_module
         if unused := {id(p) for p in module.parameters() if p.requires_grad and p.grad is None}:
             names = [n for n, t in named_state(module) if id(t) in unused and n not in model.parameters_to_ignore]
             is_first, rank = not self._sentence, self._trainer.global_rank

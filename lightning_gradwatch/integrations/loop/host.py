@@ -17,7 +17,6 @@ from lightning_gradwatch.model.nested import map_tensors
 from lightning_gradwatch.model.patching import silenced, wrapped
 from lightning_gradwatch.model.ranks import Ranks
 from lightning_gradwatch.origin.invocation import loss_in
-from lightning_gradwatch.records.outcome import StepOutcome
 from lightning_gradwatch.records.row import Position
 from lightning_gradwatch.state.snapshot import Part
 
@@ -81,8 +80,8 @@ class LoopHost:
     def limits(self) -> list[str]:
         return []
 
-    def on_outcome(self, outcome: StepOutcome) -> None:
-        pass
+    def stop(self) -> None:
+        raise NotImplementedError('A loop has no on_nonfinite="stop".')
 
     def sees_all_updates(self) -> bool:
         """False if FSDP, or an optimizer that we were not shown, may also write to the model's parameters."""

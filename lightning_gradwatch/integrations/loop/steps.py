@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from lightning_gradwatch.guard.step import UpdateRequest
 from lightning_gradwatch.integrations.crashes import lost_loss, survives
 from lightning_gradwatch.integrations.gate import Gate
 from lightning_gradwatch.integrations.loop.attendance import Attendance
@@ -19,7 +20,6 @@ from lightning_gradwatch.model.readable import local_part
 from lightning_gradwatch.origin.invocation import Invocation, loss_in
 from lightning_gradwatch.records.events import NonFiniteError
 from lightning_gradwatch.state.untouched import is_untouchable
-from lightning_gradwatch.watcher.judge import Request
 from lightning_gradwatch.watcher.watcher import Watcher
 
 
@@ -33,15 +33,15 @@ class Steps:
 
     def __init__(self, host: LoopHost, watcher: Watcher, attendance: Attendance, undo: ExitStack) -> None:
         self._host, self._watcher, self._attendance = host, watcher, attendance
-        self._undo = undo.enter_context(ExitStack())  # for a scaler that is found later
         self._thread, self._sees_all_updates = threading.get_ident(), host.sees_all_updates()
-        self._gate = Gate(self._admit, self._after_update, lambda: watcher.rollbacks.lr_factor)
+        self._gate = Gate(self._admit, self._after_update, watcher.rollbacks)
         self._forward = FirstForward(host.module, self._is_the_loops, self._on_forward)
         self._backwards = Backwards(host, self._is_the_loops, self._backward, self._after_backward, self._adopt)
         self._take_turns = self._is_in_call = self._returns_bare_loss = False
         self._open()
         undo.callback(self._forward.close)
-        self._gate.install(undo, host.optimizers(), host.scaler)
+        undo.callback(self._gate.close)
+        self._gate.open(host.optimizers(), host.scaler)
         self._backwards.install(undo)
 
     def call(self, compute_loss: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -73,7 +73,7 @@ class Steps:
         self._watcher.await_forward(will_be_told=sees_forwards)
 
     def _next(self) -> None:
-        self._watcher.end_batch()
+        self._watcher.on_batch_end()
         self._host.step += 1
         self._open()
 
@@ -90,7 +90,7 @@ class Steps:
             return False
         self._forward.announce()
         arguments = Invocation.split(compute_loss, args, kwargs, self._host.layout.ranks.device)
-        self._watcher.begin_forward(arguments, self._losses)
+        self._watcher.before_forward(arguments, self._losses)
         self._new_calls += 1
         self._is_in_call = True
         return True
@@ -123,7 +123,7 @@ class Steps:
         if self._is_in_call:
             self._watcher.cannot_replay("the function that `watch.call` was given runs a backward pass of its own")
         self._reached, self._new_calls = [], 0
-        return self._watcher.backward(root)
+        return self._watcher.before_backward(root)
 
     def _after_backward(self, given: list[int]) -> None:
         if not given:
@@ -133,7 +133,7 @@ class Steps:
         self._collect_losses()
         self._waiting.update(given)
         for optimizer in given:
-            self._watcher.note_gradients(optimizer, self._host.loss_scale())
+            self._watcher.after_backward(optimizer, self._host.loss_scale())
 
     def _collect_losses(self) -> None:
         if self._reached:
@@ -142,7 +142,7 @@ class Steps:
 
     def _adopt(self, scaler: Any) -> None:
         self._host.scaler = scaler
-        self._gate.install_scaler(self._undo, self._host.optimizers(), scaler)
+        self._gate.open(self._host.optimizers(), scaler)
 
     def _admit(self, optimizer: int, scaled: bool, skips_overflow: Callable[[], bool]) -> bool:
         self._attendance.settle()
@@ -153,17 +153,17 @@ class Steps:
             self._watcher.note_loss(loss / len(losses) if losses[1:] else loss)
         with self._going_on_after_an_error():
             scale = self._host.loss_scale() if scaled else None
-            return self._watcher.admit(Request(optimizer, scale, skips_overflow, altered=True))
+            return self._watcher.before_optimizer_step(UpdateRequest(optimizer, scale, skips_overflow, altered=True))
 
     def _after_update(self, optimizer: int, _: bool) -> None:
-        self._watcher.note_update(optimizer)
+        self._watcher.after_optimizer_step(optimizer)
         came_again = optimizer in self._stepped
         self._stepped.add(optimizer)
         self._take_turns |= came_again
         awaited = self._waiting if self._take_turns else set(range(len(self._host.optimizers())))
         if came_again or awaited <= self._stepped:
             with self._going_on_after_an_error():
-                self._watcher.close_step()
+                self._watcher.on_step_end()
             self._next()
 
     @contextmanager
