@@ -1,0 +1,56 @@
+"""The guard's decisions, without a Trainer."""
+
+import math
+from contextlib import nullcontext
+from types import SimpleNamespace
+
+import pytest
+import torch
+from torch import nn
+
+from lightning_gradwatch.guard.gradients import GradientCheck
+from lightning_gradwatch.guard.guard import Guard, Verdict
+from lightning_gradwatch.guard.policy import Policy
+from lightning_gradwatch.guard.state import StateCheck
+from lightning_gradwatch.guard.step import Step, UpdateRequest
+from lightning_gradwatch.model.layers import Layers
+from lightning_gradwatch.model.layout import Layout
+from lightning_gradwatch.model.ranks import Ranks
+from lightning_gradwatch.records.options import Options
+from lightning_gradwatch.records.problems import Failures
+from lightning_gradwatch.records.row import Position
+
+
+def decide(policy, gradient=1.0, loss=1.0, weight=1.0, scale=None, can_roll_back=False):
+    net, failures = nn.Linear(2, 2), Failures()
+    optimizer, layers = torch.optim.Adam(net.parameters()), Layers(net, (), (), ())
+    layout = Layout(Ranks(torch.device("cpu")), net)
+    host = SimpleNamespace(module=net, layout=layout, optimizers=lambda: [optimizer], callbacks=list, sees_batches=True)
+    host.gathers_by_hand = False
+    state, gradients = StateCheck(layers, layout, failures), GradientCheck(layers, layout, failures)
+    guard = Guard(host, layers, Policy(Options(on_nonfinite=policy), None), state, nullcontext, lambda: can_roll_back)
+    net.weight.data[0, 0], net.weight.grad = weight, torch.full((2, 2), gradient)
+    scale = scale and torch.tensor(scale)
+    reduced = gradients.reduce(list(net.parameters()), scale)
+    norms = gradients.read(reduced, None, None, gradients.add_loss(None, torch.tensor(loss)), None, scale)
+    decision = guard.check(Step(Position(0, 0, 0)), norms, UpdateRequest(0, scale, skips_overflow=lambda: True))
+    return decision.verdict, decision.action
+
+
+@pytest.mark.parametrize(
+    ("policy", "facts", "verdict", "action"),
+    [
+        ("raise", {}, Verdict.FINE, None),
+        ("raise", {"gradient": math.nan}, Verdict.NONFINITE, "raised"),
+        ("skip", {"gradient": math.nan}, Verdict.NONFINITE, "skipped"),
+        ("stop", {"loss": math.inf}, Verdict.NONFINITE, "stopped"),
+        ("warn", {"loss": math.nan}, Verdict.NONFINITE, "warned"),
+        ("skip", {"gradient": 1e30}, Verdict.NONFINITE, "skipped"),
+        ("raise", {"gradient": math.inf, "scale": 256.0}, Verdict.OVERFLOW, None),
+        ("raise", {"gradient": math.inf, "scale": 256.0, "loss": math.nan}, Verdict.NONFINITE, "raised"),
+        ("skip", {"gradient": math.nan, "weight": math.nan}, Verdict.NONFINITE, "raised"),
+        ("skip", {"gradient": math.nan, "weight": math.nan, "can_roll_back": True}, Verdict.NONFINITE, "rolled_back"),
+    ],
+)
+def test_the_verdict_and_the_action(policy, facts, verdict, action):
+    assert decide(policy, **facts) == (verdict, action)
