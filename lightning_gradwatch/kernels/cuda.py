@@ -1,5 +1,6 @@
 """The back end for CUDA: one Triton launch for any list of tensors, with sums in float64."""
 
+from functools import lru_cache
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -8,13 +9,14 @@ import torch
 from torch import Tensor
 
 from lightning_gradwatch.kernels import cuda_program, window
-from lightning_gradwatch.kernels.devices import to_device
-from lightning_gradwatch.kernels.spans import Span, chunk_length, chunks
+from lightning_gradwatch.kernels.spans import SPAN, Span, chunk_length, chunks
 from lightning_gradwatch.kernels.table import Depth, Table
 
 # Enough programs to keep the memory of a large card busy, and few enough for one program to merge.
 _PROGRAMS_FOR_ONE, _PROGRAMS_FOR_MANY = 256, 2048
 _SHORTEST_CHUNK = 2**14
+# A measured step reads a handful of lists, and the allocator hands gradients the same few addresses in turn.
+_MOST_PLANS = 32
 OPTIONS = {"num_warps": 8, "enable_fp_fusion": True}
 
 
@@ -30,11 +32,20 @@ def add_one(span: Span, table: Table) -> None:
 
 
 def add_many(spans: np.ndarray, table: Table) -> None:
+    stream = torch.cuda.current_stream(table.device) if table.moments.is_cuda else None
+    plan = _plan(spans.tobytes(), table.device, stream)
+    _launch(cuda_program.add_many, len(plan), [plan], table)
+
+
+@lru_cache(maxsize=_MOST_PLANS)
+def _plan(packed_spans: bytes, device: torch.device, stream: object) -> Tensor:
+    """Each program's work, on the device. Only the ``stream`` that uploads it is sure to find it there."""
+    spans = np.frombuffer(packed_spans, SPAN)
     by_row = spans[spans["row"].argsort(kind="stable")]
     pieces = chunks(by_row, max(int(spans["size"].sum()) // _PROGRAMS_FOR_MANY, _SHORTEST_CHUNK))
     first, end = pieces["row"].searchsorted(pieces["row"]), pieces["row"].searchsorted(pieces["row"], "right")
     plan = torch.from_numpy(np.column_stack([pieces.view(np.int64).reshape(len(pieces), -1), first, end - first]))
-    _launch(cuda_program.add_many, len(plan), [to_device(plan, table.device, torch.int64)], table)
+    return (plan.pin_memory() if device.type == "cuda" else plan).to(device, non_blocking=True)
 
 
 def _launch(kernel: Any, programs: int, work: list[Any], table: Table) -> None:

@@ -5,9 +5,10 @@ import torch
 
 from lightning_gradwatch import GradWatchWarning
 from lightning_gradwatch.kernels import accumulate, choice, cpu
+from lightning_gradwatch.kernels.spans import spans_of
 from lightning_gradwatch.kernels.table import Depth, Table
 from tests.kernels.test_conformance import randn, table_of
-from tests.support.backends import CPU
+from tests.support.backends import CPU, use_backend
 from tests.support.reference import assert_true_row
 from tests.support.runs import python
 
@@ -77,3 +78,15 @@ def test_triton_compiles_with_wide_loads_and_keeps_subnormals(architecture):
     pytest.importorskip("triton")
     result = python("-m", "tests.kernels.compile_for_cuda", architecture, env={"TRITON_INTERPRET": "0"})
     assert result.stdout.splitlines() == ["True False"] * 4, result.stderr
+
+
+def test_tritons_plan_is_uploaded_only_when_it_changes(monkeypatch):
+    use_backend("triton", monkeypatch)
+    from lightning_gradwatch.kernels import cuda
+
+    plans, tensors = [], [torch.ones(5), torch.ones(7), torch.ones(7)]
+    monkeypatch.setattr(cuda, "_launch", lambda kernel, programs, work, table: plans.append(work[0]))
+    for read in (tensors[:2], tensors[:2], tensors[::2]):
+        cuda.add_many(spans_of(read, [0, 1], [0, 1], [1.0, 1.0])[0], Table(2, Depth.NORM, torch.device("cpu")))
+    assert plans[0] is plans[1]
+    assert plans[2][:, 0].tolist() == [tensors[0].data_ptr(), tensors[2].data_ptr()]
