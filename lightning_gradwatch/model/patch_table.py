@@ -37,6 +37,7 @@ PATCHES = {
     "Precision.post_backward": Row(RUN, "To see the gradients before a hook that may mend them."),
     "LoggerConnector.update_train_step_metrics": Row(RUN, "It comes after the last of them."),
     "EvaluationLoop.run": Row(RUN, "To check buffers before the first hook of validation, and results after the last."),
+    "EvaluationLoop.on_run_end": Row(VALIDATION, "To replay a batch before a hook swaps the weights or the mode."),
     "Trainer.save_checkpoint": Row(RUN, "`on_save_checkpoint` misses the checkpoints that hold only weights."),
     "Strategy.save_checkpoint": Row(RUN, "To check what is about to be written, after every hook has added to it."),
     "Strategy.on_train_end": Row(RUN, "To check the model after the last hook that may change it."),

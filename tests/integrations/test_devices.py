@@ -100,3 +100,21 @@ def test_a_replay_takes_little_more_memory_than_the_step(accelerator, where):
 
     with pytest.warns(GradWatchWarning, match="Non-finite"):
         assert peak(explain=True) <= 1.5 * peak(explain=False)
+
+
+@pytest.mark.filterwarnings("ignore:Non-finite in validation")
+@pytest.mark.parametrize("room", [2**26, 2**18])
+def test_validation_reads_many_batches_together_and_replays_the_first_bad_one(accelerator, room, monkeypatch):
+    class Validated(Regressor):
+        def validation_step(self, batch, batch_idx):
+            marks.append(accelerator.reads)
+            assert not self.training
+            return self(batch[0]).square().mean() * (batch[1][0, 0].abs() - 99 * (batch_idx in (9, 10))).sqrt()
+
+    monkeypatch.setattr("lightning_gradwatch.integrations.lightning.validation.MOST_EARLIER_BYTES", room)
+    marks = []
+    fit(Validated(), data(2), watch := GradWatch(), validate_on=data(11), num_sanity_val_steps=0)
+    assert len(set(marks[:11])) == (1 if room == 2**26 else 3)
+    (finding,) = [finding for finding in watch.findings if finding.kind == "nonfinite_in_validation"]
+    assert "NaN in batch 9" in finding.message
+    assert "Origin: sqrt gave" in finding.message

@@ -1,10 +1,11 @@
 """Finds the NaN that only validation has, and replays its batch once."""
 
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -20,17 +21,28 @@ from lightning_gradwatch.origin.inquiry import attempt, first_traced
 from lightning_gradwatch.origin.replay import Replayer
 from lightning_gradwatch.origin.samples import RowFinder
 from lightning_gradwatch.origin.symptoms import Account
-from lightning_gradwatch.origin.window import Window
+from lightning_gradwatch.origin.window import MOST_EARLIER_BYTES, Microbatch, Window
 from lightning_gradwatch.records.problems import Failures
 from lightning_gradwatch.records.row import Note
 
 _LOSS = "the validation loss"
 
 
+class _Batch(NamedTuple):
+    """A validation batch whose values have not been read yet."""
+
+    number: int
+    values: dict[str, Tensor]
+    microbatches: list[Microbatch]
+    incomplete: str | None
+
+
 class ValidationCheck:
     """Looks at the returned loss, the plain numbers that the step logs, and what callbacks and schedulers monitor.
 
     Returned targets, and metrics of a class that is absent, hold NaN in healthy runs, so they are left alone.
+
+    A read makes the host wait for an accelerator, so there the batches wait, and many are read together.
 
     Args:
         explains: Whether to replay.
@@ -44,6 +56,8 @@ class ValidationCheck:
         self._is_finite, self._on_note, self._failures = is_finite, on_note, Failures()
         self._window = Window(host.layout.ranks.device, copies=False)
         self._modules: list[torch.nn.Module] = []
+        self._unread: list[_Batch] = []
+        self._unread_bytes = 0
         self._found: tuple[str, Account] | None = None
         self._is_done = False
 
@@ -51,8 +65,11 @@ class ValidationCheck:
         """Around one run of the validation loop, on every rank."""
         if self._is_done:
             return validate()
-        self._modules, self._found = list(self._host.module.modules()), None
-        with wrapped(self._trainer.strategy, "Strategy.validation_step", self._step):
+        self._modules, self._found, self._unread = list(self._host.module.modules()), None, []
+        with (
+            wrapped(self._trainer.strategy, "Strategy.validation_step", self._step),
+            wrapped(internals.validation_loop(self._trainer), "EvaluationLoop.on_run_end", self._before_end_hooks),
+        ):
             result = validate()
         with self._contained():
             self._found = self._found or self._monitored()
@@ -76,20 +93,37 @@ class ValidationCheck:
         output = step(*arguments)
         with self._contained():
             values = _loss_in(output) | {f"the logged {n!r}": v for n, v in internals.validation_numbers(self._trainer)}
-            if bad := _first_bad(values):
-                self._found = f"{bad} in batch {internals.validation_batch(self._trainer)}", self._account()
-            self._window.close()
+            values = {name: local_part(value).clone() for name, value in values.items()}
+            window, number = self._window, internals.validation_batch(self._trainer)
+            self._unread.append(_Batch(number, values, window.microbatches, window.incomplete))
+            self._unread_bytes += sum(microbatch.nbytes for microbatch in window.microbatches)
+            may_wait = not window.incomplete and self._unread_bytes <= MOST_EARLIER_BYTES
+            window.close()
+            if not may_wait or all(value.is_cpu for value in values.values()):
+                self._read()
         return output
 
-    def _account(self) -> Account:
-        host, microbatches = self._host, self._window.microbatches
+    def _before_end_hooks(self, end: Callable[[], Any]) -> Any:
+        """The model is still in eval mode, and has the weights that it was validated with."""
+        with self._contained():
+            self._read()
+        return end()
+
+    def _read(self) -> None:
+        unread, self._unread, self._unread_bytes = self._unread, [], 0
+        if not _all_finite([value for batch in unread for value in batch.values.values()]):
+            batch, bad = next((batch, bad) for batch in unread if (bad := _first_bad(batch.values)))
+            self._found = f"{bad} in batch {batch.number}", self._account(batch)
+
+    def _account(self, batch: _Batch) -> Account:
+        host, microbatches = self._host, batch.microbatches
         obstacles = {
             "explain=False": not self._explains,
             "a sharded model's validation is not replayed": is_sharded(host.module) or host.layout.hides_weights,
             "a validation_step that takes `dataloader_iter` has no batch": internals.takes_iterator(
                 host.module.validation_step
             ),
-            self._window.incomplete: True,
+            batch.incomplete: True,
         }
         if obstacle := next((reason for reason, holds in obstacles.items() if reason and holds), None):
             return Account(why_unknown=obstacle)
@@ -138,10 +172,18 @@ def _loss_in(output: Any) -> dict[str, Tensor]:
     return {_LOSS: loss} if isinstance(loss, Tensor) and loss.ndim == 0 and loss.is_floating_point() else {}
 
 
+def _all_finite(values: Sequence[Tensor]) -> bool:
+    """It takes one read for each device and dtype."""
+    by_kind = defaultdict(list)
+    for value in values:
+        by_kind[value.device, value.dtype].append(value.reshape(()))
+    return all(torch.stack(alike).isfinite().all() for alike in by_kind.values())
+
+
 def _first_bad(values: Mapping[str, Tensor]) -> str | None:
-    """``<name> was NaN``. It takes one read from the device."""
-    tensors = [local_part(value).reshape(()) for value in values.values()]
-    if not tensors or torch.stack([tensor.isfinite().to(tensors[0].device) for tensor in tensors]).all():
+    """``<name> was NaN``."""
+    tensors = list(map(local_part, values.values()))
+    if _all_finite(tensors):
         return None
     name, number = next((n, t.item()) for n, t in zip(values, tensors, strict=True) if not t.isfinite())
     return f"{name} was {'NaN' if math.isnan(number) else number}"
