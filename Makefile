@@ -17,12 +17,35 @@ test: lint
 test-all: test .venv/.heavy
 	PATH="$(CURDIR)/$(BIN):$$PATH" $(BIN)/pytest -m heavy
 
-# Runs in the Python that it finds, offline. That needs a CUDA build of torch, lightning, transformers and pytest.
+# These run in the Python that they find, offline. That needs a CUDA build of torch, lightning, transformers and pytest.
+# Each part is sized to take under eight minutes, and the most telling come first.
+GPU_PARTS := gpu-training gpu-kernels gpu-gpt2 gpu-resnet50 gpu-thin gpu-peers
+GPU_TESTS := $(PYTHON) -m pytest -o addopts=--import-mode=importlib -q
+GPU_TIMES := $(PYTHON) -m benchmarks.step_time --device cuda --steps 50
+GPU_TOOLS := --only "guard only" defaults "grad, every step" "everything, every step" "check by hand"
+.PHONY: has-gpu $(GPU_PARTS)
+
 gpu:
-	$(PYTHON) -c "import sys, torch; torch.cuda.is_available() or sys.exit('make gpu: torch sees no CUDA device.')"
-	$(PYTHON) -m pytest -o addopts=--import-mode=importlib -q tests/cuda tests/kernels/test_conformance.py; tests=$$?; \
-	$(PYTHON) -m benchmarks.step_time --device cuda --workloads gpt2 resnet50 --steps 50 --without wandb.watch \
-	&& exit $$tests
+	$(MAKE) --keep-going $(GPU_PARTS)
+
+has-gpu:
+	@$(PYTHON) -c "import sys, torch; torch.cuda.is_available() or sys.exit('make gpu: torch sees no CUDA device.')"
+
+gpu-training: has-gpu
+	$(GPU_TESTS) tests/cuda
+
+gpu-kernels: has-gpu
+	$(GPU_TESTS) tests/kernels/test_conformance.py
+
+gpu-gpt2 gpu-resnet50: gpu-%: has-gpu
+	$(GPU_TIMES) --workloads $* $(GPU_TOOLS)
+
+gpu-thin: has-gpu
+	$(GPU_TIMES) --workloads mlp "thin GPT-2" "thin ResNet-50" $(GPU_TOOLS)
+
+gpu-peers: has-gpu
+	$(GPU_TIMES) --workloads gpt2 --only "defaults, plain torch" "defaults, rollback" "isnan loop" \
+		"grad_norm + log_dict" detect_anomaly
 
 lint: .venv/.dev
 	$(BIN)/ruff check .
