@@ -13,6 +13,7 @@ from typing import Any
 import torch
 
 from lightning_gradwatch.integrations.rates import LoweredRates
+from lightning_gradwatch.model.capture import is_capturing
 from lightning_gradwatch.model.patching import Patches, wrapped
 from lightning_gradwatch.model.private import found_overflow, is_unscaled
 from lightning_gradwatch.watcher.rollback import Rollbacks
@@ -72,7 +73,7 @@ class Gate:
         self._wrappers.close()
 
     def _optimizer_step(self, index: int, optimizer: Any, step: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        if not self.is_open:
+        if not self.is_open or is_capturing():
             return step(*args, **kwargs)
         factor = self._rollbacks.lr_factor
         rates = None if factor == 1 else LoweredRates(optimizer, factor)
@@ -118,7 +119,7 @@ class Gate:
     ) -> Any:
         inner = getattr(optimizer, "optimizer", optimizer)
         index = next((at for at, watched in enumerate(optimizers) if watched in (optimizer, inner)), None)
-        if index is None or not self.is_open:
+        if index is None or not self.is_open or is_capturing():
             return step(optimizer, *args, **kwargs)
         scaled, result = not is_unscaled(scaler, optimizer), None
         # The scaler checks when it unscales, and never learns of what is spoiled after that.

@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from torch.nn.modules.module import register_module_forward_hook
 
 from lightning_gradwatch.model import private
+from lightning_gradwatch.model.capture import is_capturing
 from lightning_gradwatch.model.nested import tensors_in
 
 _keys = itertools.count(-2, -1)  # torch numbers its hooks from 0
@@ -21,7 +22,7 @@ _observers: list[Callable[[str, Tensor], None]] = []
 
 
 class _Hook:
-    """A hook that does nothing while its module is compiled, traced or replayed."""
+    """A hook that does nothing while its module is compiled, traced, captured or replayed."""
 
     muted = False
 
@@ -30,7 +31,7 @@ class _Hook:
         self._function = torch.compiler.disable(function)
 
     def __call__(self, *args: Any) -> None:
-        if not (torch.compiler.is_compiling() or _Hook.muted or private.is_tracing()):
+        if not (torch.compiler.is_compiling() or _Hook.muted or private.is_tracing() or is_capturing()):
             with private.outside_subclasses():
                 self._function(*args)
 

@@ -1,6 +1,7 @@
 """What only a GPU can show."""
 
 import gc
+from contextlib import nullcontext
 from functools import partial
 
 import lightning as L
@@ -10,7 +11,8 @@ import torch.distributed as dist
 from lightning.pytorch.plugins import MixedPrecision
 from torch import nn
 
-from lightning_gradwatch import GradWatch, NonFiniteError, reproduce, watch_loop
+from lightning_gradwatch import GradWatch, GradWatchWarning, NonFiniteError, reproduce, watch_loop
+from lightning_gradwatch.model import capture
 from lightning_gradwatch.model.layout import compute_device
 from lightning_gradwatch.model.ranks import Ranks
 from tests.support.devices import WHERE_A_NAN_IS_BORN, ZeroCopies, check_branches_on, fail_in_a_deep_network
@@ -146,3 +148,30 @@ def test_zero_3s_gradients_are_read_where_they_lie():
     finally:
         dist.destroy_process_group()
     assert copies.count == 0
+
+
+def test_a_step_can_be_captured_and_replayed():
+    def train(watches):
+        torch.manual_seed(0)
+        net, x = nn.Sequential(nn.Linear(6, 8), nn.ReLU(), nn.Linear(8, 3)).cuda(), torch.randn(8, 6).cuda()
+        optimizer, graph, stream = torch.optim.SGD(net.parameters(), 0.1), torch.cuda.CUDAGraph(), torch.cuda.Stream()
+
+        def step():
+            optimizer.zero_grad()
+            net(x).square().mean().backward()
+            optimizer.step()
+
+        with watch_loop(net, optimizer, every_n_steps=1) if watches else nullcontext():
+            stream.wait_stream(torch.cuda.current_stream())
+            with torch.cuda.stream(stream):
+                for _ in range(3):
+                    step()
+            torch.cuda.current_stream().wait_stream(stream)
+            with torch.cuda.graph(graph):
+                step()
+            graph.replay()
+        return net.state_dict()
+
+    capture._tell_once.cache_clear()
+    with pytest.warns(GradWatchWarning, match="CUDA graph"):
+        assert_identical(train(True), train(False))

@@ -20,6 +20,7 @@ from lightning_gradwatch.integrations.lightning.sampling import SampleListener
 from lightning_gradwatch.integrations.lightning.unused import UnusedParameters
 from lightning_gradwatch.integrations.lightning.user_hooks import UserHooks
 from lightning_gradwatch.integrations.lightning.validation import ValidationCheck
+from lightning_gradwatch.model.capture import is_capturing
 from lightning_gradwatch.model.modules import is_a
 from lightning_gradwatch.model.nested import tensors_in
 from lightning_gradwatch.model.patching import Patches, wrapped
@@ -136,7 +137,7 @@ class Fit:
 
     @torch.compiler.disable
     def _backward(self, backward: Callable[..., Any], loss: Tensor, *args: Any, **kwargs: Any) -> Any:
-        if not self._is_in_batch:
+        if not self._is_in_batch or is_capturing():
             return backward(loss, *args, **kwargs)
         self._watcher.note_loss(loss)
         with self._watcher.before_backward(loss):
@@ -147,14 +148,14 @@ class Fit:
 
     def _before_backward_hooks(self, post_backward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         """The precision plugin calls ``on_after_backward`` from here."""
-        if self._is_in_batch and self._host.gradients_are_ready():
+        if self._is_in_batch and self._host.gradients_are_ready() and not is_capturing():
             self._watcher.note_raw_gradients(self._host.loss_scale())
         return post_backward(*args, **kwargs)
 
     def on_after_backward(self) -> None:
         """Under manual optimization the user clips before the next hook fires, so this is the time to look."""
         host = self._host
-        if host.gathers_by_hand and host.gradients_are_ready():
+        if host.gathers_by_hand and host.gradients_are_ready() and not is_capturing():
             for index, optimizer in enumerate(host.optimizers()):
                 if any(map(attrgetter("requires_grad"), host.layout.parameters(optimizer))):
                     self._watcher.after_backward(index, host.loss_scale())

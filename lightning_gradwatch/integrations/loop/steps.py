@@ -15,6 +15,7 @@ from lightning_gradwatch.integrations.loop.attendance import Attendance
 from lightning_gradwatch.integrations.loop.backwards import Backwards
 from lightning_gradwatch.integrations.loop.forwards import FirstForward
 from lightning_gradwatch.integrations.loop.host import LoopHost
+from lightning_gradwatch.model.capture import is_capturing
 from lightning_gradwatch.model.private import in_backward, outside_subclasses
 from lightning_gradwatch.model.readable import local_part
 from lightning_gradwatch.origin.invocation import Invocation, loss_in
@@ -78,7 +79,7 @@ class Steps:
         self._open()
 
     def _is_the_loops(self) -> bool:
-        return threading.get_ident() == self._thread and not in_backward() and not is_untouchable()
+        return threading.get_ident() == self._thread and not (in_backward() or is_untouchable() or is_capturing())
 
     def _on_forward(self) -> None:
         self._host.shows_forward_writes = self._sees_all_updates
