@@ -22,7 +22,14 @@ from lightning_gradwatch.model.modules import is_real
 from lightning_gradwatch.model.names import tensor_name
 from lightning_gradwatch.model.nested import find_tensors, tensors_in
 from lightning_gradwatch.model.optimizers import optimizer_state
-from lightning_gradwatch.model.readable import PACKED, can_be_read, local_part, packed_weights, why_unreadable
+from lightning_gradwatch.model.readable import (
+    PACKED,
+    all_can_be_read,
+    can_be_read,
+    local_part,
+    packed_weights,
+    why_unreadable,
+)
 from lightning_gradwatch.records.problems import Failures
 from lightning_gradwatch.state.values import is_plain
 
@@ -117,7 +124,7 @@ class StateCheck:
         device = self._layout.ranks.device
         with self._contained():
             strict, lenient = ([], []) if self._excused or buffers_only else self._all_tensors(optimizers)
-            if not strict or self._layers.packed or not all(map(can_be_read, strict + lenient)):
+            if not strict or self._layers.packed or not all_can_be_read(strict + lenient):
                 held = list(self._walk(optimizers, buffers_only))
                 strict, lenient = (
                     [h.tensor for h in held if h.rule == rule] for rule in (_MUST_BE_FINITE, _MAY_BE_INFINITE)
@@ -173,7 +180,7 @@ class StateCheck:
         for module in filter(private.own_buffers, modules):
             for name, buffer in private.own_buffers(module).items():
                 if is_real(buffer) and is_checked(module, name):
-                    by_rule[_buffer_rule(module, name)].append(local_part(buffer))
+                    by_rule[_buffer_rule(module, name)].append(buffer if type(buffer) is Tensor else local_part(buffer))
         for optimizer in optimizers:
             by_rule[_MUST_BE_FINITE].extend(_state_tensors(optimizer))
         return by_rule

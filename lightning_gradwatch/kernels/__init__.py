@@ -32,7 +32,7 @@ def accumulate(
         places: The mark of each tensor. By default, its place in the list.
     """
     kernel = kernel_for(table.device)
-    if kernel is not None and len(tensors) == 1:  # what a hook gives, and where every microsecond counts
+    if kernel is not None and len(tensors) == 1:
         span = span_of(tensors[0], rows[0], places[0] if places else 0, multiplicities[0] if multiplicities else 1.0)
         if span is not None:
             kernel.add_one(span, table)

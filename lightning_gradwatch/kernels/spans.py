@@ -57,6 +57,17 @@ def spans_of(
     return (spans, ()) if is_span.all() else (spans[is_span], np.flatnonzero(~is_span).tolist())
 
 
+def segment_spans(
+    whole: Span, sizes: Sequence[int], rows: Sequence[int], multiplicities: Sequence[float]
+) -> np.ndarray:
+    """A span, cut into consecutive segments that are not empty. It spares a tensor object for each."""
+    spans = np.array([whole], SPAN).repeat(len(sizes))
+    spans["size"], spans["row"], spans["multiplicity"] = sizes, rows, multiplicities
+    spans["stride"] = list(map(sample_stride, sizes))
+    spans["address"] += (spans["size"].cumsum() - spans["size"]) * np.where(spans["code"] == FLOAT32, 4, 2)
+    return spans
+
+
 def chunk_length(stride: Any, least: int) -> Any:
     """The next length at which a span can be cut without moving its sample or the alignment of its start."""
     return -(-least // (8 * stride)) * 8 * stride

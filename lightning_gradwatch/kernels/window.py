@@ -17,6 +17,7 @@ SUMS = 3
 POSITION_BITS = 50
 """The bits of a float64 that are below its level."""
 
+_BIN_NUMBERS = np.arange(BINS, dtype=np.uint8)
 _LAYOUTS = {torch.float64: (torch.int64, POSITION_BITS), torch.float32: (torch.int32, 21)}
 
 
@@ -47,14 +48,19 @@ def count_above(window: np.ndarray, peaks: np.ndarray, thresholds: np.ndarray) -
     Only the threshold's own bin is estimated. The mean and the deviation of its positions say exactly where one or two
     values are. More are taken to be spread evenly, with that mean and deviation.
     """
-    bits, rows = thresholds.view(np.int64), np.arange(len(window))
+    bits = thresholds.view(np.int64)
     top, level = peaks.view(np.int64) >> POSITION_BITS, bits >> POSITION_BITS
-    running = window[:, 0].cumsum(1, dtype=float)
-    higher = running[rows, top % BINS] - running[rows, level % BINS] + running[:, -1] * (top % BINS < level % BINS)
-    count, positions, squares = window[rows, :, level % BINS].astype(float).T
+    depth = top - level  # how many bins lie above the threshold's own
+    # In bytes, which makes this ten times faster. They wrap around as the bins do.
+    below_top = (top.astype(np.uint8)[:, None] - _BIN_NUMBERS) & (BINS - 1)
+    is_higher = below_top < np.minimum(np.maximum(depth, 0), BINS).astype(np.uint8)[:, None]
+    higher = np.add.reduce(window[:, 0] * is_higher, 1, float)
+    count, positions, squares = window[np.arange(len(window)), :, level % BINS].astype(float).T
     with np.errstate(all="ignore"):
-        deviation = np.sqrt(np.fmax(squares / count - (positions / count) ** 2, 0))
-        lead = positions / count - bits % 2**POSITION_BITS / 2**POSITION_BITS
-        of_few = np.mean([lead - deviation > 0, lead + deviation > 0], axis=0)
-        share = np.where((count < 2.5) | (deviation == 0), of_few, np.clip(0.5 + lead / deviation / 12**0.5, 0, 1))
-        return np.select([level > top, level <= top - BINS], [0, running[:, -1]], higher + count * share)
+        mean = positions / count
+        deviation = np.sqrt(np.fmax(squares / count - mean**2, 0))
+        lead = mean - (bits & (2**POSITION_BITS - 1)) / 2**POSITION_BITS
+        of_few = (lead > deviation) / 2 + (lead > -deviation) / 2
+        of_many = np.minimum(np.maximum(0.5 + lead / deviation / 12**0.5, 0), 1)
+        share = np.where((count < 2.5) | (deviation == 0), of_few, of_many)
+        return np.where((depth >= 0) & (depth < BINS), higher + count * share, higher)

@@ -10,6 +10,7 @@ from lightning_gradwatch.kernels import accumulate
 from lightning_gradwatch.kernels.choice import kernel_for
 from lightning_gradwatch.kernels.forms import SMALL
 from lightning_gradwatch.kernels.plan import ReadPlan
+from lightning_gradwatch.kernels.spans import segment_spans, span_of
 from lightning_gradwatch.kernels.table import Depth, Table
 from lightning_gradwatch.model.layout import Shards
 from lightning_gradwatch.model.private import plain_arithmetic
@@ -43,9 +44,11 @@ class Accumulator:
 
     def add(self, tensor: Tensor, row: int) -> None:
         """Add one tensor, which may change or be freed right after."""
-        table = self._table_on(tensor.device)
+        table, kernel = self._table_on(device := tensor.device), kernel_for(device)
+        if kernel is not None and (span := span_of(tensor, row, 0, 1.0)):
+            kernel.add_one(span, table)
         # A copy is one operator, where the reference takes a hundred. On CUDA it might be read from another stream.
-        if kernel_for(table.device) is None and tensor.numel() <= SMALL and not tensor.is_cuda:
+        elif kernel is None and tensor.numel() <= SMALL and not tensor.is_cuda:
             self._waiting[table].append((tensor.detach().clone(), row))
             self._waiting_values += tensor.numel()
             if self._waiting_values > _MOST_WAITING:
@@ -69,6 +72,15 @@ class Accumulator:
                     tensors, multiplicities = shards.take(own)
                     accumulate(tensors, [rows[at] for at in own], self._table_on(device), multiplicities, own)
         return self
+
+    def add_segments(
+        self, flat: Tensor, sizes: Sequence[int], rows: Sequence[int], multiplicities: Sequence[float]
+    ) -> None:
+        """``add_all`` for the parts of ``flat.split(sizes)``."""
+        if (kernel := kernel_for(flat.device)) and (whole := span_of(flat, 0, 0, 1.0)):
+            kernel.add_many(segment_spans(whole, sizes, rows, multiplicities), self._table_on(flat.device))
+        else:
+            self.add_all(Shards(flat.split(list(sizes)), multiplicities), rows)
 
     def absorb(self, other: "Accumulator") -> None:
         """Take over the tables of an accumulator with the same rows. Its marks, of other tensors, stay its own."""

@@ -108,9 +108,11 @@ class Activations:
         self._hooks.keep_fast_paths(self._layers.modules)
 
     def _attach_for_returns(self, targets: dict[str, nn.Module]) -> None:
-        wanted = {name: [probe for probe in self._for_returns if probe.wants_module(name)] for name in targets}
-        self._waiting = {id(targets[name]): (name, probes) for name, probes in wanted.items() if probes}
-        modules = [target for target in targets.values() if id(target) in self._waiting]
+        self._waiting, modules = {}, []
+        for probe in self._for_returns:
+            for name in filter(targets.__contains__, probe.wanted_modules()):
+                self._waiting.setdefault(id(targets[name]), (name, []))[1].append(probe)
+                modules.append(targets[name])
         self._hooks.before(modules, self._on_entry)
         self._hooks.after(modules, self._on_return)
 

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from lightning_gradwatch.model.nested import tensors_in
 from lightning_gradwatch.model.private import view_base
+from lightning_gradwatch.model.readable import PLAIN
 
 
 def floating_outputs(output: Any) -> list[Tensor]:
@@ -25,12 +26,18 @@ def gradient_carrier(tensor: Tensor, outputs: Sequence[Tensor], inputs: Any) -> 
     base = view_base(tensor)
     if base is None or base.is_leaf or base.shape.numel() != tensor.shape.numel() or base.dtype != tensor.dtype:
         return tensor
-    others = [other for other in outputs if other is not tensor]
-    # An input that was itself changed in place has no other use left: all its aliases now hold this output.
-    was_overwritten = base.grad_fn is not None and base.grad_fn.name().endswith("CopySlices")
-    others += [other for other in tensors_in(inputs) if not (was_overwritten and other is tensor)]
-    shared = any(other is base or view_base(other) is base for other in others)
-    return tensor if shared or not Tensor.is_contiguous(base) or 0 in Tensor.stride(tensor) else base
+    if not Tensor.is_contiguous(base) or 0 in Tensor.stride(tensor):
+        return tensor
+    args, kwargs = inputs
+    for other in args if not kwargs and PLAIN.issuperset(map(type, args)) else tensors_in(inputs):
+        # An input that was itself changed in place has no other use left: all its aliases now hold this output.
+        was_overwritten = other is tensor and base.grad_fn is not None and base.grad_fn.name().endswith("CopySlices")
+        if not was_overwritten and (other is base or view_base(other) is base):
+            return tensor
+    for other in outputs:
+        if other is not tensor and (other is base or view_base(other) is base):
+            return tensor
+    return base
 
 
 def view_geometry(tensor: Tensor, carrier: Tensor) -> tuple[Any, Any] | None:

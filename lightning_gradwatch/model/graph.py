@@ -3,6 +3,7 @@
 import re
 from collections.abc import Collection, Iterable, Iterator
 from functools import cache
+from operator import itemgetter
 from typing import Any
 
 from torch import Tensor
@@ -11,6 +12,7 @@ from lightning_gradwatch.model.private import node_number
 
 VIEWS = frozenset({"View", "UnsafeView", "Reshape", "ReshapeAlias", "Squeeze", "Unsqueeze", "ToCopy", "Clone"})
 """The operators that pass values on as they are, and in their order."""
+_parent = itemgetter(0)
 
 
 def operator_of(node: Any) -> str:
@@ -25,7 +27,7 @@ def _operator(name: str) -> str:
 
 def parents_of(node: Any) -> list[Any]:
     """The node of each argument, or ``None`` for one that needs no gradient."""
-    return [parent for parent, _ in node.next_functions]
+    return list(map(_parent, node.next_functions))
 
 
 def nodes_behind(tensors: Iterable[Tensor], boundary: Collection[Any] = (), since: int = 0) -> Iterator[Any]:
@@ -33,11 +35,12 @@ def nodes_behind(tensors: Iterable[Tensor], boundary: Collection[Any] = (), sinc
 
     The nodes of ``boundary``, and those with a number below ``since``, are neither given nor passed.
     """
-    stack, seen = [tensor.grad_fn for tensor in tensors], {None, *boundary}
+    stack: list[Any] = [tensor.grad_fn for tensor in tensors]
+    seen = {None, *boundary}
     while stack:
         if (node := stack.pop()) not in seen and (not since or node_number(node) >= since):
             seen.add(node)
-            stack += parents_of(node)
+            stack += map(_parent, node.next_functions)
             yield node
 
 

@@ -7,6 +7,7 @@ from collections import OrderedDict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
+from types import MethodType
 from typing import Any, NamedTuple
 
 import torch
@@ -36,16 +37,9 @@ class _Hook:
                 self._function(*args)
 
 
-class _WithoutOurHooks:
+def _without_our_hooks(table: dict[int, Any], _protocol: int) -> tuple[Any, ...]:
     """How a table of hooks is pickled and deep-copied while ours are in it."""
-
-    __slots__ = ("table",)
-
-    def __init__(self, table: dict[int, Any]) -> None:
-        self.table = table
-
-    def __call__(self, _protocol: int) -> tuple[Any, ...]:
-        return OrderedDict, (), None, None, iter([item for item in self.table.items() if item[0] >= 0])
+    return OrderedDict, (), None, None, iter([item for item in table.items() if item[0] >= 0])
 
 
 class _Attachment(NamedTuple):
@@ -58,8 +52,10 @@ class _Attachment(NamedTuple):
 
     def put_on(self, modules: Iterable[nn.Module]) -> None:
         for module in modules:
-            for table, value in zip(private.hook_tables(module, self.is_pre_hook), (self.hook, True), strict=True):
-                table[self.key], vars(table)["__reduce_ex__"] = value, _WithoutOurHooks(table)
+            hooks, with_kwargs = private.hook_tables(module, self.is_pre_hook)
+            hooks[self.key], with_kwargs[self.key] = self.hook, True
+            vars(hooks)["__reduce_ex__"] = MethodType(_without_our_hooks, hooks)
+            vars(with_kwargs)["__reduce_ex__"] = MethodType(_without_our_hooks, with_kwargs)
 
     def take_off(self, modules: Iterable[nn.Module]) -> None:
         for module in modules:

@@ -14,7 +14,7 @@ from lightning_gradwatch.model.compiled import opaque_kind, takes_hooks
 from lightning_gradwatch.model.modules import is_real
 from lightning_gradwatch.model.names import ancestors, called_modules, clean_name, tensor_name
 from lightning_gradwatch.model.private import own_children, own_parameters
-from lightning_gradwatch.model.readable import can_be_read, packed_weights
+from lightning_gradwatch.model.readable import all_can_be_read, can_be_read, packed_weights
 from lightning_gradwatch.records.row import Holds, Layer
 from lightning_gradwatch.records.selection import is_selected, matches
 from lightning_gradwatch.records.wording import listing
@@ -116,7 +116,9 @@ class Layers:
 
     def measured(self, parameters: Sequence[Tensor]) -> Sequence[Tensor]:
         """Those of the parameters that are in a selected layer, and whose values can be read."""
-        selected = itertools.compress(parameters, self.selected[self.slots_of(parameters)].tolist())
+        selected = list(itertools.compress(parameters, self.selected[self.slots_of(parameters)].tolist()))
+        if not self.packed and all_can_be_read(selected):
+            return selected
         return [parameter for parameter in selected if id(parameter) not in self.packed and can_be_read(parameter)]
 
     def layer_of(self, module_name: str) -> str:

@@ -1,9 +1,9 @@
 """The plain tensor behind a subclass, and why some tensors have no values that we can read."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
-from torch import Tensor, nn
+from torch import Tensor, UntypedStorage, nn
 
 from lightning_gradwatch.model import private
 from lightning_gradwatch.model.nested import attributes_of, tensors_in
@@ -49,6 +49,14 @@ def can_be_read(tensor: Tensor) -> bool:
     if type(tensor) in PLAIN:
         return not is_freed(tensor)
     return nn.parameter.is_lazy(tensor) or why_unreadable(local_part(tensor)) is None
+
+
+def all_can_be_read(tensors: Sequence[Tensor]) -> bool:
+    """The usual list, of plain tensors with memory, takes no Python call for a tensor."""
+    is_plain = PLAIN.issuperset(map(type, tensors)) and all(map(private.has_storage, tensors))
+    if is_plain and all(map(UntypedStorage.nbytes, map(Tensor.untyped_storage, tensors))):
+        return True
+    return all(map(can_be_read, tensors))
 
 
 def is_freed(tensor: Tensor) -> bool:

@@ -1,6 +1,6 @@
 """What a probe is."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, ClassVar, NamedTuple
 
 from torch import Tensor
@@ -58,9 +58,9 @@ class Probe:
     def on_gradient(self, layer: int, gradient: Tensor) -> None:
         """The gradient of one of a layer's outputs, with the loss scale still in it."""
 
-    def wants_module(self, name: str) -> bool:
-        """Whether to call ``on_return`` for this module, which need not be a layer."""
-        return False
+    def wanted_modules(self) -> Iterable[str]:
+        """The modules for which to call ``on_return``. They need not be layers."""
+        return ()
 
     def on_return(self, name: str, outputs: Sequence[Tensor], first_node: int) -> None:
         """A module gave these tensors, and made the autograd nodes that are numbered from ``first_node`` on.

@@ -4,6 +4,7 @@ import itertools
 import math
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -18,6 +19,7 @@ from lightning_gradwatch.measure.exchange import Parts, Received
 from lightning_gradwatch.measure.probes.probe import Probe, Run
 from lightning_gradwatch.measure.totals import Totals
 from lightning_gradwatch.model.layout import Shards
+from lightning_gradwatch.model.readable import PLAIN
 from lightning_gradwatch.records.row import Column
 from lightning_gradwatch.records.stats import MOVED
 
@@ -54,6 +56,7 @@ class Updates(Probe):
         self.tables["change"] = Accumulator(run.layers.slots, Depth.NORM)
         self._stepped = np.zeros(run.layers.slots, bool)
         self._parameters: Sequence[Tensor] = ()
+        self._slots = np.zeros(0, int)
         self._bundles: list[_Bundle] = []
         self._before: list[Tensor] = []
         self._addresses: list[int] | None = None
@@ -63,12 +66,14 @@ class Updates(Probe):
     @override
     def before_update(self, optimizer: Any, parameters: Sequence[Tensor]) -> None:
         self._parameters = self.run.layers.measured(parameters)
-        self._stepped[self.run.layers.slots_of([p for p in self._parameters if p.requires_grad])] = True
+        self._slots = self.run.layers.slots_of(self._parameters)
+        self._stepped[self._slots[np.fromiter(map(attrgetter("requires_grad"), self._parameters), bool)]] = True
         # Other optimizers may keep float32 copies of the weights, or carry what was rounded off to the next step.
         is_plain = type(optimizer).__module__.startswith("torch.optim.")
         self._can_round = [is_plain and p.dtype in _SIXTEEN_BITS and p.grad is not None for p in self._parameters]
         weights = self.run.host.layout.weights(self._parameters)
-        self._bundles, self._addresses = self._sampled(weights), _addresses(weights)
+        self._addresses = _addresses(weights)
+        self._bundles = self._sampled(weights, are_dense=self._addresses is not None)
         self._before = [torch.cat(bundle.samples) for bundle in self._bundles]
 
     @override
@@ -76,10 +81,10 @@ class Updates(Probe):
         bundles, copies, self._bundles, self._before = self._bundles, self._before, [], []
         weights = self.run.host.layout.weights(self._parameters)
         if bundles and (self._addresses is None or self._addresses != _addresses(weights)):
-            bundles = self._sampled(weights)  # an optimizer may swap a parameter's storage
+            bundles = self._sampled(weights, are_dense=False)  # an optimizer may swap a parameter's storage
         for bundle, before in zip(bundles, copies, strict=True):
             change = torch.cat(bundle.samples).to(torch.promote_types(before.dtype, torch.float32)).sub_(before)
-            self.tables["change"].add_all(Shards(change.split(bundle.sizes), bundle.multiplicities), bundle.layers)
+            self.tables["change"].add_segments(change, bundle.sizes, bundle.layers, bundle.multiplicities)
             if layers := list(itertools.compress(bundle.layers, bundle.can_round)):
                 signs = list(itertools.compress(change.sign().split(bundle.sizes), bundle.can_round))
                 moved = Accumulator(len(signs), Depth.NORM).add_all(Shards.alike(signs), range(len(signs)))
@@ -112,33 +117,48 @@ class Updates(Probe):
         most = np.fmax.reduce(moved)
         return {"weight_update_ratio": ratio, MOVED: Column(most, ~np.isnan(most))}
 
-    def _sampled(self, shards: Shards) -> list[_Bundle]:
-        layers = self.run.layers.slots_of(self._parameters)
-        parts = [
-            (part, layer, can_round, part_multiplicity)
-            for layer, can_round, tensor, multiplicity in zip(layers.tolist(), self._can_round, *shards, strict=True)
-            if tensor is not None
-            for part, part_multiplicity in contiguous_parts(tensor, multiplicity)
+    def _sampled(self, shards: Shards, are_dense: bool) -> list[_Bundle]:
+        parts, owners, multiplicities = _parts(shards, are_dense)
+        if not parts:
+            return []
+        sizes = np.fromiter(map(Tensor.numel, parts), int)
+        distinct, kinds = np.unique(sizes, return_inverse=True)
+        usual = (sizes // np.array(list(map(sample_stride, distinct.tolist())))[kinds]).sum()
+        thinning = math.ceil(usual / max(_MOST_HELD, sizes.sum() / 20))
+        strides = np.array([_stride(size, thinning) for size in distinct.tolist()])[kinds]
+        counts = -(-sizes // strides)
+        samples = list(map(Tensor.as_strided, parts, zip(counts.tolist()), zip(strides.tolist())))
+        columns = counts, self._slots[owners], np.array(self._can_round)[owners], multiplicities * sizes / counts
+        groups: dict[Any, list[int]] = defaultdict(list)
+        numbers = ((counts.cumsum() - counts) // _BUNDLE).tolist()
+        for at, key in enumerate(zip(map(attrgetter("dtype", "device"), parts), numbers, strict=True)):
+            groups[key].append(at)
+        return [
+            _Bundle([samples[at] for at in group], *(column[group].tolist() for column in columns))
+            for group in groups.values()
         ]
-        sizes = [part.numel() for part, *_ in parts]
-        thinning = math.ceil(sum(size // sample_stride(size) for size in sizes) / max(_MOST_HELD, sum(sizes) / 20))
-        strides = {size: _stride(size, thinning) for size in set(sizes)}
-        groups: dict[Any, list[tuple[Tensor, int, int, bool, float]]] = defaultdict(list)
-        held = 0
-        for (part, layer, can_round, multiplicity), size in zip(parts, sizes, strict=True):
-            count = -(-size // strides[size])
-            sample = part if count == size and part.ndim == 1 else part.as_strided((count,), (strides[size],))
-            group = groups[part.dtype, part.device, held // _BUNDLE]
-            group.append((sample, count, layer, can_round, multiplicity * size / count))
-            held += count
-        return [_Bundle(*map(list, zip(*group, strict=True))) for group in groups.values()]  # type: ignore[arg-type]
+
+
+def _parts(shards: Shards, are_dense: bool) -> tuple[Sequence[Tensor], np.ndarray, np.ndarray]:
+    """The contiguous parts of the tensors, the place of each one's tensor, and each one's multiplicity."""
+    tensors = shards.tensors
+    is_plain = are_dense and PLAIN.issuperset(map(type, tensors))
+    if is_plain and all(map(Tensor.is_floating_point, tensors)) and all(map(Tensor.numel, tensors)):
+        return tensors, np.arange(len(tensors)), np.array(shards.multiplicities)
+    found = [
+        (part, at, part_multiplicity)
+        for at, (tensor, multiplicity) in enumerate(zip(*shards, strict=True))
+        if tensor is not None
+        for part, part_multiplicity in contiguous_parts(tensor, multiplicity)
+    ]
+    return [part for part, _, _ in found], np.array([at for _, at, _ in found]), np.array([m for _, _, m in found])
 
 
 def _addresses(shards: Shards) -> list[int] | None:
     """Where the tensors are, or ``None`` if the sample of one may be a copy and not a view."""
     tensors = [tensor for tensor in shards.tensors if tensor is not None]
-    are_dense = all(tensor.layout is torch.strided and tensor.is_contiguous() for tensor in tensors)
-    return [tensor.data_ptr() for tensor in tensors] if are_dense else None
+    are_dense = {(torch.strided, False)}.issuperset(map(attrgetter("layout", "is_nested"), tensors))
+    return list(map(Tensor.data_ptr, tensors)) if are_dense and all(map(Tensor.is_contiguous, tensors)) else None
 
 
 def _stride(size: int, thinning: int) -> int:
