@@ -59,8 +59,9 @@ def resnet50():
     return net, (images, torch.randint(1000, (64,)))
 
 
-def mlp():
-    net = nn.Sequential(nn.Linear(784, 64), nn.ReLU(), nn.Linear(64, 10))
+def mlp(depth=1):
+    hidden = (module for _ in range(depth - 1) for module in (nn.Linear(64, 64), nn.ReLU()))
+    net = nn.Sequential(nn.Linear(784, 64), nn.ReLU(), *hidden, nn.Linear(64, 10))
     return net, (torch.randn(32, 784), torch.randint(10, (32,)))
 
 
