@@ -145,7 +145,8 @@ class Recollection:
         if not self.rows:
             self.first_step, self.first_epoch = row.step, row.epoch
         self.rows, self.step, self.epoch = self.rows + 1, row.step, row.epoch
-        self.current = values = {stat: _finite(row.stats[stat].values) for stat in self.stats if stat in row.stats}
+        kept = {stat: row.stats[stat].values for stat in self.stats if stat in row.stats}
+        self.current = values = dict(zip(kept, _finite(np.array(list(kept.values()))), strict=True))
         self.sources.update(source for source in stats.SOURCES if f"{source}_l2" in values)
         totals = [value for key, value in row.summary.items() if key.partition("/opt")[0] == f"{stats.SUMMARY}grad_l2"]
         for name, value in ((LOSS, row.loss), (TOTAL_NORM, max(totals, default=None))):

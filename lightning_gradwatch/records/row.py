@@ -1,5 +1,6 @@
 """Everything that is known about one measured step."""
 
+from collections.abc import Collection
 from dataclasses import dataclass, field
 from enum import IntFlag
 from typing import Any, Literal, NamedTuple
@@ -40,6 +41,14 @@ class Column(NamedTuple):
     @classmethod
     def where(cls, present: np.ndarray, values: np.ndarray) -> "Column":
         return cls(np.where(present, values, np.nan), present)
+
+    @classmethod
+    def stacked(cls, columns: Collection["Column"], layers: np.ndarray) -> "Column":
+        """Statistics by these layers, so that one operation serves them all."""
+        if not columns:
+            return cls(np.zeros((0, len(layers))), np.zeros((0, len(layers)), bool))
+        values, present = zip(*columns, strict=True)
+        return cls(np.array(values, float).take(layers, 1), np.array(present).take(layers, 1))
 
     def take(self, indices: np.ndarray) -> "Column":
         return Column(self.values[indices], self.present[indices])

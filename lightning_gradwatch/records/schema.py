@@ -58,9 +58,12 @@ def names_in(db: sqlite3.Connection, table: str) -> list[str]:
     return names[1:]
 
 
-def pack_column(column: Column) -> bytes:
-    count = len(column.present).to_bytes(4, "little")
-    return count + np.packbits(column.present).tobytes() + column.values[column.present].astype("<f8").tobytes()
+def pack_columns(values: np.ndarray, present: np.ndarray) -> list[bytes]:
+    """One blob for each row of two arrays of statistics by layers."""
+    count, data = present.shape[1].to_bytes(4, "little"), values[present].astype("<f8").tobytes()
+    ends = (8 * present.sum(1).cumsum()).tolist()
+    blobs = zip(np.packbits(present, 1), [0, *ends], ends, strict=False)
+    return [count + mask.tobytes() + data[start:end] for mask, start, end in blobs]
 
 
 def unpack_column(data: bytes, layer_count: int) -> Column:

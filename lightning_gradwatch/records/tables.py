@@ -5,6 +5,7 @@ import sqlite3
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict
+from itertools import repeat
 from typing import NamedTuple
 
 import numpy as np
@@ -112,13 +113,9 @@ class Tables:
         positions, known = self._positions, self._positions >= 0
         facts = {"loss": row.loss, "learning_rates": row.learning_rates, "summary": row.summary}
         db.execute("REPLACE INTO steps VALUES (?, ?, ?)", (row.step, row.epoch, json.dumps(facts)))
-        db.executemany(
-            "REPLACE INTO stats VALUES (?, ?, ?)",
-            [
-                (stat, row.step, schema.pack_column(Column(values[positions], present[positions] & known)))
-                for stat, (values, present) in row.stats.items()
-            ],
-        )
+        values, present = Column.stacked(row.stats.values(), positions)
+        blobs = schema.pack_columns(values, present & known)
+        db.executemany("REPLACE INTO stats VALUES (?, ?, ?)", zip(row.stats, repeat(row.step), blobs))
         db.executemany(
             "REPLACE INTO histograms VALUES (?, ?, ?)",
             [

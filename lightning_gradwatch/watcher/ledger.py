@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping
+from itertools import compress
 
 import numpy as np
 
@@ -65,15 +66,17 @@ class Ledger:
         for optimizer in optimizers:
             self._total_peaks.pop(optimizer, None)
             peaks = np.maximum(peaks, self._padded(self._layer_peaks.pop(optimizer, None)))
+        peaks = np.append(peaks, _ABSENT)  # for the slot of tensors outside the model
         stats = measured.stats | ({"grad_l2_peak": Column.where(peaks != _ABSENT, peaks)} if self._keeps_peaks else {})
         layers, order = self._layers.table()
-        columns = {stat: column.take(order) for stat, column in stats.items()}
+        values, present = Column.stacked(stats.values(), order)
+        columns = zip(stats, map(Column, values, present), strict=True)
         groups = [group for optimizer in self._host.optimizers() for group in optimizer.param_groups]
         row = Row(
             step=position.step,
             epoch=position.epoch,
             layers=layers,
-            stats={stat: column for stat, column in columns.items() if column.present.any()},
+            stats=dict(compress(columns, np.count_nonzero(present, 1).tolist())),
             histograms={source: counts[order] for source, counts in measured.histograms.items()},
             summary=summary,
             loss=loss,

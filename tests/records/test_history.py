@@ -28,7 +28,9 @@ SAMPLE = ROOT / "tests/samples/history-1.db"
 def test_any_column_survives_its_blob(cells, added):
     present = np.array([cell is not None for cell in cells], bool)
     column = Column.where(present, np.array([cell or 0 for cell in cells], float))
-    restored = schema.unpack_column(schema.pack_column(column), len(cells) + added)
+    other = Column(np.ones(len(cells)), np.ones(len(cells), bool))
+    _, blob, _ = schema.pack_columns(*Column.stacked([other, column, other], np.arange(len(cells))))
+    restored = schema.unpack_column(blob, len(cells) + added)
     np.testing.assert_array_equal(restored.values, [*column.values, *[math.nan] * added])
     assert restored.present.tolist() == present.tolist() + [False] * added
 
