@@ -11,7 +11,7 @@ _FITS = 0.5
 # So are those whose overshoot is outside these bounds, for they are several times as large as their error. Outputs that
 # have blown up give 1 or 2, and values that feed on themselves stay far behind their targets.
 _LAGGING, _AHEAD = -6, 3
-# Outputs that are too small are catching up once the loss is this many times lower than at its highest.
+# Outputs are catching up once the loss is this many times lower than it was while they were too small.
 _CATCHING_UP = 2
 
 
@@ -25,7 +25,7 @@ class TargetSize:
 
     def __init__(self, seen: Recollection) -> None:
         self.first_loss = self.size = 0.0
-        self._seen, self._highest_loss = seen, 0.0
+        self._seen, self._highest_loss_behind = seen, 0.0
 
     def note_row(self, row: Row) -> None:
         seen = self._seen
@@ -33,9 +33,10 @@ class TargetSize:
         if not np.isfinite(loss):
             return
         self.first_loss = self.first_loss or loss
-        self._highest_loss = max(self._highest_loss, loss)
         overshoot = overshoot_of(seen.current, loss)
-        is_catching_up = overshoot < 0 and _CATCHING_UP * loss < self._highest_loss
+        if overshoot < 0:
+            self._highest_loss_behind = max(self._highest_loss_behind, loss)
+        is_catching_up = _CATCHING_UP * loss < self._highest_loss_behind
         fits = seen.skill >= _FITS or overshoot < _LAGGING or overshoot > _AHEAD
         if (fits or is_catching_up) and "act_rms" in seen.current:
             self.size = float(np.fmax.reduce(seen.current["act_rms"][seen.outputs], initial=self.size))
