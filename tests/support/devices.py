@@ -58,5 +58,5 @@ class ZeroCopies(L.Callback):
 
     def on_before_optimizer_step(self, trainer, module, _):
         buffer = trainer.strategy.model.optimizer.grad_partitions_flat_buffer.untyped_storage().data_ptr()
-        gradients = DeepSpeedHost(trainer, ExitStack()).layout.gradients(list(module.parameters())).tensors
+        gradients = DeepSpeedHost(trainer, ExitStack(), None).layout.gradients(list(module.parameters())).tensors
         self.count = sum(gradient.untyped_storage().data_ptr() != buffer for gradient in gradients)
