@@ -46,6 +46,13 @@ def taking_turns(module, x, y):
     return F.cross_entropy(module.a(hidden), y) if module.batch_idx % 2 else module.b(x[:, :5]).square().mean()
 
 
+def stochastic_depth(module, x, y):
+    hidden = module.trunk(x)
+    if module.batch_idx % 3:
+        hidden = hidden + module.b(hidden).repeat(1, 3)[:, :5]
+    return F.cross_entropy(module.a(hidden), y)
+
+
 TRUNK = ["trunk.0", "trunk.2"]
 
 
@@ -55,6 +62,7 @@ TRUNK = ["trunk.0", "trunk.2"]
         (two_heads, [["a"], ["b"], TRUNK], [["a", "b", *TRUNK]], ["a", "b"]),
         (adversaries, [["a"], TRUNK], [["a", *TRUNK]], ["a"]),
         (penalised, [["a", *TRUNK]], [["a", *TRUNK]], ["a"]),
+        (stochastic_depth, [["a", "b", *TRUNK]], [["a", "b", *TRUNK]], ["a"]),
         (taking_turns, [["a", *TRUNK], ["b"]], [["a", *TRUNK], ["b"]], ["a", "b"]),
     ],
 )

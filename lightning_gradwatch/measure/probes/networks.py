@@ -29,7 +29,11 @@ class Wiring:
 
     ends_fed: dict[int, int] = field(default_factory=dict)
     """For each slot, a bit for each end that it has fed. Networks may take turns, so each reading adds its own."""
+    ends_missed: dict[int, int] = field(default_factory=dict)
+    """Likewise, the ends of the steps in which it did not run. They say nothing of where it belongs."""
     end_count: int = 0
+    groups: list[tuple[int, int, int]] = field(default_factory=list)
+    """Each slot with its network and its family."""
     outputs: set[int] = field(default_factory=set)
     called: set[int] = field(default_factory=set)
     measured_steps: int = 0
@@ -54,9 +58,12 @@ class Networks(Probe):
         self._wiring.measured_steps += 1
         self._is_due = self._wiring.measured_steps.bit_count() == 1
         self._outputs: set[int] = set()
+        self._ran: set[int] = set()
+        self._first_end = self._wiring.end_count
 
     @override
     def on_call(self, layer: int, is_held_still: bool) -> None:
+        self._ran.add(layer)
         if layer not in self._wiring.called:
             self._wiring.called.add(layer)
             self._is_due = True
@@ -83,13 +90,12 @@ class Networks(Probe):
 
     @override
     def notes(self) -> Parts:
-        fed = self._wiring.ends_fed
-        families = _families(dict.fromkeys(fed.values()))
-        networks = {ends: number for number, ends in enumerate(families)}
-        return {
-            "groups": np.array([(slot, networks[ends], families[ends]) for slot, ends in fed.items()], int),
-            "outputs": np.array(sorted(self._outputs), int),
-        }
+        wiring = self._wiring
+        if new_ends := (1 << wiring.end_count) - (1 << self._first_end):
+            for slot in set(range(self.run.layers.slots)) - self._ran:
+                wiring.ends_missed[slot] = wiring.ends_missed.get(slot, 0) | new_ends
+            wiring.groups = _groups(wiring)
+        return {"groups": np.array(wiring.groups, int), "outputs": np.array(sorted(self._outputs), int)}
 
     @override
     def columns(self, totals: Mapping[str, Totals], notes: Sequence[Received]) -> dict[str, Column]:
@@ -105,6 +111,20 @@ class Networks(Probe):
         owners = self.run.layers.owners
         leaves = (node for node in nodes if hasattr(node, "variable"))
         return {leaf: owners[id(leaf.variable)] for leaf in leaves if id(leaf.variable) in owners}
+
+
+def _groups(wiring: Wiring) -> list[tuple[int, int, int]]:
+    """A layer that sat out some steps, as under stochastic depth, joins the network that it matches on the others."""
+    widest_first = sorted(dict.fromkeys(wiring.ends_fed.values()), key=int.bit_count, reverse=True)
+
+    def network_of(slot: int, ends: int) -> int:
+        missed = wiring.ends_missed.get(slot, 0) & ~ends if slot in wiring.called else 0
+        return next(network for network in widest_first if network & ~missed == ends)
+
+    homes = {slot: network_of(slot, ends) for slot, ends in wiring.ends_fed.items()}
+    families = _families(dict.fromkeys(homes.values()))
+    numbers = {ends: number for number, ends in enumerate(families)}
+    return [(slot, numbers[ends], families[ends]) for slot, ends in homes.items()]
 
 
 def _families(networks: Collection[int]) -> dict[int, int]:
