@@ -9,8 +9,10 @@ from types import FrameType
 _BYSTANDERS = frozenset(
     {"torch", "lightning", "pytorch_lightning", "tqdm", "rich", "tensorboard", "tensorboardX"}
     | {"wandb", "mlflow", "comet_ml", "litlogger", "sentry_sdk", "fsspec", "ipykernel", "IPython", "debugpy", "execnet"}
-    | {"pytest_timeout"}
+    | {"zmq", "pytest_timeout"}
 )
+# These only call the code of others. IPython 8 runs its history's thread through `decorator`.
+_CALLERS = sys.stdlib_module_names | {"decorator"}
 
 
 def user_threads_are_running() -> bool:
@@ -22,4 +24,4 @@ def user_threads_are_running() -> bool:
 def _owner(top: FrameType) -> str | None:
     """The package of a thread's outermost frame that is not the standard library's."""
     packages = [str(frame.f_globals.get("__name__")).partition(".")[0] for frame, _ in traceback.walk_stack(top)]
-    return next((package for package in reversed(packages) if package not in sys.stdlib_module_names), None)
+    return next((package for package in reversed(packages) if package not in _CALLERS), None)

@@ -70,7 +70,8 @@ def test_a_notebook_runs_and_is_stored_with_its_outputs(file, monkeypatch):
     stored = nbformat.read(file, 4)
     assert not re.search(r"site-packages|ipykernel_\d|/notebooks/", json.dumps(stored))
     assert any(kinds(stored))
-    assert kinds(nbclient.execute(nbformat.read(file, 4))) == kinds(stored)
+    assert kinds(fresh := nbclient.execute(nbformat.read(file, 4))) == kinds(stored)
+    assert "GradWatch could not" not in json.dumps(fresh)  # the kernel's threads must not pass for the user's
 
 
 def test_the_demo_ends_as_the_readme_says():
