@@ -12,9 +12,8 @@ from torch import Tensor
 from lightning_gradwatch.kernels.choice import Kernel, kernel_for
 from lightning_gradwatch.kernels.forms import in_memory_order
 from lightning_gradwatch.kernels.spans import spans_of
-from lightning_gradwatch.model.readable import PLAIN, is_freed
+from lightning_gradwatch.model.readable import PLAIN_OR_ABSENT, is_freed
 
-_USUAL = PLAIN | {type(None)}
 _layout, _form = attrgetter("layout"), attrgetter("dtype", "device")
 
 
@@ -38,7 +37,7 @@ class ReadPlan:
         """``None`` if the list needs the general way: it has odd tensors, several devices, or no fused kernel."""
         types = list(map(type, tensors))
         held = list(compress(tensors, map(is_not, tensors, repeat(None))))
-        if not _USUAL.issuperset(types) or not {torch.strided}.issuperset(map(_layout, held)):
+        if not PLAIN_OR_ABSENT.issuperset(types) or not {torch.strided}.issuperset(map(_layout, held)):
             return None
         if any(map(attrgetter("is_nested"), held)) or any(map(Tensor.is_neg, held)):
             return None

@@ -6,14 +6,14 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from lightning_gradwatch.kernels.forms import sample_stride
+from lightning_gradwatch.model.readable import PLAIN
 from lightning_gradwatch.records.problems import pass_on_if_not_ours
 
 FLOAT32, BFLOAT16, FLOAT16 = range(3)
 _CODES = {torch.float32: FLOAT32, torch.bfloat16: BFLOAT16, torch.float16: FLOAT16}
-_PLAIN = {Tensor, nn.Parameter}
 
 Span = tuple[int, int, int, int, int, int, float]
 SPAN = np.dtype(
@@ -28,7 +28,7 @@ SPAN = np.dtype(
 def span_of(tensor: Any, row: int, place: int, multiplicity: float) -> Span | None:
     """``None`` unless the values lie in memory one after another, in a dtype that the kernels read."""
     code = _CODES.get(tensor.dtype)
-    if code is None or type(tensor) not in _PLAIN or tensor.layout is not torch.strided:
+    if code is None or type(tensor) not in PLAIN or tensor.layout is not torch.strided:
         return None
     # A tensor of zeros may have no memory, and a negated view holds its values with the other sign.
     if not (tensor.is_contiguous() and (size := tensor.numel()) and (address := tensor.data_ptr())) or tensor.is_neg():
@@ -41,7 +41,7 @@ def spans_of(
 ) -> tuple[np.ndarray, Sequence[int]]:
     """``span_of`` for a list, a field at a time, which is three times faster. Also returns which tensors it left."""
     spans = np.empty(len(tensors), SPAN)
-    if not _PLAIN.issuperset(map(type, tensors)):
+    if not PLAIN.issuperset(map(type, tensors)):
         return spans[:0], range(len(tensors))
     try:
         spans["address"] = list(map(Tensor.data_ptr, tensors))

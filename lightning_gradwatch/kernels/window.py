@@ -51,7 +51,7 @@ def count_above(window: np.ndarray, peaks: np.ndarray, thresholds: np.ndarray) -
     bits = thresholds.view(np.int64)
     top, level = peaks.view(np.int64) >> POSITION_BITS, bits >> POSITION_BITS
     depth = top - level  # how many bins lie above the threshold's own
-    # In bytes, which makes this ten times faster. They wrap around as the bins do.
+    # In bytes, which keeps the mask small. They wrap around as the bins do.
     below_top = (top.astype(np.uint8)[:, None] - _BIN_NUMBERS) & (BINS - 1)
     is_higher = below_top < np.minimum(np.maximum(depth, 0), BINS).astype(np.uint8)[:, None]
     higher = np.add.reduce(window[:, 0] * is_higher, 1, float)

@@ -13,12 +13,11 @@ from torch import Tensor, nn
 
 from lightning_gradwatch.model.modules import device_of, is_a, is_real
 from lightning_gradwatch.model.ranks import Ranks
-from lightning_gradwatch.model.readable import is_distributed, is_partial_sum, local_part
+from lightning_gradwatch.model.readable import PLAIN_OR_ABSENT, is_distributed, is_partial_sum, local_part
 
 Shard = tuple[Tensor, float]
 """A plain local tensor, and the multiplicity of its values: one over the number of ranks that hold it."""
 
-_PLAIN = {Tensor, nn.Parameter, type(None)}
 _gradient, _params = attrgetter("grad"), itemgetter("params")
 # Some runs make a new optimizer for each epoch or task.
 _MOST_OPTIMIZERS = 16
@@ -102,7 +101,7 @@ class Layout:
         return True
 
     def _shards(self, tensors: Sequence[Any]) -> Shards:
-        if _PLAIN.issuperset(map(type, tensors)):
+        if PLAIN_OR_ABSENT.issuperset(map(type, tensors)):
             return Shards.alike(tensors, 1 / self.ranks.size)
         shards = list(map(self._shard, tensors))
         if self.ranks.size > 1:
@@ -193,7 +192,7 @@ def _finish_partial_sums(tensors: Sequence[Any], shards: list[Shard | None]) -> 
     """Sequence parallelism leaves each rank one term of a norm layer's gradient, and a norm needs their sum."""
     pending: dict[Any, list[int]] = {}
     for index, tensor in enumerate(tensors):
-        if type(tensor) not in _PLAIN and is_partial_sum(tensor):
+        if type(tensor) not in PLAIN_OR_ABSENT and is_partial_sum(tensor):
             pending.setdefault((tensor.device_mesh, tensor.placements, tensor.dtype), []).append(index)
     for (mesh, placements, _), indices in pending.items():
         terms: list[Any] = [shards[index] for index in indices]

@@ -9,6 +9,7 @@ from lightning_gradwatch.model import private
 from lightning_gradwatch.model.nested import attributes_of, tensors_in
 
 PLAIN = frozenset({Tensor, nn.Parameter})
+PLAIN_OR_ABSENT = PLAIN | {type(None)}
 PACKED = "of packed quantization codes"
 
 
