@@ -107,8 +107,8 @@ def _held_by(value: Any) -> list[Any]:
 
 
 def _is_stateless(cls: type) -> bool:
-    package = _package(builtin_base(cls))
-    return package in _FOREIGN or package in _STATELESS or package in sys.stdlib_module_names
+    package, is_pybind_enum = _package(builtin_base(cls)), "__members__" in vars(cls)
+    return is_pybind_enum or package in _FOREIGN or package in _STATELESS or package in sys.stdlib_module_names
 
 
 def _package(cls: type) -> str:

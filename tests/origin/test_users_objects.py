@@ -15,6 +15,7 @@ import pytest
 import torch
 from lightning.pytorch.callbacks import ModelCheckpoint
 from torch import nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.data import DataLoader
 
 from lightning_gradwatch import GradWatch, GradWatchWarning, watch_loop
@@ -285,6 +286,16 @@ def test_it_does_not_run_where_it_would_use_something_up(make, kind):
 def test_nor_while_another_thread_of_the_users_runs():
     with in_background(lambda: None), pytest.warns(GradWatchWarning, match="another thread of yours is running"):
         watched(Regressor(), data(2), extra_pass=True)
+
+
+def test_a_member_of_a_compiled_enum_is_no_obstacle():
+    class Choosing(Regressor):
+        def forward(self, x):
+            with sdpa_kernel(self.backend):
+                return self.net(x)
+
+    (module := Choosing()).backend = SDPBackend.MATH
+    assert "samples_mixed" not in watched(module, data(2), extra_pass=True).history.unchecked
 
 
 def test_a_step_may_copy_its_model_and_add_to_buffers_in_the_extra_pass():
