@@ -13,6 +13,7 @@ from lightning_gradwatch.model.nested import map_tensors, tensors_in
 from lightning_gradwatch.records.problems import pass_on_if_not_ours
 from lightning_gradwatch.state.randomness import RandomNumbers
 from lightning_gradwatch.state.snapshot import Snapshot
+from lightning_gradwatch.state.values import is_plain, unexpanded
 
 # The names under which ATen's schemas take a number to write into the result, and one to compute with.
 _FILL_ARGUMENTS = ("value", "fill_value", "s")
@@ -92,7 +93,8 @@ class Call(NamedTuple):
 
         def changed(tensor: Tensor) -> Tensor:
             tensor = tensor if device is None else tensor.to(device)
-            return change(tensor) if tensor.is_floating_point() or tensor.is_complex() else tensor.clone()
+            is_number = tensor.is_floating_point() or tensor.is_complex()
+            return _laid_out_as(tensor, change(tensor)) if is_number else tensor.clone()
 
         arguments = {name: map_tensors(changed, value) for name, value in self.arguments.items()}
         arguments |= dict.fromkeys(self.constants(), HARMLESS)
@@ -107,3 +109,12 @@ class Call(NamedTuple):
             pass_on_if_not_ours(error)
             return None
         return call.outputs(result)
+
+
+def _laid_out_as(model: Tensor, values: Tensor) -> Tensor:
+    """The values with the model's strides. CUDA's attention refuses a mask whose rows have lost their padding."""
+    if not is_plain(model) or values.stride() == model.stride():
+        return values
+    stored = unexpanded(model)
+    copy = values.new_empty_strided(stored.shape, stored.stride())
+    return copy.copy_(values[tuple(map(slice, stored.shape))]).expand_as(model)

@@ -283,3 +283,34 @@ def test_find_origin_says_what_is_wrong_with_its_arguments():
     with pytest.raises(ZeroDivisionError):
         find_origin(lambda: 1 / 0, model)
     assert_no_hooks(model)
+
+
+@pytest.mark.parametrize("length", [32, 24, 21])
+def test_a_kernel_that_pads_with_infinities_and_needs_aligned_rows_is_not_blamed(length):
+    """CUDA's memory-efficient attention has both habits. This is torch's own operator, with kernels for the CPU."""
+
+    def logits(q, k, mask):
+        if mask.stride(2) % 4:
+            raise RuntimeError("attn_bias is not correctly aligned")
+        return q @ k.mT + mask
+
+    def forward(q, k, v, mask, *_, **__):
+        padded = F.pad(logits(q, k, mask).logsumexp(-1), (0, -length % 32), value=math.inf)
+        return logits(q, k, mask).softmax(-1) @ v, padded, torch.tensor(0), torch.tensor(0)
+
+    def backward(gradient, q, k, v, mask, out, logsumexp, *_, **__):
+        shares = (logits(q, k, mask) - logsumexp[..., :length, None]).exp()
+        slopes = shares * (gradient @ v.mT - (gradient * out).sum(-1, keepdim=True))
+        return slopes @ k, slopes.mT @ q, shares.mT @ gradient, None
+
+    def loss():
+        q, k, v = net(torch.ones(3, length, 4).cumsum(1) / 9).view(3, length, 3, 2, 8).permute(2, 0, 3, 1, 4)
+        mask = torch.full((3, 1, 1, 32), -math.inf).triu(length - 3)[..., :length].expand(3, 2, length, length)
+        y = torch.ops.aten._scaled_dot_product_efficient_attention(q, k, v, mask, True)[0]
+        return (y - y.detach()).square().sum(-1).sqrt().mean()
+
+    net = nn.Linear(4, 48)
+    with torch.library._scoped_library("aten", "IMPL") as library:
+        library.impl("_scaled_dot_product_efficient_attention", forward, "CPU")
+        library.impl("_scaled_dot_product_efficient_attention_backward", backward, "CPU")
+        assert find_origin(loss, net).op == "sqrt"
