@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.utils.data import DataLoader, Subset, default_collate
 
-from lightning_gradwatch.model.nested import map_tensors, put_together, take_apart
+from lightning_gradwatch.model.nested import map_tensors, put_together, take_apart, tensors_in
 from lightning_gradwatch.origin.evidence import holds_nonfinite
 from lightning_gradwatch.origin.window import Microbatch, fresh
 from lightning_gradwatch.state.values import alias_of
@@ -79,6 +79,16 @@ def keeps_order(loader: DataLoader) -> bool:
 def batch_axis(shape: Sequence[int], size: int) -> int | None:
     """Samples lie along the first axis, or along the second after time."""
     return next((axis for axis, length in enumerate(shape[:2]) if length == size), None)
+
+
+def is_packed(batch: Any, size: int) -> bool:
+    """Whether integers of each sample may be its offset or its length in a tensor that holds all samples end to end.
+
+    Swapping those can put an index out of range. On CUDA that is a device-side assert, which ends the run.
+    """
+    tensors = [tensor for tensor in tensors_in(batch, objects=True) if tensor.ndim]
+    by_row = [tensor for tensor in tensors if not tensor.is_nested and batch_axis(tensor.shape, size) is not None]
+    return len(by_row) < len(tensors) and not all(tensor.is_floating_point() for tensor in by_row)
 
 
 def reordered(batch: Any, size: int, order: Sequence[int]) -> Any:

@@ -10,7 +10,14 @@ from lightning_gradwatch.origin.births import Birth
 from lightning_gradwatch.origin.labels import labels_in, quotes_of
 from lightning_gradwatch.origin.lockstep import NeedsOtherRanks
 from lightning_gradwatch.origin.provenance import bad_places, dense
-from lightning_gradwatch.origin.recollate import Recollation, WithoutTrace, batch_axis, keeps_order, reordered
+from lightning_gradwatch.origin.recollate import (
+    Recollation,
+    WithoutTrace,
+    batch_axis,
+    is_packed,
+    keeps_order,
+    reordered,
+)
 from lightning_gradwatch.origin.tracer import Trace
 from lightning_gradwatch.origin.window import Microbatch
 from lightning_gradwatch.records.problems import pass_on_if_not_ours
@@ -72,6 +79,10 @@ class RowFinder:
             self._is_harmful.setdefault(path, False)
         if microbatch.samples is None and not any(labels_in(batch, size)):
             return Suspects()  # no row could be named
+        if size > 1 and is_packed(batch, size):
+            if microbatch.samples is None:
+                return Suspects()
+            return _named(microbatch, rows, self._checked(microbatch, rows, passes))
 
         def passes_with(kept: Sequence[int]) -> bool:
             return passes(microbatch.with_arguments(reordered(batch, size, _filled(kept, size)), *rest))
@@ -100,10 +111,7 @@ class RowFinder:
         places = rows
         if samples is not None and size > 1 and (samples.may_be_reordered or not keeps_order(samples.loader)):
             places = self._checked(microbatch, rows, passes)
-        # Whatever moved the rows may have left their ids where they were.
-        quotes = quotes_of(microbatch.arguments[0], size, sorted(rows)) if places == rows else []
-        indices = samples.indices if samples else ()
-        return Suspects([indices[place] for place in sorted(places) if indices], quotes, list(indices))
+        return _named(microbatch, rows, places)
 
     def _checked(self, microbatch: Microbatch, rows: set[int], passes: Passes) -> set[int]:
         """The places of the samples with which the batch fails, and without which it passes."""
@@ -140,6 +148,13 @@ class RowFinder:
             if bad.any():
                 found[path] = rows
         return found
+
+
+def _named(microbatch: Microbatch, rows: set[int], places: set[int]) -> Suspects:
+    """The samples at these places. Whatever moved them to other rows may have left their ids where they were."""
+    quotes = quotes_of(microbatch.arguments[0], _size(microbatch), sorted(rows)) if places == rows else []
+    indices = microbatch.samples.indices if microbatch.samples else ()
+    return Suspects([indices[place] for place in sorted(places) if indices], quotes, list(indices))
 
 
 def _no_one(microbatch: Microbatch) -> Suspects:

@@ -234,3 +234,24 @@ def test_long_names_do_not_fill_the_message():
     net.add_module("a_rather_long_name_of_an_encoder", nn.Sequential(*(nn.Linear(6, 6) for _ in range(5))))
     (incident,) = incidents(Regressor(net.append(nn.Linear(6, 3))), DataLoader(rows(bad=[3]), 80))
     assert "for 'net.a_rather_long_name_of_an_encoder.0.weight' and 11 more." in incident.message
+
+
+@pytest.mark.parametrize("by", ["offsets", "lengths"])
+def test_a_packed_batch_is_made_again_and_never_has_its_rows_swapped(by):
+    """Offsets that do not fit their tokens would be a device-side assert on CUDA."""
+
+    def packed(samples):
+        lengths = torch.tensor([len(tokens) for tokens in samples])
+        return torch.cat(samples), lengths if by == "lengths" else lengths.cumsum(0) - lengths
+
+    class Bags(Regressor):
+        def training_step(self, batch, batch_idx):
+            tokens, numbers = batch
+            lengths = numbers if by == "lengths" else numbers.diff(append=numbers.new_tensor([len(tokens)]))
+            fits.append(lengths.min().item() > 0 and lengths.sum().item() == len(tokens))
+            return self.net(tokens, lengths.cumsum(0) - lengths).norm(dim=1).log().mean()
+
+    fits, texts = [], [torch.full((1 + index % 5,), int(index != 21)) for index in range(32)]
+    found = incidents(Bags(nn.EmbeddingBag(2, 4, padding_idx=0)), DataLoader(texts, 8, collate_fn=packed))
+    assert all(fits)
+    assert named(found) == [21]
