@@ -7,7 +7,7 @@ from dataclasses import replace
 from itertools import groupby
 
 from lightning_gradwatch.diagnosis.divergence import Divergence
-from lightning_gradwatch.guard.policy import Spike
+from lightning_gradwatch.guard.policy import Spike, Trend
 from lightning_gradwatch.guard.squares import TooLarge
 from lightning_gradwatch.guard.state import Poison
 from lightning_gradwatch.origin.hints import hint_for, trace_hint
@@ -40,6 +40,23 @@ def nonfinite_message(symptoms: Symptoms, account: Account) -> str:
     if hint := hint_for(symptoms, account):
         lines.append(f"Try: {hint}")
     return "\n".join(map(printable, [*lines, *account.remarks]))
+
+
+def device_assert_message(position: Position, trend: Trend | None) -> str:
+    """Only what the host knew before can be told."""
+    lines = [
+        f"A check inside a CUDA kernel failed, and was noticed {_when(position, None)}. The device is unusable after "
+        "that, so GradWatch cannot replay the step.",
+        "CUDA reports this late, so the traceback may show a later line than the one at fault, even in GradWatch.",
+        "The usual causes are an index or a label out of range, and NaN that reached BCELoss or multinomial.",
+    ]
+    if trend is not None and trend.shape == "climbing":
+        lines.append(f"The gradient norm had been climbing, from {trend.usual:.3g} to {trend.latest:.3g}.")
+    lines.append(
+        "Try: run again with CUDA_LAUNCH_BLOCKING=1 to get the line. If it is BCELoss, use BCEWithLogitsLoss, which "
+        "lets a NaN through to where GradWatch can trace it."
+    )
+    return "\n".join(lines)
 
 
 def words_of(error: Exception) -> str:

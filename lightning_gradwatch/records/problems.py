@@ -48,6 +48,8 @@ class Failures:
     def report(self, task: str, error: Exception | str) -> None:
         if not isinstance(error, str):
             pass_on_if_not_ours(error)
+            if is_device_assert(error):  # it is no failure of ours, and the user's next operator raises it again
+                return
         if task not in self._reported:
             self._reported.add(task)
             cause = error if isinstance(error, str) else describe_error(error)
@@ -82,6 +84,11 @@ def pass_on_if_not_ours(error: BaseException) -> None:
         raise error
     if interruption := raised_by_signal(error):
         raise interruption
+
+
+def is_device_assert(error: BaseException) -> bool:
+    """Whether a kernel's check has failed. That ends the CUDA context, so every later operator raises."""
+    return isinstance(error, RuntimeError) and "device-side assert triggered" in str(error)
 
 
 @contextmanager

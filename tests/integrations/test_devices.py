@@ -45,7 +45,6 @@ def test_without_float64_the_guard_takes_few_launches_for_gpt2(accelerator):
     assert norms.l2 == pytest.approx(sum(p.numel() for p in model) ** 0.5, rel=1e-5)
 
 
-@pytest.mark.filterwarnings("ignore:GradWatch could not")
 @pytest.mark.parametrize("hook", ["on_before_backward", "on_before_optimizer_step", "on_train_batch_end"])
 def test_after_an_error_of_the_device_the_others_still_get_their_turn(accelerator, hook):
     def break_it(self, *_):

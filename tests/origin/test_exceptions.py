@@ -11,7 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from lightning_gradwatch import GradWatch
+from lightning_gradwatch import GradWatch, watch_loop
 from tests.support.runs import Manual, Regressor, States, TwoOptimizers, assert_identical, data, fit, scaler, state_of
 
 pytestmark = pytest.mark.filterwarnings("ignore:Non-finite")
@@ -194,3 +194,26 @@ def test_a_variable_of_the_traceback_is_reason_enough(holder):
 
     error_of(Regressor(loss=loss), data(), watch := GradWatch())
     assert [incident.origin.op for incident in watch.incidents] == ["log"]
+
+
+@pytest.mark.filterwarnings("ignore:A check inside")
+@pytest.mark.parametrize("in_a_loop", [False, True])
+def test_a_device_side_assert_gets_a_note_with_what_the_host_knows(in_a_loop):
+    def loss(output, y):
+        sizes.append(sizes[-1] * 3)
+        if len(sizes) == 14:
+            raise error
+        return output.mean() * sizes[-1]
+
+    sizes, error = [1.0], RuntimeError("CUDA error: device-side assert triggered")
+    module = Regressor(nn.Linear(6, 3), loss=loss)
+    if in_a_loop:
+        with pytest.raises(RuntimeError), watch_loop(module, optimizer := module.configure_optimizers()):
+            for batch in data(20):
+                optimizer.zero_grad()
+                module.training_step(batch, 0).backward()
+                optimizer.step()
+    else:
+        assert error_of(module, data(20), GradWatch()) is error
+    (note,) = error.__notes__
+    assert [part for part in ("at step 12", "had been climbing", "CUDA_LAUNCH_BLOCKING=1") if part not in note] == []

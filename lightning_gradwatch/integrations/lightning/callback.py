@@ -184,7 +184,7 @@ class GradWatch(HasResults, internals.BothCallbacks):
             self._let_go()
         elif internals.ends_fit(exception):
             self._let_go()
-            self._fit.interrupt()
+            self._fit.interrupt(exception)
 
     def _let_go(self) -> None:
         """A sweep keeps each trial's callback for its results, and that must not keep the model and its data."""

@@ -11,7 +11,7 @@ from torch import Tensor
 from lightning_gradwatch.guard.step import UpdateRequest
 from lightning_gradwatch.integrations import internals
 from lightning_gradwatch.integrations.builder import build, meet
-from lightning_gradwatch.integrations.crashes import lost_loss, survives
+from lightning_gradwatch.integrations.crashes import lost_loss, note_device_assert, survives
 from lightning_gradwatch.integrations.gate import Gate
 from lightning_gradwatch.integrations.lightning.checkpoints import CheckpointGuard
 from lightning_gradwatch.integrations.lightning.deepspeed import DeepSpeedHost
@@ -265,8 +265,9 @@ class Fit:
         if verdict := self._watcher.inspection.verdict(self._results.findings):
             self._trainer.print(verdict)
 
-    def interrupt(self) -> None:
+    def interrupt(self, error: BaseException) -> None:
         """The loggers are finalized next. Checkpoints may still be written, so those stay watched until teardown."""
+        note_device_assert(error, self._host.position(), self._watcher)
         self._end()
         self._recorder.close()
 

@@ -7,6 +7,7 @@ from typing import Any, ParamSpec, Protocol, TypeVar
 from torch import nn
 
 from lightning_gradwatch.integrations.builder import DEFAULT_INTERVAL, build, meet
+from lightning_gradwatch.integrations.crashes import note_device_assert
 from lightning_gradwatch.integrations.loop.attendance import Attendance
 from lightning_gradwatch.integrations.loop.host import LoopHost
 from lightning_gradwatch.integrations.loop.steps import Steps
@@ -46,6 +47,7 @@ class LoopWatch(HasResults):
             undo.push(lambda error, *_: None if error else watcher.finish())
             undo.callback(watcher.abandon)
             undo.callback(attendance.before_leaving)
+            undo.push(lambda _, error, __: note_device_assert(error, host.position(), watcher))
             self._steps = Steps(host, watcher, attendance, undo)
             self._undo = undo.pop_all()
         return self
