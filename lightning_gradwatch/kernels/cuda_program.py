@@ -18,7 +18,11 @@ COUNT, RMS, PEAK, MEAN, STD, MAGNITUDE, BEYOND = map(tl.constexpr, range(columns
 FLOAT32, BFLOAT16 = tl.constexpr(fields.FLOAT32), tl.constexpr(fields.BFLOAT16)
 BINS, SUMS, POSITION_BITS = map(tl.constexpr, (window.BINS, window.SUMS, window.POSITION_BITS))
 LOWEST_EXPONENT, PER_SIGN, BIN_COUNT = map(tl.constexpr, (bins.LOWEST_EXPONENT, bins.PER_SIGN, bins.BIN_COUNT))
-BLOCK, SAMPLE_BLOCK, MERGE_BLOCK = tl.constexpr(2048), tl.constexpr(16), tl.constexpr(16)
+BLOCK, SAMPLE_BLOCK, MERGE_BLOCK, WINDOW_BLOCK = map(tl.constexpr, (2048, 512, 256, 16))
+# A partial row is the columns of the moments, how many values each sampled one stands for, and for FULL a window.
+WEIGHT, WINDOW = tl.constexpr(7), tl.constexpr(8)
+MOST_SAMPLED = 2**12
+"""A chunk's sums of this many squares of 20 bits are exact in float64, so the order of its atomics does not matter."""
 
 _PLAIN = ["address", "size", "code", "stride", "row", "place", "length"]
 _PARTS = list(columns.Addresses._fields)
@@ -126,7 +130,7 @@ def _add_chunk(
     marks: tensor,
     FULL: tl.constexpr,
 ) -> None:
-    WIDTH: tl.constexpr = 8 + SUMS * BINS // 2 * FULL
+    WIDTH: tl.constexpr = WINDOW + SUMS * BINS * FULL
     own = partials + tl.program_id(0) * WIDTH
     factor = 1 / tl.load(_pointer(scale, tl.float32), scale != 0, 1.0).to(tl.float64)
     if code == FLOAT32:
@@ -230,12 +234,13 @@ def _sample(
     limits: tensor,
 ) -> None:
     """Write the window and the share beyond the limits of a chunk, and add to the row's histogram."""
-    sampled, every = (size + stride - 1) // stride, tl.arange(0, BINS)
+    sampled, every = (size + stride - 1) // stride, tl.arange(0, 4 * BINS)
     each, lowest = multiplicity * size / sampled, tl.maximum(_level(peak) - BINS, 0)
     ends = _pointer(limits, tl.float32) + 2 * row
     low, high = tl.load(ends, limits != 0, 0.0).to(tl.float64), tl.load(ends + 1, limits != 0, 0.0).to(tl.float64)
-    counts, positions = tl.zeros([SAMPLE_BLOCK, BINS], tl.float32), tl.zeros([SAMPLE_BLOCK, BINS], tl.float32)
-    squares, beyond = tl.zeros([SAMPLE_BLOCK, BINS], tl.float32), tl.zeros([SAMPLE_BLOCK], tl.int32)
+    tl.store(own + WINDOW + every, 0.0, every < SUMS * BINS)
+    tl.debug_barrier()  # the window is empty before any thread adds to it
+    beyond = tl.zeros([SAMPLE_BLOCK], tl.int32)
     for start in range(0, sampled, SAMPLE_BLOCK):
         inside = start + tl.arange(0, SAMPLE_BLOCK) < sampled
         at = (start + tl.arange(0, SAMPLE_BLOCK)) * stride
@@ -247,20 +252,17 @@ def _sample(
             narrow = _widened(tl.load(_pointer(address, tl.float16) + at, inside, 0))
         value = narrow.to(tl.float64) * factor
         level = _level(value)
-        position = ((_magnitude_bits(value) >> (POSITION_BITS - 20)) & 0xFFFFF).to(tl.float32) / 0x100000
-        hit = tl.where(inside & (level > lowest), level & (BINS - 1), -1)[:, None] == every[None, :]
-        counts += tl.where(hit, 1.0, 0.0)
-        positions += tl.where(hit, position[:, None], 0.0)
-        squares += tl.where(hit, _square(position)[:, None], 0.0)
+        position = ((_magnitude_bits(value) >> (POSITION_BITS - 20)) & 0xFFFFF).to(tl.float64) / 0x100000
+        bins, in_window = own + WINDOW + (level & (BINS - 1)), inside & (level > lowest)
+        tl.atomic_add(bins, tl.full([SAMPLE_BLOCK], 1, tl.float64), in_window, sem="relaxed")
+        tl.atomic_add(bins + BINS, position, in_window, sem="relaxed")
+        tl.atomic_add(bins + 2 * BINS, _square(position), in_window, sem="relaxed")
         beyond += (inside & ((value <= low) | (value >= high))).to(tl.int32)
         if histograms != 0:
             counted = _pointer(histograms, tl.float64) + row * BIN_COUNT + _histogram_bin(value)
             tl.atomic_add(counted, tl.zeros([SAMPLE_BLOCK], tl.float64) + each, inside, sem="relaxed")
     tl.store(own + BEYOND, tl.where(limits != 0, tl.sum(beyond, 0).to(tl.float64) / sampled, 0.0))
-    bins = (own + 8).to(tl.pointer_type(tl.float32)) + every
-    tl.store(bins, (tl.sum(counts, 0) * each).to(tl.float32))
-    tl.store(bins + BINS, (tl.sum(positions, 0) * each).to(tl.float32))
-    tl.store(bins + 2 * BINS, (tl.sum(squares, 0) * each).to(tl.float32))
+    tl.store(own + WEIGHT, each)
 
 
 @triton.jit
@@ -301,10 +303,7 @@ def _merge(
     if FULL:
         old_mean, old_std = tl.load(out + MEAN), tl.load(out + STD)
         old_magnitude, old_beyond = tl.load(out + MAGNITUDE), tl.load(out + BEYOND)
-        mean, every = rest * old_mean + tl.sum(sums, 0) / count, tl.arange(0, 4 * BINS)
-        kept = _pointer(window, tl.float32) + row * SUMS * BINS + every
-        old_bins = tl.load(kept, _stays(every, _level(old_peak), _level(peak)), 0.0)
-        new_bins = tl.zeros([MERGE_BLOCK, 4 * BINS], tl.float32)
+        mean = rest * old_mean + tl.sum(sums, 0) / count
     for start in range(0, programs, MERGE_BLOCK):
         lines, inside = partials + (start + at) * WIDTH, start + at < programs
         share = _fresh(lines + COUNT, inside) / count
@@ -314,9 +313,6 @@ def _merge(
             variances += share * (_square(_fresh(lines + STD, inside) / divisor) + _square(offset))
             magnitudes += share * _fresh(lines + MAGNITUDE, inside)
             beyond += share * _fresh(lines + BEYOND, inside)
-            stays = _stays(every[None, :], _level(_fresh(lines + PEAK, inside))[:, None], _level(peak))
-            theirs = (lines + 8).to(tl.pointer_type(tl.float32))[:, None] + every[None, :]
-            new_bins += _fresh(theirs, inside[:, None] & stays)
     rms = tl.sqrt(rest * _square(old_rms / divisor) + tl.sum(powers, 0)) * divisor
     tl.debug_barrier()  # every thread has read the old row
     tl.store(out + COUNT, count)
@@ -328,7 +324,22 @@ def _merge(
         tl.store(out + STD, tl.sqrt(rest * old_variance + tl.sum(variances, 0)) * divisor)
         tl.store(out + MAGNITUDE, rest * old_magnitude + tl.sum(magnitudes, 0))
         tl.store(out + BEYOND, rest * old_beyond + tl.sum(beyond, 0))
-        tl.store(kept, old_bins + tl.sum(new_bins, 0), every < SUMS * BINS)
+        _merge_windows(partials, programs, _pointer(window, tl.float32) + row * SUMS * BINS, old_peak, peak, WIDTH)
+
+
+@triton.jit
+def _merge_windows(
+    partials: tensor, programs: tensor, window: tensor, old_peak: tensor, peak: tensor, WIDTH: tl.constexpr
+) -> None:
+    at, every = tl.arange(0, WINDOW_BLOCK)[:, None], tl.arange(0, 4 * BINS)
+    old = tl.load(window + every, _stays(every, _level(old_peak), _level(peak)), 0.0)
+    new = tl.zeros([WINDOW_BLOCK, 4 * BINS], tl.float32)
+    for start in range(0, programs, WINDOW_BLOCK):
+        lines, inside = partials + (start + at) * WIDTH, start + at < programs
+        sums = _fresh(lines + WINDOW + every[None, :], inside & (every[None, :] < SUMS * BINS))
+        stays = _stays(every[None, :], _level(_fresh(lines + PEAK, inside)), _level(peak))
+        new += tl.where(stays, sums * _fresh(lines + WEIGHT, inside), 0.0).to(tl.float32)
+    tl.store(window + every, old + tl.sum(new, 0), every < SUMS * BINS)
 
 
 @triton.jit

@@ -68,12 +68,12 @@ def segment_spans(
     return spans
 
 
-def chunk_length(stride: Any, least: int) -> Any:
+def chunk_length(stride: Any, least: Any) -> Any:
     """The next length at which a span can be cut without moving its sample or the alignment of its start."""
     return -(-least // (8 * stride)) * 8 * stride
 
 
-def chunks(spans: np.ndarray, least: int) -> np.ndarray:
+def chunks(spans: np.ndarray, least: int | np.ndarray) -> np.ndarray:
     """The spans, cut into pieces of about this length."""
     lengths = chunk_length(spans["stride"], least)
     counts = -(-spans["size"] // lengths)

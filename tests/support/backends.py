@@ -15,9 +15,8 @@ def use_backend(name, monkeypatch):
         return CPU
     pytest.importorskip(name)
     if name == "triton" and not torch.cuda.is_available():
-        from lightning_gradwatch.kernels import cuda, cuda_program
+        from lightning_gradwatch.kernels import cuda
 
-        monkeypatch.setattr(cuda_program, "SAMPLE_BLOCK", cuda_program.BLOCK)  # the interpreter pays for each loop
         monkeypatch.setitem(choice._chosen, CPU, cuda)
         return CPU
     device = CPU if name == "numba" else torch.device("cuda", 0)
