@@ -1,11 +1,13 @@
 """Step time with a tool over step time without it.
 
 Each tool trains in a process of its own, on one thread, and the processes take turns step by step. So every ratio
-compares steps that ran within moments of each other.
+compares steps that ran within moments of each other. On an accelerator a turn is several steps, in which the host may
+run ahead of the device as it does in training. Waiting after each step would hide what a tool's own waits cost.
 """
 
 import argparse
 import logging
+import math
 import multiprocessing
 import os
 import resource
@@ -24,6 +26,7 @@ from lightning_gradwatch.kernels import choice
 from lightning_gradwatch.plot import style
 
 WARM_UP = 10
+STEPS_IN_A_TURN = {"cpu": 1, "cuda": 5, "mps": 5}
 # A process that trains GPT-2 takes about 15 GB, so an 80 GB card holds this many beside the unwatched one.
 LARGE_AT_ONCE = 3
 # Page faults are the largest noise, so the allocator is told to keep its memory.
@@ -31,7 +34,7 @@ ALLOCATOR = {"MALLOC_MMAP_THRESHOLD_": "33554432", "MALLOC_TRIM_THRESHOLD_": "40
 
 
 class Turns:
-    """A loader that waits for its turn, and reports the time from handing out one batch to being asked for the next."""
+    """A loader that waits for its turn, and reports how long each of the turn's steps took on average."""
 
     def __init__(self, batch, steps, pipe, device):
         self.batch, self.steps, self.pipe, self.device = batch, steps, pipe, device
@@ -42,13 +45,13 @@ class Turns:
 
     def __iter__(self):
         self.pipe.send("ready")
-        for _ in range(self.steps):
+        for _ in range(self.steps // (length := STEPS_IN_A_TURN[self.device])):
             self.pipe.recv()
             start = time.perf_counter()
-            yield self.batch
+            yield from [self.batch] * length
             if self.device != "cpu":
                 torch.get_device_module(self.device).synchronize()
-            self.pipe.send(time.perf_counter() - start)
+            self.pipe.send((time.perf_counter() - start) / length)
         host_peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
         self.peak_memory = torch.cuda.max_memory_allocated() if self.device == "cuda" else host_peak
         self.pipe.recv()  # the others may still be timing
@@ -88,22 +91,23 @@ def fit(workload, tool, module, loader, folder):
 
 
 def race(workload, names, steps, device):
-    """The seconds of each timed step, and the peak memory, of each tool."""
-    context, pipes = multiprocessing.get_context("spawn"), {}
+    """The seconds of a step in each timed turn, and the peak memory, of each tool."""
+    context, pipes, length = multiprocessing.get_context("spawn"), {}, STEPS_IN_A_TURN[device]
+    turns = math.ceil((WARM_UP + steps) / length)
     for name in names:
         pipes[name], theirs = context.Pipe()
-        context.Process(target=train, args=(workload, name, WARM_UP + steps, device, theirs), daemon=True).start()
+        context.Process(target=train, args=(workload, name, turns * length, device, theirs), daemon=True).start()
         theirs.close()
     for pipe in pipes.values():
         pipe.recv()
     seconds, shuffler = {name: [] for name in names}, np.random.default_rng(0)
-    for _ in range(WARM_UP + steps):
+    for _ in range(turns):
         for name in shuffler.permutation(names):
             pipes[name].send("go")
             seconds[name].append(pipes[name].recv())
     for pipe in pipes.values():
         pipe.send("finish")
-    return {name: (np.array(seconds[name][WARM_UP:]), pipes[name].recv()) for name in names}
+    return {name: (np.array(seconds[name][WARM_UP // length :]), pipes[name].recv()) for name in names}
 
 
 def report(workload, results):
