@@ -19,16 +19,13 @@ from tests.support.devices import WHERE_A_NAN_IS_BORN, ZeroCopies, check_branche
 from tests.support.reference import Reference, statistics
 from tests.support.runs import Memory, Regressor, assert_identical, data, fit, python, state_of
 
-pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA")
-GPU = {"accelerator": "cuda", "devices": 1}
-
 
 @pytest.mark.parametrize("fused", [False, True])
 def test_true_numbers_and_an_unchanged_run_under_a_scaler(fused):
     def run(*callbacks):
         plugin = MixedPrecision("16-mixed", "cuda", torch.amp.GradScaler("cuda", init_scale=256))
         module = Regressor(optimizer=partial(torch.optim.AdamW, fused=fused))
-        return state_of(fit(module, data(), *callbacks, plugins=[plugin], **GPU)), torch.cuda.get_rng_state()
+        return state_of(fit(module, data(), *callbacks, plugins=[plugin])), torch.cuda.get_rng_state()
 
     run(reference := Reference(scale=256, gradients_scaled=fused))
     assert_identical(run(watch := GradWatch(every_n_steps=1, histograms=True)), run())
@@ -41,7 +38,7 @@ def test_the_guards_fused_norm_has_the_range_of_float64(size):
         Regressor(optimizer=partial(torch.optim.SGD, lr=0), loss=lambda a, b: (a - b).mean() * size),
         GradWatch(),
     )
-    fit(module, data(2), reference := Reference(), watch, **GPU)
+    fit(module, data(2), reference := Reference(), watch)
     expected = statistics([tensor for tensors in reference.seen["grad"][1].values() for tensor in tensors])["l2"]
     assert watch.state_dict()["policy"]["recent_norms"][0][1] == pytest.approx(expected, rel=1e-5, abs=0)
 
@@ -54,7 +51,7 @@ def test_hooks_never_wait_for_the_device():
         def on_after_backward(self, *_):
             torch.cuda.set_sync_debug_mode("default")
 
-    fit(Regressor(), data(3), watch := GradWatch(every_n_steps=1), Strict(), **GPU)
+    fit(Regressor(), data(3), watch := GradWatch(every_n_steps=1), Strict())
     assert watch.history["act_grad_l2"].present.all()
 
 
@@ -63,7 +60,7 @@ def test_a_derivative_is_traced_across_autograds_threads():
         return Regressor(loss=lambda a, b: (a - a.detach()).square().sum(1).sqrt().mean())
 
     with pytest.raises(NonFiniteError) as caught:
-        fit(make(), data(), GradWatch(), **GPU)
+        fit(make(), data(), GradWatch())
     origin = caught.value.incident.origin
     assert (origin.phase, origin.op, origin.file) == ("backward", "sqrt", __file__)
     assert reproduce(caught.value.incident.repro, make().cuda()) == origin
@@ -78,7 +75,7 @@ def test_a_recurrent_network_keeps_its_dropout():
 
     def run(*callbacks):
         torch.manual_seed(0)
-        return state_of(fit(Regressor(Recurrent(6, 3, 2, dropout=0.5)), data(), *callbacks, logger=Memory(), **GPU))
+        return state_of(fit(Regressor(Recurrent(6, 3, 2, dropout=0.5)), data(), *callbacks, logger=Memory()))
 
     assert_identical(run(GradWatch(every_n_steps=1)), run())
 
@@ -96,11 +93,26 @@ def test_after_a_device_side_assert_the_others_get_their_turn():
         def out_of_range(output, y):
             return output[torch.tensor([99], device="cuda")].sum().item()
 
-        fit(Regressor(loss=out_of_range), data(), GradWatch(), Later(), accelerator="cuda", devices=1)
+        fit(Regressor(loss=out_of_range), data(), GradWatch(), Later())
     """
     result = python("-c", program)
     assert "had its turn" in result.stdout
     assert "device-side assert" in result.stderr
+
+
+@pytest.mark.parametrize("every", [0, 1])
+def test_a_nan_that_trips_a_kernels_check_gets_a_note_and_no_false_warning(every):
+    program = f"""if True:
+        import torch.nn.functional as F
+        from lightning_gradwatch import GradWatch
+        from tests.support.runs import Regressor, data, fit
+
+        module = Regressor(loss=lambda output, y: F.binary_cross_entropy(output.sigmoid(), y.sigmoid()))
+        fit(module, data(bad=[3]), GradWatch(every_n_steps={every}))
+    """
+    printed = python("-c", program).stderr
+    assert "A check inside a CUDA kernel failed, and was noticed at step 3" in printed
+    assert "GradWatch could not" not in printed
 
 
 @pytest.mark.filterwarnings("ignore:Non-finite")
@@ -110,7 +122,7 @@ def test_a_replay_takes_little_more_memory_than_the_step(where):
         gc.collect()
         torch.cuda.reset_peak_memory_stats()
         before = torch.cuda.memory_allocated()
-        fail_in_a_deep_network(where, explain, **GPU)
+        fail_in_a_deep_network(where, explain)
         return torch.cuda.max_memory_allocated() - before
 
     peak(explain=False)  # the libraries take their workspaces
@@ -144,7 +156,7 @@ def test_nccl_is_never_handed_a_tensor_on_the_host(tmp_path):
 def test_zero_3s_gradients_are_read_where_they_lie():
     pytest.importorskip("deepspeed")
     try:
-        fit(Regressor(), data(1), copies := ZeroCopies(), strategy="deepspeed_stage_3", precision="bf16-true", **GPU)
+        fit(Regressor(), data(1), copies := ZeroCopies(), strategy="deepspeed_stage_3", precision="bf16-true")
     finally:
         dist.destroy_process_group()
     assert copies.count == 0

@@ -27,7 +27,8 @@ from lightning_gradwatch.model.nested import tensors_in
 from lightning_gradwatch.model.readable import local_part
 from tests.support.counting import added_per_step
 from tests.support.devices import ZeroCopies
-from tests.support.runs import Manual, Regressor, States, data, trainer_for
+from tests.support.ranks import TWO_RANKS, share_one_gpu
+from tests.support.runs import Manual, Regressor, States, data, place, trainer_for
 
 
 class CpuFSDP(strategies.FSDPStrategy):
@@ -56,15 +57,20 @@ class CpuDeepSpeed(strategies.DeepSpeedStrategy):
         deepspeed.init_distributed("gloo")
 
 
+FSDP, DeepSpeed = (
+    (CpuFSDP, CpuDeepSpeed) if place.type == "cpu" else (strategies.FSDPStrategy, strategies.DeepSpeedStrategy)
+)
+
+
 def deepspeed(stage, **zero):
     config = {"zero_optimization": {"stage": stage, **zero}, "zero_allow_untested_optimizer": True}
-    return CpuDeepSpeed(config=config | {"train_micro_batch_size_per_gpu": 4, "zero_force_ds_cpu_optimizer": False})
+    return DeepSpeed(config=config | {"train_micro_batch_size_per_gpu": 4, "zero_force_ds_cpu_optimizer": False})
 
 
 STRATEGIES = {
     "ddp": lambda: "ddp",
-    "fsdp": lambda: CpuFSDP(auto_wrap_policy={nn.Linear}),
-    "fsdp-no-shard": lambda: CpuFSDP(auto_wrap_policy={nn.Linear}, sharding_strategy="NO_SHARD"),
+    "fsdp": lambda: FSDP(auto_wrap_policy={nn.Linear}),
+    "fsdp-no-shard": lambda: FSDP(auto_wrap_policy={nn.Linear}, sharding_strategy="NO_SHARD"),
     "fsdp2": lambda: strategies.ModelParallelStrategy(data_parallel_size=2, tensor_parallel_size=1),
     "tensor-parallel": lambda: strategies.ModelParallelStrategy(data_parallel_size=1, tensor_parallel_size=2),
     "sequence-parallel": lambda: strategies.ModelParallelStrategy(data_parallel_size=1, tensor_parallel_size=2),
@@ -134,7 +140,7 @@ def reporting(scenario, rank):
 
 def run(name, rank, module, loader, *callbacks, **settings):
     strategy = settings.pop("strategy", None) or STRATEGIES[name]()
-    trainer = trainer_for(*callbacks, strategy=strategy, devices=2, use_distributed_sampler=False, **settings)
+    trainer = trainer_for(*callbacks, strategy=strategy, use_distributed_sampler=False, **TWO_RANKS | settings)
     trainer.fit(module, share_of(loader, name, rank), share_of(data(1), name, rank))
     return trainer
 
@@ -241,7 +247,7 @@ def explaining(rank):
         x[[7, 33, 34]] = math.nan
         loader = torch.utils.data.DataLoader(torch.utils.data.TensorDataset(x, y), 4, shuffle=True)
         watch = GradWatch(on_nonfinite="skip", diagnose=False)
-        trainer_for(watch, strategy="ddp", devices=2, max_epochs=2).fit(Net(), loader)
+        trainer_for(watch, strategy="ddp", max_epochs=2, **TWO_RANKS).fit(Net(), loader)
         found["incidents"] = watch.incidents
     with reporting("sampling", rank) as found:
         loader, watch = data(bad=[2]), GradWatch(on_nonfinite="skip", every_n_steps=1)
@@ -308,11 +314,12 @@ def ddp_only(rank):
         model, metric, idle = nn.ModuleList([nn.Linear(1, 1, bias=False) for _ in range(3)]), GradNorms(), GradNorms()
         model[rank].weight.grad = torch.full((1, 1), 1.0 + rank)
         model[2].weight.grad = torch.full((1, 1), math.nan if rank else 5.0)
+        model, metric, idle = (each.to(place) for each in (model, metric, idle))
         metric.update(model)
         rank or idle.update(model)
         found |= {"both": metric.compute(), "one": idle.compute()}
     with reporting("flat", rank) as found:
-        strategy = CpuFSDP(auto_wrap_policy={nn.Linear}, use_orig_params=False)
+        strategy = FSDP(auto_wrap_policy={nn.Linear}, use_orig_params=False)
         run(
             "fsdp",
             rank,
@@ -388,7 +395,7 @@ def when_ranks_differ(rank):
 
 
 def loop(rank, loader, watching, name="ddp", batches=1, join=False):
-    model = Net()
+    model = Net().to(place)
     if name == "ddp":
         model = nn.parallel.DistributedDataParallel(model, gradient_as_bucket_view=True)
     else:
@@ -398,7 +405,7 @@ def loop(rank, loader, watching, name="ddp", batches=1, join=False):
         for at, batch in enumerate(share_of(loader, name, rank), 1):
             with model.no_sync() if at % batches else nullcontext():
                 call = watch.call if watch else lambda function, *args: function(*args)
-                (call(lambda x, y: F.mse_loss(model(x), y), *batch) / batches).backward()
+                (call(lambda x, y: F.mse_loss(model(x), y), *(t.to(place) for t in batch)) / batches).backward()
             if at % batches == 0:
                 optimizer.step()
                 optimizer.zero_grad(set_to_none=False)
@@ -457,6 +464,7 @@ if __name__ == "__main__":
     if sys.argv[1] == "spawn":
         spawned()
     else:
+        share_one_gpu()
         for strategy_name in sys.argv[1:]:
             every_strategy(strategy_name, int(os.environ["RANK"]))
             accumulating(strategy_name, int(os.environ["RANK"]))

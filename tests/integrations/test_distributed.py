@@ -40,7 +40,7 @@ def results(tmp_path_factory):
                 pytest.fail("its launch has already failed")
             (folder / failed).touch()
             launch(folder, *{"zero": ZERO, "spawn": ["spawn"], "torch": TORCH}[failed])
-        return [torch.load(file, weights_only=False) for file in sorted(folder.glob(f"{scenario}.?.pt"))]
+        return [torch.load(file, "cpu", weights_only=False) for file in sorted(folder.glob(f"{scenario}.?.pt"))]
 
     of.folder = folder
     return of

@@ -14,7 +14,7 @@ from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selectiv
 
 from lightning_gradwatch import GradWatch, GradWatchWarning
 from lightning_gradwatch.kernels.devices import wide_dtype
-from tests.support import runs
+from tests.support import runs, stand_in
 from tests.support.reference import MEASURES, Reference, assert_matches, statistics, total_norm
 from tests.support.runs import Manual, Memory, Regressor, States, TwoOptimizers, data, fit, scaler, small_net, watched
 
@@ -93,7 +93,7 @@ class Odd(nn.Module):
 
 @pytest.mark.usefixtures("either_backend")
 def test_sparse_complex_tied_lazy_frozen_empty_and_unused_parameters():
-    if runs.place.type != "cpu":
+    if runs.place.type == stand_in.NAME:
         pytest.skip("a lazy module does not survive the move to the stand-in")
     compare(lambda: Regressor(Odd(), SGD))
 
@@ -112,7 +112,7 @@ class Sequences(nn.Module):
 
 
 def test_tuples_and_views_that_are_changed_in_place():
-    if runs.place.type != "cpu":
+    if runs.place.type == stand_in.NAME:
         pytest.skip("the stand-in has no GRU")
     watch = compare(lambda: Regressor(Sequences(), SGD), data(3, shape=(8, 5, 6)))
     assert watch.history["grad_l2"].layers == [

@@ -19,8 +19,8 @@ from torch import nn
 from lightning_gradwatch import GradWatch
 from tests.support import stand_in
 
-place = torch.device("cpu")
-"""Where `fit` trains. The fixture `on_the_stand_in` changes it."""
+place = torch.device(os.environ.get("TEST_DEVICE", "cpu"))
+"""Where `fit` trains. `make gpu` sets it to CUDA, and the fixture `on_the_stand_in` changes it."""
 ROOT = Path(__file__).parents[2]
 QUIET = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False, "enable_model_summary": False}
 
@@ -153,8 +153,9 @@ def scaler(device=None, **settings):
 
 
 def trainer_for(*callbacks, **settings):
-    where = {"accelerator": "cpu"} if place.type == "cpu" else {"strategy": stand_in.strategy()}
-    if place.type != "cpu" and settings.get("precision") == "bf16-mixed":  # that name alone would mean CUDA's autocast
+    is_stand_in = place.type == stand_in.NAME
+    where = {"strategy": stand_in.strategy()} if is_stand_in else {"accelerator": place.type, "devices": 1}
+    if is_stand_in and settings.get("precision") == "bf16-mixed":  # that name alone would mean CUDA's autocast
         settings |= {"precision": None, "plugins": [MixedPrecision("bf16-mixed", place.type)]}
     return L.Trainer(**QUIET | where | {"max_epochs": 1} | settings, callbacks=list(callbacks))
 
