@@ -3,7 +3,7 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from lightning_gradwatch.moved import forward_old_modules
+from lightning_gradwatch.pickles import forward_old_modules
 
 if TYPE_CHECKING:
     from lightning_gradwatch import plot
@@ -55,21 +55,24 @@ __all__ = [
 
 forward_old_modules()
 
-# Names are imported on first use, so that reading a history never pays for torch or Lightning.
+# Names are imported on first use, so that reading a history never pays for torch or Lightning. Those that are not in
+# `__all__` are here for pickles alone.
 _HOMES = {
     "diagnosis.diagnoser": ("diagnose",),
     "integrations.lightning.callback": ("GradWatch",),
     "integrations.lightning.capture": ("TensorCapture",),
-    "integrations.loop": ("watch_loop",),
+    "integrations.loop.watch": ("LoopWatch", "watch_loop"),
+    "outputs.results": ("Mailbox", "Results"),
+    "records.curves": ("Curve",),
     "integrations.reproduce": ("reproduce",),
     "tools.checks": ("Norms", "find_nonfinite", "grad_norms"),
     "tools.metric": ("GradNorms",),
     "tools.observe": ("observe",),
-    "tools.tracker": ("Stash", "Tracker", "track"),
+    "tools.tracker": ("Stash", "TrackOptions", "Tracker", "track"),
     "origin.replay": ("find_origin",),
     "records.events": ("Finding", "Incident", "NonFiniteError", "Origin"),
-    "records.history": ("History",),
-    "records.options": ("Rollback",),
+    "records.history": ("History", "NotRecordedError", "Series"),
+    "records.options": ("Options", "Rollback"),
     "records.problems": ("GradWatchWarning", "HistoryError"),
     "report.page": ("write_report",),
     "views.comparison": ("Difference", "compare"),

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from lightning_gradwatch.origin.message import short_path
+from lightning_gradwatch.pickles import pickled_by_name
 from lightning_gradwatch.records.events import Finding, Incident, incident_from_json, incident_to_json
 from lightning_gradwatch.records.history import History
 from lightning_gradwatch.records.notebook import card
@@ -17,6 +18,7 @@ from lightning_gradwatch.records.timeline import finding_from_json
 from lightning_gradwatch.records.wording import counted
 
 
+@pickled_by_name
 @dataclass
 class Results:
     """Plain values only, so that whatever holds it can be pickled and dumped."""
@@ -73,6 +75,7 @@ class HasResults:
         return self._results
 
 
+@pickled_by_name
 @dataclass
 class Mailbox:
     """Carries a spawned run's results to its parent.

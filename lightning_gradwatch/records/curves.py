@@ -9,11 +9,13 @@ from typing import NamedTuple
 
 import numpy as np
 
+from lightning_gradwatch.pickles import pickled_by_name
 from lightning_gradwatch.records.stats import SUMMARY
 
 Point = tuple[int, Mapping[str, float]]
 
 
+@pickled_by_name
 @dataclass(frozen=True)
 class Curve:
     """One number over a run.

@@ -4,12 +4,14 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any, Literal
 
+from lightning_gradwatch.pickles import pickled_by_name
 from lightning_gradwatch.records.notebook import Shown
 
 Phase = Literal["input", "forward", "backward", "optimizer", "setup", "transfer"]
 Action = Literal["raised", "stopped", "skipped", "warned", "rolled_back"]
 
 
+@pickled_by_name
 @dataclass(frozen=True, kw_only=True)
 class Origin:
     """Where the non-finite value that did the harm was born.
@@ -32,6 +34,7 @@ class Origin:
     reason: str
 
 
+@pickled_by_name
 @dataclass(frozen=True, kw_only=True, repr=False)
 class Incident(Shown):
     """A non-finite step, a gradient spike, or a divergence that was rolled back. It is the same on every rank.
@@ -67,6 +70,7 @@ class Incident(Shown):
         return f"{self.kind} at step {self.step}, {self.action}"
 
 
+@pickled_by_name
 @dataclass(frozen=True, kw_only=True, repr=False)
 class Finding(Shown):
     """One reason why a run does not learn.
@@ -94,6 +98,7 @@ class Finding(Shown):
         return f"{self.kind} from step {self.step}"
 
 
+@pickled_by_name
 class NonFiniteError(RuntimeError):
     """Training met a NaN or an infinity. ``incident`` has the details."""
 

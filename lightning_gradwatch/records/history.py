@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from lightning_gradwatch.pickles import pickled_by_name
 from lightning_gradwatch.records import schema
 from lightning_gradwatch.records.curves import Curve, read_curves
 from lightning_gradwatch.records.events import Incident, incident_from_json
@@ -31,6 +32,7 @@ _RECORDED_WHEN = {
 }
 
 
+@pickled_by_name
 class NotRecordedError(KeyError, ValueError):
     """The run did not record what was asked for. It is a bad key to a history and a bad value to a figure."""
 
@@ -38,6 +40,7 @@ class NotRecordedError(KeyError, ValueError):
         return str(self.args[0])
 
 
+@pickled_by_name
 @dataclass(frozen=True)
 class Series:
     """One statistic over a run.
@@ -56,6 +59,7 @@ class Series:
     present: np.ndarray
 
 
+@pickled_by_name
 class History:
     """Every statistic of every measured step of a run, and its incidents.
 

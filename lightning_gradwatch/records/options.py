@@ -10,6 +10,7 @@ from functools import partial
 from numbers import Integral, Real
 from typing import Annotated, Any, Literal, get_args
 
+from lightning_gradwatch.pickles import pickled_by_name
 from lightning_gradwatch.records.events import Finding, Incident
 from lightning_gradwatch.records.selection import Blocks, Patterns, as_tuple, clean_patterns, wrong
 from lightning_gradwatch.records.stats import SOURCES, STATS
@@ -18,6 +19,7 @@ OnNonFinite = Literal["raise", "stop", "skip", "warn"]
 Notify = Callable[[Incident | Finding], object]
 
 
+@pickled_by_name
 @dataclass(frozen=True)
 class Rollback:
     """How a run goes back to a good state, where it would otherwise end or be lost.
@@ -111,6 +113,7 @@ def _function(name: str, value: Any) -> Any:
     return value
 
 
+@pickled_by_name
 @dataclass(frozen=True, kw_only=True)
 class Options:
     """The one declaration of each argument: its name, type, check and default. ``GradWatch`` says what they mean.

@@ -6,14 +6,17 @@ from contextlib import contextmanager
 from importlib import import_module
 from types import ModuleType
 
+from lightning_gradwatch.pickles import pickled_by_name
 from lightning_gradwatch.records.signals import raised_by_signal
 from lightning_gradwatch.records.wording import listing
 
 
+@pickled_by_name
 class GradWatchWarning(UserWarning):
     """The category of every warning that this package gives."""
 
 
+@pickled_by_name
 class HistoryError(Exception):
     """A history is missing, damaged, or of a newer format."""
 

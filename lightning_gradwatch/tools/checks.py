@@ -18,10 +18,12 @@ from lightning_gradwatch.model.names import clean_name, inner_modules, named_sta
 from lightning_gradwatch.model.private import plain_arithmetic
 from lightning_gradwatch.model.ranks import Ranks
 from lightning_gradwatch.model.readable import local_part, packed_weights
+from lightning_gradwatch.pickles import pickled_by_name
 from lightning_gradwatch.records.problems import warn
 from lightning_gradwatch.records.selection import Blocks, clean_patterns
 
 
+@pickled_by_name
 class Norms(NamedTuple):
     """The L2 norm and the largest magnitude of a layer's gradients."""
 

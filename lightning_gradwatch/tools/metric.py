@@ -11,6 +11,7 @@ from torchmetrics.utilities.data import dim_zero_cat
 from lightning_gradwatch.kernels.devices import to_device, wide_dtype
 from lightning_gradwatch.model.layers import Layers
 from lightning_gradwatch.model.modules import require_module
+from lightning_gradwatch.pickles import pickled_by_name
 from lightning_gradwatch.records.problems import warn
 from lightning_gradwatch.records.selection import Blocks, clean_patterns
 from lightning_gradwatch.records.stats import shown_name
@@ -19,6 +20,7 @@ from lightning_gradwatch.tools.checks import layer_norms
 _ABSENT = -1.0
 
 
+@pickled_by_name
 class GradNorms(Metric):
     """The highest gradient norms of each layer since the last ``reset``, over all processes.
 

@@ -18,6 +18,7 @@ from lightning_gradwatch.model.hooks import Hooks
 from lightning_gradwatch.model.modules import require_module
 from lightning_gradwatch.model.names import ancestors, called_modules
 from lightning_gradwatch.model.nested import map_tensors, tensors_in
+from lightning_gradwatch.pickles import pickled_by_name
 from lightning_gradwatch.records.options import check_flag
 from lightning_gradwatch.records.problems import import_extra, warn
 from lightning_gradwatch.records.selection import Patterns, clean_patterns, is_selected, matches, wrong
@@ -27,6 +28,7 @@ if TYPE_CHECKING:
     import pandas
 
 
+@pickled_by_name
 @dataclass
 class Stash:
     """One module's output, or the gradient of it.
@@ -59,6 +61,7 @@ class Stash:
         return value
 
 
+@pickled_by_name
 @dataclass(frozen=True)
 class TrackOptions:
     grad: bool
@@ -74,6 +77,7 @@ class TrackOptions:
         return cls(check_flag("grad", grad), *patterns, stash_value)
 
 
+@pickled_by_name
 class Tracker(Sequence[Stash]):
     """The stashes that ``track`` collected, in the order in which things happened."""
 

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from lightning_gradwatch.pickles import pickled_by_name
 from lightning_gradwatch.records.history import History, as_history
 from lightning_gradwatch.records.notebook import Shown
 from lightning_gradwatch.records.stats import meaning_of, shown_name
@@ -23,6 +24,7 @@ _WINDOW, _MOST, _FEWEST = 9, 0.75, 3
 _FEW_LAYERS = 0.25
 
 
+@pickled_by_name
 @dataclass(frozen=True, kw_only=True, repr=False)
 class Difference(Shown):
     """Where two runs first part.

@@ -5,6 +5,7 @@ python -m tests.samples.make_samples
 
 import json
 import os
+import pickle
 import shutil
 import sqlite3
 import tempfile
@@ -13,13 +14,27 @@ from pathlib import Path
 
 import torch
 
-from lightning_gradwatch import NonFiniteError, Rollback, watch_loop
+from lightning_gradwatch import (
+    Difference,
+    GradNorms,
+    GradWatch,
+    GradWatchWarning,
+    History,
+    HistoryError,
+    NonFiniteError,
+    Rollback,
+    TensorCapture,
+    grad_norms,
+    track,
+    watch_loop,
+)
 from lightning_gradwatch.integrations.lightning.fit import STATE_FORMAT
 from lightning_gradwatch.origin import repro
 from lightning_gradwatch.records import schema
-from tests.support.runs import ROOT, Regressor, data, watched
+from tests.support.runs import ROOT, Regressor, data, fit, watched
 
 SAMPLES = Path(__file__).parent.absolute()
+PICKLES = "0.3.0"  # the release that first writes them as they are now
 
 
 def history(file):
@@ -57,7 +72,28 @@ def loop_repro(folder):
     shutil.copytree(watch.incidents[0].repro, folder)
 
 
+def objects(file):
+    """One of each public class, and the callbacks after a run. Its paths are made relative."""
+    watch = GradWatch(every_n_steps=1, on_nonfinite="skip", rollback=Rollback(7), max_skips=0, save_repro=False)
+    module = Regressor(optimizer=lambda parameters: torch.optim.Adam(list(parameters)[2:]))
+    fit(module, data(40, bad=[38]), watch, capture := TensorCapture(3, include="net.4"))
+    watch._run.results.folder, watch._run.results.file = "run", "run/history.db"
+    watch._run.state["history"] = "run/history.db"
+    layer = torch.nn.Linear(1, 1, bias=False)
+    torch.nn.init.constant_(layer.weight, 2)
+    with track(layer) as tracker:
+        layer(torch.tensor([3.0])).sum().backward()
+    (metric := GradNorms()).update(layer)
+    found = {"watch": watch, "capture": capture, "tracker": tracker, "metric": metric, "norms": grad_norms(layer)}
+    found |= {"error": NonFiniteError(watch.incidents[0]), "history": watch.history}
+    found["series"] = History.load(SAMPLES / "history-2.db")["grad_l2"]
+    found["curve"] = History.load(SAMPLES / "history-2.db").curves["loss"]
+    found["others"] = Difference(step=1, stat="loss", layers=(), message="x"), HistoryError("x"), GradWatchWarning("x")
+    file.write_bytes(pickle.dumps(found))
+
+
 MAKERS = {
+    f"objects-{PICKLES}.pickle": objects,
     f"history-{schema.FORMAT}.db": history,
     f"callback-state-{STATE_FORMAT}.pt": callback_state,
     f"repro-{repro.FORMAT}": trainer_repro,

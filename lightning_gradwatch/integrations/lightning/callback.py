@@ -17,6 +17,7 @@ from lightning_gradwatch.integrations.lightning.sampling import SampleListener
 from lightning_gradwatch.measure.probes import declared_stats
 from lightning_gradwatch.outputs.folders import given_folder, new_version
 from lightning_gradwatch.outputs.results import HasResults, LastRun, Mailbox, Results
+from lightning_gradwatch.pickles import pickled_by_name
 from lightning_gradwatch.records.options import Options, check_options, show_options
 
 P = ParamSpec("P")
@@ -34,6 +35,7 @@ def _takes(_: Callable[P, Options]) -> Callable[[Callable[..., None]], Callable[
     return decorate
 
 
+@pickled_by_name
 class GradWatch(HasResults, internals.BothCallbacks):
     """Logs per-layer norms, keeps a bad step from doing damage, and names the line that caused it.
 

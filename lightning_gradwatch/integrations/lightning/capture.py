@@ -9,11 +9,13 @@ from torch import Tensor
 from typing_extensions import override
 
 from lightning_gradwatch.integrations import internals
+from lightning_gradwatch.pickles import pickled_by_name
 from lightning_gradwatch.records.options import check_count
 from lightning_gradwatch.records.selection import as_tuple, wrong
 from lightning_gradwatch.tools.tracker import Tracker, TrackOptions
 
 
+@pickled_by_name
 class TensorCapture(internals.BothCallbacks):
     """Keeps a CPU copy of every module's output, and of its gradient, at chosen training steps.
 

@@ -16,6 +16,7 @@ from lightning_gradwatch.measure.probes import declared_stats
 from lightning_gradwatch.model.modules import is_a, require_module
 from lightning_gradwatch.outputs.folders import given_folder, new_version
 from lightning_gradwatch.outputs.results import HasResults, Results
+from lightning_gradwatch.pickles import pickled_by_name
 from lightning_gradwatch.records.options import Options, check_choice, check_options, show_options
 from lightning_gradwatch.records.selection import as_tuple, wrong
 
@@ -23,6 +24,7 @@ P = ParamSpec("P")
 R = TypeVar("R")
 
 
+@pickled_by_name
 class LoopWatch(HasResults):
     """What ``watch_loop`` returns. Its results stay readable after the ``with`` block."""
 
