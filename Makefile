@@ -35,7 +35,7 @@ gpu-training: has-gpu
 	$(GPU_TESTS) tests/cuda
 
 gpu-kernels: has-gpu
-	$(GPU_TESTS) tests/kernels/test_conformance.py
+	$(GPU_TESTS) tests/measure/kernels/test_conformance.py
 
 gpu-gpt2 gpu-resnet50: gpu-%: has-gpu
 	$(GPU_TIMES) --workloads $* $(GPU_TOOLS)

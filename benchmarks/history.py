@@ -18,13 +18,12 @@ from torch import nn
 
 from benchmarks.norms import seconds
 from lightning_gradwatch import GradWatch, History, plot, write_report
-from lightning_gradwatch.records import schema
-from lightning_gradwatch.records.files import reading
-from lightning_gradwatch.records.history import read_layers
-from lightning_gradwatch.records.row import Column, Layer, Row
-from lightning_gradwatch.records.stats import STATS
-from lightning_gradwatch.records.store import Store
-from lightning_gradwatch.records.timeline import Moment, read_timeline
+from lightning_gradwatch.history import schema
+from lightning_gradwatch.history.files import reading
+from lightning_gradwatch.history.reader import Moment, read_layers, read_timeline
+from lightning_gradwatch.history.row import Column, Layer, Row
+from lightning_gradwatch.history.stats import STATS
+from lightning_gradwatch.history.store import Store
 
 LAYERS = tuple(Layer(f"blocks.{index // 10}.part{index % 10}", "Linear", "matrix") for index in range(500))
 SIZES = (1_000, 10_000)

@@ -23,10 +23,10 @@ from torch import optim
 
 from lightning_gradwatch import History, diagnose
 from lightning_gradwatch.diagnosis import divergence
+from lightning_gradwatch.diagnosis.context import Recollection
 from lightning_gradwatch.diagnosis.diagnoser import Diagnoser
-from lightning_gradwatch.diagnosis.recollection import Recollection
-from lightning_gradwatch.diagnosis.rules import RULES
-from lightning_gradwatch.records.timeline import Moment, read_timeline
+from lightning_gradwatch.diagnosis.kinds import RULES
+from lightning_gradwatch.history.reader import Moment, read_timeline
 from tests.support import dynamics, rising
 from tests.support.dynamics import Setup, Task, own_loss, shuffled, train, warm_up
 

@@ -50,7 +50,7 @@ def compare(dtype, device):
 
 FIRST_USE = """
 import resource, time, torch
-from lightning_gradwatch.kernels.choice import kernel_for
+from lightning_gradwatch.measure.kernels.choice import kernel_for
 start, before = time.perf_counter(), resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
 assert kernel_for(torch.device("cpu"))
 grown = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before

@@ -22,8 +22,8 @@ from lightning.pytorch.loggers import CSVLogger
 
 from benchmarks.tools import CONTROL, LOOPS, OURS, PEERS, TOOLS
 from benchmarks.workloads import LARGE, SMALL, THIN, WORKLOADS, module_of
-from lightning_gradwatch.kernels import choice
-from lightning_gradwatch.plot import style
+from lightning_gradwatch.measure.kernels import choice
+from lightning_gradwatch.report.figures import style
 
 WARM_UP = 10
 STEPS_IN_A_TURN = {"cpu": 1, "cuda": 5, "mps": 5}

@@ -10,8 +10,8 @@ import torch
 from lightning.pytorch.utilities import grad_norm
 
 from lightning_gradwatch import GradWatch, watch_loop
-from lightning_gradwatch.kernels import choice
-from lightning_gradwatch.records.stats import SOURCES
+from lightning_gradwatch.history.stats import SOURCES
+from lightning_gradwatch.measure.kernels import choice
 
 
 class Tool(L.Callback):

@@ -8,21 +8,20 @@ from lightning_gradwatch.pickles import forward_old_modules
 if TYPE_CHECKING:
     from lightning_gradwatch import plot
     from lightning_gradwatch.diagnosis.diagnoser import diagnose
+    from lightning_gradwatch.history.errors import GradWatchWarning, HistoryError
+    from lightning_gradwatch.history.events import Finding, Incident, NonFiniteError, Origin
+    from lightning_gradwatch.history.options import Rollback
     from lightning_gradwatch.integrations.lightning.callback import GradWatch
     from lightning_gradwatch.integrations.lightning.capture import TensorCapture
     from lightning_gradwatch.integrations.loop import watch_loop
     from lightning_gradwatch.integrations.reproduce import reproduce
+    from lightning_gradwatch.measure.norms import GradNorms, Norms, find_nonfinite, grad_norms
+    from lightning_gradwatch.measure.observations import observe
+    from lightning_gradwatch.measure.tracker import Stash, Tracker, track
     from lightning_gradwatch.origin.replay import find_origin
-    from lightning_gradwatch.records.events import Finding, Incident, NonFiniteError, Origin
-    from lightning_gradwatch.records.history import History
-    from lightning_gradwatch.records.options import Rollback
-    from lightning_gradwatch.records.problems import GradWatchWarning, HistoryError
+    from lightning_gradwatch.report.comparison import Difference, compare
+    from lightning_gradwatch.report.history import History
     from lightning_gradwatch.report.page import write_report
-    from lightning_gradwatch.tools.checks import Norms, find_nonfinite, grad_norms
-    from lightning_gradwatch.tools.metric import GradNorms
-    from lightning_gradwatch.tools.observe import observe
-    from lightning_gradwatch.tools.tracker import Stash, Tracker, track
-    from lightning_gradwatch.views.comparison import Difference, compare
 
 __all__ = [
     "Difference",
@@ -59,23 +58,23 @@ forward_old_modules()
 # `__all__` are here for pickles alone.
 _HOMES = {
     "diagnosis.diagnoser": ("diagnose",),
+    "history.curves": ("Curve",),
+    "history.errors": ("GradWatchWarning", "HistoryError"),
+    "history.events": ("Finding", "Incident", "NonFiniteError", "Origin"),
+    "history.options": ("Options", "Rollback"),
+    "history.reader": ("NotRecordedError", "Series"),
     "integrations.lightning.callback": ("GradWatch",),
     "integrations.lightning.capture": ("TensorCapture",),
     "integrations.loop.watch": ("LoopWatch", "watch_loop"),
-    "outputs.results": ("Mailbox", "Results"),
-    "records.curves": ("Curve",),
     "integrations.reproduce": ("reproduce",),
-    "tools.checks": ("Norms", "find_nonfinite", "grad_norms"),
-    "tools.metric": ("GradNorms",),
-    "tools.observe": ("observe",),
-    "tools.tracker": ("Stash", "TrackOptions", "Tracker", "track"),
+    "integrations.results": ("Mailbox", "Results"),
+    "measure.norms": ("GradNorms", "Norms", "find_nonfinite", "grad_norms"),
+    "measure.observations": ("observe",),
+    "measure.tracker": ("Stash", "TrackOptions", "Tracker", "track"),
     "origin.replay": ("find_origin",),
-    "records.events": ("Finding", "Incident", "NonFiniteError", "Origin"),
-    "records.history": ("History", "NotRecordedError", "Series"),
-    "records.options": ("Options", "Rollback"),
-    "records.problems": ("GradWatchWarning", "HistoryError"),
+    "report.comparison": ("Difference", "compare"),
+    "report.history": ("History",),
     "report.page": ("write_report",),
-    "views.comparison": ("Difference", "compare"),
 }
 
 if not TYPE_CHECKING:  # a checker that saw __getattr__ would accept any misspelt name

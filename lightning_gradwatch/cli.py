@@ -6,13 +6,13 @@ import sys
 from collections.abc import Sequence
 from importlib.metadata import PackageNotFoundError, version
 
-from lightning_gradwatch.records.history import History
-from lightning_gradwatch.records.problems import HistoryError
-from lightning_gradwatch.records.wording import printable
+from lightning_gradwatch.history.errors import HistoryError
+from lightning_gradwatch.history.reader import HistoryReader
+from lightning_gradwatch.history.wording import printable
+from lightning_gradwatch.report.comparison import compare
 from lightning_gradwatch.report.digest import Digest
 from lightning_gradwatch.report.page import write_report
 from lightning_gradwatch.report.terminal import as_json, as_text, comparison_as_json, comparison_as_text
-from lightning_gradwatch.views.comparison import compare
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -30,17 +30,17 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _show(arguments: argparse.Namespace) -> str:
-    history = History.load(arguments.run)
+    history = HistoryReader.load(arguments.run)
     return (as_json if arguments.json else as_text)(Digest.of(history), history.path)
 
 
 def _report(arguments: argparse.Namespace) -> str:
-    history = History.load(arguments.run)
+    history = HistoryReader.load(arguments.run)
     return printable(f"Wrote the report of {history.path} to {write_report(history, arguments.output)}.")
 
 
 def _compare(arguments: argparse.Namespace) -> str:
-    a, b = History.load(arguments.a), History.load(arguments.b)
+    a, b = HistoryReader.load(arguments.a), HistoryReader.load(arguments.b)
     return (comparison_as_json if arguments.json else comparison_as_text)(a, b, compare(a, b))
 
 

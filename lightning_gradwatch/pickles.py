@@ -8,14 +8,26 @@ from typing import Any, TypeVar
 T = TypeVar("T", bound=type)
 
 _PACKAGE = "lightning_gradwatch"
-# The modules that pickles of 0.1 and 0.2 name, and that exist no longer.
+# Modules that pickles of 0.1 and 0.2 name, and that are gone. A real module of such a name would be shadowed.
 _OLD_MODULES = (
     "integrations.callback",
     "integrations.capture",
-    "integrations.results",
     "measure.checks",
     "measure.metric",
-    "measure.tracker",
+    "outputs",
+    "outputs.results",
+    "records",
+    "records.curves",
+    "records.events",
+    "records.history",
+    "records.options",
+    "records.problems",
+    "tools",
+    "tools.checks",
+    "tools.metric",
+    "tools.tracker",
+    "views",
+    "views.comparison",
 )
 
 

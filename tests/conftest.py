@@ -22,8 +22,8 @@ import torch
 if not torch.cuda.is_available():  # Triton reads it when it is imported, which Lightning does
     os.environ["TRITON_INTERPRET"] = "1"
 
-from lightning_gradwatch.kernels.devices import wide_dtype
-from lightning_gradwatch.model import patching
+from lightning_gradwatch.runtime import patching
+from lightning_gradwatch.runtime.devices import wide_dtype
 from tests.support import stand_in
 from tests.support.backends import use_backend
 

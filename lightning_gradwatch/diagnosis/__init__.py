@@ -1,1 +1,1 @@
-"""Rules that fold over a run's moments in bounded state, the same live and offline."""
+"""Says why a run does not learn."""

@@ -5,13 +5,22 @@ from dataclasses import replace
 
 import numpy as np
 
-from lightning_gradwatch.diagnosis.recollection import UNCHECKED, Recollection
-from lightning_gradwatch.diagnosis.rule import Rule, Sign
-from lightning_gradwatch.diagnosis.rules import RULES
-from lightning_gradwatch.records.events import Finding
-from lightning_gradwatch.records.history import History, as_history, read_steps
-from lightning_gradwatch.records.stats import shown_name
-from lightning_gradwatch.records.timeline import Diagnosis, Moment, read_diagnosis, read_timeline
+from lightning_gradwatch.diagnosis.context import Recollection
+from lightning_gradwatch.diagnosis.kinds import RULES, SETUP_KINDS
+from lightning_gradwatch.diagnosis.rule import NoteRule, Rule, Sign
+from lightning_gradwatch.history.events import Finding
+from lightning_gradwatch.history.reader import (
+    Diagnosis,
+    HistoryReader,
+    Moment,
+    as_history,
+    read_diagnosis,
+    read_notes,
+    read_steps,
+    read_timeline,
+)
+from lightning_gradwatch.history.row import UNCHECKED
+from lightning_gradwatch.history.stats import shown_name
 
 # A resumed run reads this many rows of its past, which takes about a second.
 MOST_ROWS = 400
@@ -65,7 +74,7 @@ class Diagnoser:
         self._seen.is_over = True
         return self._check(self._open)
 
-    def catch_up(self, history: History) -> list[Finding]:
+    def catch_up(self, history: HistoryReader) -> list[Finding]:
         """Read a run so far, in bounded time. A long one is sampled, and keeps the findings that it has stored."""
         stored = read_diagnosis(history) if len(read_steps(history)) > MOST_ROWS else None
         advance = self.update if stored is None else self._fold
@@ -156,17 +165,19 @@ def _named(rules: list[Rule]) -> str:
     return " and ".join(f"{rule.title[0].lower()}{rule.title[1:]} ({rule.kind})" for rule in rules)
 
 
-def diagnosis_of(history: History) -> Diagnosis:
+def diagnosis_of(history: HistoryReader) -> Diagnosis:
     """As the run stored it. A history of format 1, or of a run with ``diagnose=False``, is diagnosed now."""
     if (stored := read_diagnosis(history)) is not None:
         return stored
-    diagnoser = Diagnoser()
+    # A rule of the set-up imports torch, and has nothing to say unless its check left facts.
+    silent = set(SETUP_KINDS) - {note.topic for note in read_notes(history) if note.facts.keys() - {UNCHECKED}}
+    diagnoser = Diagnoser(type(kind, (NoteRule,), {"kind": kind}) if kind in silent else RULES[kind] for kind in RULES)
     diagnoser.catch_up(history)
     diagnoser.finish()
     return Diagnosis(diagnoser.findings, diagnoser.unchecked)
 
 
-def diagnose(history: History) -> list[Finding]:
+def diagnose(history: HistoryReader) -> list[Finding]:
     """The reasons why a run does not learn, causes first. A healthy run has none.
 
     ``history.unchecked`` names the kinds that could not be judged, as in a run that is too short.

@@ -3,11 +3,11 @@
 from collections.abc import Mapping
 from typing import Any, ClassVar, NamedTuple
 
-from lightning_gradwatch.diagnosis.recollection import FEWEST_ROWS, SHORTEST_SPAN, Recollection
-from lightning_gradwatch.records.events import Incident
-from lightning_gradwatch.records.row import Note, Row
-from lightning_gradwatch.records.stats import shown_name
-from lightning_gradwatch.records.wording import listing, printable
+from lightning_gradwatch.diagnosis.context import FEWEST_ROWS, SHORTEST_SPAN, Recollection
+from lightning_gradwatch.history.events import Incident
+from lightning_gradwatch.history.row import Note, Row
+from lightning_gradwatch.history.stats import shown_name
+from lightning_gradwatch.history.wording import listing, printable
 
 SETUP = (
     *("optimizer_never_steps", "gradients_not_cleared", "schedule_misfit", "wrong_mode", "unregistered_parameters"),
@@ -65,6 +65,8 @@ class Rule:
     remedy: ClassVar[str]
     """Follows "Try: "."""
     needs: ClassVar[Needs]
+    setup_check: ClassVar[type | None] = None
+    """The ``SetupCheck`` that is to run for it, and whose notes it reads."""
     caused_by: ClassVar[tuple[str, ...]] = ()
     """The kinds that would explain this one. It is still reported, after them, and its advice points to them."""
     follows_from: ClassVar[tuple[str, ...]] = ()

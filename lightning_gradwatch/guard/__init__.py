@@ -1,1 +1,1 @@
-"""Checks of the gradients and of the state, and the policy that turns their numbers into a verdict."""
+"""Decides whether a step is bad, undoes it, and words the incident."""

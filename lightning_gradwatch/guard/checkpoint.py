@@ -5,14 +5,19 @@ from typing import Any, NamedTuple
 
 from torch import nn
 
-from lightning_gradwatch.guard.state import Poison
-from lightning_gradwatch.model.buffers import may_be_infinite
-from lightning_gradwatch.model.finite import Counts, NonFinite, count_nonfinite, find_nonfinite_values
-from lightning_gradwatch.model.names import tensor_name
-from lightning_gradwatch.model.nested import spell_path
-from lightning_gradwatch.model.private import own_buffers, own_parameters
-from lightning_gradwatch.model.readable import packed_weights
-from lightning_gradwatch.state.saved_attributes import CALLBACK_STATE, EXTRA_STATE, OTHER_KEYS, SavedAttributes, Saver
+from lightning_gradwatch.runtime.modules import may_be_infinite, tensor_name
+from lightning_gradwatch.runtime.nested import spell_path
+from lightning_gradwatch.runtime.nonfinite import Counts, NonFinite, count_nonfinite, find_nonfinite_values
+from lightning_gradwatch.runtime.private import own_buffers, own_parameters
+from lightning_gradwatch.runtime.readable import packed_weights
+from lightning_gradwatch.runtime.snapshots.attributes import (
+    CALLBACK_STATE,
+    EXTRA_STATE,
+    OTHER_KEYS,
+    SavedAttributes,
+    Saver,
+)
+from lightning_gradwatch.step import Poison
 
 _SETTINGS = ("hyper_parameters", "datamodule_hyper_parameters")
 _EXTRA_STATE_KEY = "_extra_state"

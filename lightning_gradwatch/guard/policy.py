@@ -8,10 +8,10 @@ from itertools import dropwhile
 from operator import not_
 from typing import Any, Literal, NamedTuple
 
-from lightning_gradwatch.records.events import Action, Incident
-from lightning_gradwatch.records.options import Options
-from lightning_gradwatch.records.outcome import StepStatus
-from lightning_gradwatch.records.stats import SUMMARY
+from lightning_gradwatch.history.events import Action, Incident
+from lightning_gradwatch.history.options import Options
+from lightning_gradwatch.history.row import StepStatus
+from lightning_gradwatch.history.stats import SUMMARY
 
 RECENT_STEPS = 128
 # Fewer than this give no trustworthy spread.

@@ -11,13 +11,13 @@ import numpy as np
 import torch
 from torch import Tensor, optim
 
-from lightning_gradwatch.kernels.table import PEAK, Depth
 from lightning_gradwatch.measure.accumulator import Accumulator
-from lightning_gradwatch.measure.exchange import read
-from lightning_gradwatch.model.layers import Layers
-from lightning_gradwatch.model.layout import Layout
-from lightning_gradwatch.model.optimizers import optimizer_state
-from lightning_gradwatch.model.private import plain_arithmetic
+from lightning_gradwatch.measure.kernels.table import PEAK, Depth
+from lightning_gradwatch.runtime.distributed import read
+from lightning_gradwatch.runtime.layers import Layers
+from lightning_gradwatch.runtime.layout import Layout
+from lightning_gradwatch.runtime.modules import optimizer_state
+from lightning_gradwatch.runtime.private import plain_arithmetic
 
 ALWAYS_SQUARABLE = 255.0
 """The square of this fits every float that training uses."""

@@ -4,25 +4,23 @@ import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from itertools import chain
-from typing import Any, Literal, NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from lightning_gradwatch.kernels.devices import to_device
-from lightning_gradwatch.kernels.forms import contiguous_parts, real_values
-from lightning_gradwatch.kernels.table import PEAK, Depth
+from lightning_gradwatch.history.errors import Failures
 from lightning_gradwatch.measure.accumulator import Accumulator
-from lightning_gradwatch.measure.exchange import Exchange
-from lightning_gradwatch.model import private
-from lightning_gradwatch.model.buffers import is_checked, may_be_infinite
-from lightning_gradwatch.model.layers import Layers
-from lightning_gradwatch.model.layout import Layout, Shards
-from lightning_gradwatch.model.modules import is_real
-from lightning_gradwatch.model.names import tensor_name
-from lightning_gradwatch.model.nested import find_tensors, tensors_in
-from lightning_gradwatch.model.optimizers import optimizer_state
-from lightning_gradwatch.model.readable import (
+from lightning_gradwatch.measure.kernels.spans import contiguous_parts, real_values
+from lightning_gradwatch.measure.kernels.table import PEAK, Depth
+from lightning_gradwatch.runtime import private
+from lightning_gradwatch.runtime.devices import to_device
+from lightning_gradwatch.runtime.distributed import Exchange
+from lightning_gradwatch.runtime.layers import Layers
+from lightning_gradwatch.runtime.layout import Layout, Shards
+from lightning_gradwatch.runtime.modules import is_checked, is_real, may_be_infinite, optimizer_state, tensor_name
+from lightning_gradwatch.runtime.nested import find_tensors, tensors_in
+from lightning_gradwatch.runtime.readable import (
     PACKED,
     all_can_be_read,
     can_be_read,
@@ -30,25 +28,10 @@ from lightning_gradwatch.model.readable import (
     packed_weights,
     why_unreadable,
 )
-from lightning_gradwatch.records.problems import Failures
-from lightning_gradwatch.state.values import is_plain
+from lightning_gradwatch.runtime.snapshots.values import is_plain
+from lightning_gradwatch.step import Part, Poison
 
-Part = Literal["weight", "buffer", "optimizer", "checkpoint"]
 _MUST_BE_FINITE, _MAY_BE_INFINITE = 0, 1
-
-
-class Poison(NamedTuple):
-    """One tensor that holds non-finite values."""
-
-    part: Part
-    name: str
-    layer: str | None
-    nan: int
-    infinite: int
-    size: int
-    dtype: str
-    optimizer: str | None
-    """The class of the optimizer that holds it, unless something else is known to write to it."""
 
 
 class _Held(NamedTuple):

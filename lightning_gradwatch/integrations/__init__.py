@@ -1,1 +1,1 @@
-"""Connects the core to Lightning, plain loops and loggers."""
+"""Connects the Watcher to a Trainer or a plain loop, and to the history and the loggers."""

@@ -5,12 +5,12 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
-from lightning_gradwatch.model.host import Host
-from lightning_gradwatch.model.saved import saved_tensors_readable
-from lightning_gradwatch.outputs.recorder import Earlier, Recorder
-from lightning_gradwatch.outputs.results import Results
-from lightning_gradwatch.records.options import Options
-from lightning_gradwatch.watcher.watcher import Watcher
+from lightning_gradwatch.history.options import Options
+from lightning_gradwatch.integrations.recorder import Earlier, Recorder
+from lightning_gradwatch.integrations.results import Results
+from lightning_gradwatch.runtime.adapter import Host
+from lightning_gradwatch.runtime.graph import saved_tensors_readable
+from lightning_gradwatch.watcher import Watcher
 
 DEFAULT_INTERVAL = 50
 

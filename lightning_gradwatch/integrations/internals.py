@@ -14,8 +14,8 @@ import pytorch_lightning
 from lightning.pytorch.utilities import CombinedLoader
 from torch import Tensor
 
-from lightning_gradwatch.model.modules import is_a
-from lightning_gradwatch.model.patching import replaced
+from lightning_gradwatch.runtime.modules import is_a
+from lightning_gradwatch.runtime.patching import replaced
 
 if TYPE_CHECKING:  # a checker finds every hook of the two in conflict
     _OtherCallback = object

@@ -12,19 +12,18 @@ import lightning.pytorch
 import pytorch_lightning
 from torch import nn
 
+from lightning_gradwatch.history.errors import describe_error, warn
+from lightning_gradwatch.history.events import Origin
+from lightning_gradwatch.history.wording import listing
 from lightning_gradwatch.integrations import internals
-from lightning_gradwatch.integrations.lightning.host import TrainerHost
-from lightning_gradwatch.integrations.loop.host import LoopHost
-from lightning_gradwatch.model.modules import device_of, is_a, require_module
-from lightning_gradwatch.model.names import called_modules
+from lightning_gradwatch.integrations.lightning.adapter import TrainerHost
+from lightning_gradwatch.integrations.loop.adapter import LoopHost
 from lightning_gradwatch.origin import repro
+from lightning_gradwatch.origin.batch_cache import Microbatch
 from lightning_gradwatch.origin.invocation import Invocation, name_of
 from lightning_gradwatch.origin.replay import Replayer
-from lightning_gradwatch.origin.window import Microbatch
-from lightning_gradwatch.records.events import Origin
-from lightning_gradwatch.records.problems import describe_error, warn
-from lightning_gradwatch.records.wording import listing
-from lightning_gradwatch.state.untouched import untouched
+from lightning_gradwatch.runtime.modules import called_modules, device_of, is_a, require_module
+from lightning_gradwatch.runtime.snapshots.untouched import untouched
 
 
 def reproduce(

@@ -1,1 +1,1 @@
-"""One measured step: its tables, their merging over ranks, and the probes that turn them into statistics."""
+"""Turns tensors into a row of statistics, and has the public tools that need no Trainer."""

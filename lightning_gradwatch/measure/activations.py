@@ -9,15 +9,54 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from lightning_gradwatch.history.errors import Failures
 from lightning_gradwatch.measure.accumulator import Accumulator
 from lightning_gradwatch.measure.observations import Observations
-from lightning_gradwatch.measure.outputs import as_view, floating_outputs, gradient_carrier, view_geometry
 from lightning_gradwatch.measure.probes.probe import Probe, Run
-from lightning_gradwatch.model import private
-from lightning_gradwatch.model.compiled import takes_hooks
-from lightning_gradwatch.model.hooks import Hooks, running_modules
-from lightning_gradwatch.model.readable import is_partial_sum, local_part, why_unreadable
-from lightning_gradwatch.records.problems import Failures
+from lightning_gradwatch.runtime import private
+from lightning_gradwatch.runtime.hooks import Hooks, running_modules, takes_hooks
+from lightning_gradwatch.runtime.nested import tensors_in
+from lightning_gradwatch.runtime.private import view_base
+from lightning_gradwatch.runtime.readable import PLAIN, is_partial_sum, local_part, why_unreadable
+
+
+def floating_outputs(output: Any) -> list[Tensor]:
+    """Each floating-point or complex tensor of an output, once."""
+    if isinstance(output, Tensor):
+        return [output] if output.dtype.is_floating_point or output.dtype.is_complex else []
+    return list({id(t): t for t in tensors_in(output) if t.dtype.is_floating_point or t.dtype.is_complex}.values())
+
+
+def gradient_carrier(tensor: Tensor, outputs: Sequence[Tensor], inputs: Any) -> Tensor:
+    """The tensor to hook for the gradient of ``tensor``.
+
+    A hook on a view never fires if the view is later changed in place, as a Linear's 3-D output is by an in-place ReLU.
+    One on its base does. But the base's gradient is the view's only if nothing else can use the base.
+    """
+    base = view_base(tensor)
+    if base is None or base.is_leaf or base.shape.numel() != tensor.shape.numel() or base.dtype != tensor.dtype:
+        return tensor
+    if not Tensor.is_contiguous(base) or 0 in Tensor.stride(tensor):
+        return tensor
+    args, kwargs = inputs
+    for other in args if not kwargs and PLAIN.issuperset(map(type, args)) else tensors_in(inputs):
+        # An input that was itself changed in place has no other use left: all its aliases now hold this output.
+        was_overwritten = other is tensor and base.grad_fn is not None and base.grad_fn.name().endswith("CopySlices")
+        if not was_overwritten and (other is base or view_base(other) is base):
+            return tensor
+    for other in outputs:
+        if other is not tensor and (other is base or view_base(other) is base):
+            return tensor
+    return base
+
+
+def view_geometry(tensor: Tensor, carrier: Tensor) -> tuple[Any, Any] | None:
+    return None if carrier is tensor else (tensor.shape, Tensor.stride(tensor))
+
+
+def as_view(gradient: Tensor, geometry: tuple[Any, Any] | None) -> Tensor:
+    """The carrier's gradient in the shape of the output."""
+    return gradient if geometry is None else gradient.contiguous().as_strided(*geometry)
 
 
 class Activations:

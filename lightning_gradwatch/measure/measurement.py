@@ -8,24 +8,24 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lightning_gradwatch.kernels import window
-from lightning_gradwatch.kernels.table import Depth, Table
+from lightning_gradwatch.history.bins import BIN_COUNT
+from lightning_gradwatch.history.errors import Failures
+from lightning_gradwatch.history.options import Options
+from lightning_gradwatch.history.row import Column
 from lightning_gradwatch.measure.accumulator import Accumulator
 from lightning_gradwatch.measure.activations import Activations
-from lightning_gradwatch.measure.exchange import Exchange, Parts, Received
+from lightning_gradwatch.measure.kernels import window
+from lightning_gradwatch.measure.kernels.table import Depth, Table
 from lightning_gradwatch.measure.nonlinearities import Nonlinearities
 from lightning_gradwatch.measure.observations import Observations
 from lightning_gradwatch.measure.probes import PROBES
 from lightning_gradwatch.measure.probes.probe import Run
 from lightning_gradwatch.measure.taps import Tap
 from lightning_gradwatch.measure.totals import Merger, Totals
-from lightning_gradwatch.model.host import Host
-from lightning_gradwatch.model.layers import Layers
-from lightning_gradwatch.model.private import outside_modes, plain_arithmetic
-from lightning_gradwatch.records.bins import BIN_COUNT
-from lightning_gradwatch.records.options import Options
-from lightning_gradwatch.records.problems import Failures
-from lightning_gradwatch.records.row import Column
+from lightning_gradwatch.runtime.adapter import Host
+from lightning_gradwatch.runtime.distributed import Exchange, Parts, Received
+from lightning_gradwatch.runtime.layers import Layers
+from lightning_gradwatch.runtime.private import outside_modes, plain_arithmetic
 
 _HOOKED = ("act", "act_grad")
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.autograd.graph import Node
 
-from lightning_gradwatch.model.layers import Layers
+from lightning_gradwatch.runtime.layers import Layers
 
 FlatEnds = tuple[float, float]
 """A value at or below the first, or at or above the second, is saturated."""

@@ -1,4 +1,4 @@
-"""The tensors that the user's code gives to ``observe`` in one measured step."""
+"""``observe``, and the tensors that the user's code gives to it in one measured step."""
 
 from collections import defaultdict
 from collections.abc import Callable, Sequence
@@ -8,16 +8,16 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lightning_gradwatch.kernels.table import COUNT, MAGNITUDE, MEAN, PEAK, RMS, STD, Depth, Table
+from lightning_gradwatch.history.bins import ZERO_BIN
+from lightning_gradwatch.history.row import Layer
 from lightning_gradwatch.measure.accumulator import Accumulator
-from lightning_gradwatch.measure.exchange import Parts, Received
-from lightning_gradwatch.measure.probes.moments import Moments
-from lightning_gradwatch.measure.probes.near_zero import NearZero
+from lightning_gradwatch.measure.kernels.table import COUNT, MAGNITUDE, MEAN, PEAK, RMS, STD, Depth, Table
+from lightning_gradwatch.measure.probes.moments import Moments, NearZero
 from lightning_gradwatch.measure.probes.probe import Run
 from lightning_gradwatch.measure.taps import Tap
 from lightning_gradwatch.measure.totals import Merger, Totals
-from lightning_gradwatch.records.bins import ZERO_BIN
-from lightning_gradwatch.records.row import Layer
+from lightning_gradwatch.runtime.distributed import Parts, Received
+from lightning_gradwatch.runtime.hooks import tell_observers
 
 _TYPE = "Observed"
 
@@ -114,3 +114,31 @@ def _unmasked(parts: Received) -> Received:
         unmasked["act.histograms"] = counts = parts["act.histograms"].copy()
         counts[0, ZERO_BIN] = max(counts[0, ZERO_BIN] - masked, 0)
     return unmasked
+
+
+def observe(name: str, tensor: Tensor) -> Tensor:
+    """Measure a tensor and its gradient as the layer ``"<calling module>.<name>"``, and return it as it is.
+
+    Call it in a ``forward`` or in ``training_step``, where the layer is plain ``"<name>"``. If a module has that name,
+    ``"_observed"`` is added. Values of ``-inf``, and the lowest value of the dtype, count as masked and are left out.
+    It does nothing outside a measured step, or in compiled code unless the extra pass runs that eagerly.
+
+    Example::
+
+        def forward(self, x):
+            logits = observe("logits", self.router(x) + self.mask)
+    """
+    if not torch.jit.is_scripting():  # TorchScript compiles no branch that this test rules out
+        _observe(name, tensor)
+    return tensor
+
+
+def _observe(name: object, tensor: object) -> None:
+    if not isinstance(name, str) or not isinstance(tensor, (Tensor, torch.fx.Proxy)):  # torch 2.6 compiles no `|`
+        raise TypeError(
+            f"`observe` takes a name and then a tensor, but got a {type(name).__name__} and a {type(tensor).__name__}."
+        )
+    if not name:
+        raise ValueError("`observe` needs a name that is not empty.")
+    if not torch.compiler.is_compiling() and isinstance(tensor, Tensor):
+        tell_observers(name, tensor)

@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from lightning_gradwatch.records.bins import BIN_COUNT
-from lightning_gradwatch.records.row import Column, Layer, Row
+from lightning_gradwatch.history.bins import BIN_COUNT
+from lightning_gradwatch.history.row import Column, Layer, Row
 
 
 class Tap(NamedTuple):

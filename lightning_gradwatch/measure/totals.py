@@ -7,12 +7,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lightning_gradwatch.kernels import window
-from lightning_gradwatch.kernels.devices import to_device, wide_dtype
-from lightning_gradwatch.kernels.table import COUNT, PEAK, RMS, Table, merge
-from lightning_gradwatch.measure.exchange import Received, read
-from lightning_gradwatch.model.ranks import Ranks
-from lightning_gradwatch.records.bins import NONFINITE_BIN
+from lightning_gradwatch.history.bins import NONFINITE_BIN
+from lightning_gradwatch.measure.kernels import window
+from lightning_gradwatch.measure.kernels.table import COUNT, PEAK, RMS, Table, merge
+from lightning_gradwatch.runtime.devices import to_device, wide_dtype
+from lightning_gradwatch.runtime.distributed import Ranks, Received, read
 
 # Bins are a hundred times the size of moments. Beyond this many bytes from all ranks together, they are not gathered
 # but added up on the way, which takes a collective of its own.

@@ -1,1 +1,1 @@
-"""Replays a failing step, finds where its bad value was born, and words the message."""
+"""Runs a step again, to find the operator, the line and the samples behind a non-finite value."""

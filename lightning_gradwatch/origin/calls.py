@@ -8,12 +8,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from lightning_gradwatch.model import private
-from lightning_gradwatch.model.nested import map_tensors, tensors_in
-from lightning_gradwatch.records.problems import pass_on_if_not_ours
-from lightning_gradwatch.state.randomness import RandomNumbers
-from lightning_gradwatch.state.snapshot import Snapshot
-from lightning_gradwatch.state.values import is_plain, unexpanded
+from lightning_gradwatch.history.errors import pass_on_if_not_ours
+from lightning_gradwatch.runtime import private
+from lightning_gradwatch.runtime.nested import map_tensors, tensors_in
+from lightning_gradwatch.runtime.snapshots.randomness import RandomNumbers
+from lightning_gradwatch.runtime.snapshots.values import Snapshot, is_plain, unexpanded
 
 # The names under which ATen's schemas take a number to write into the result, and one to compute with.
 _FILL_ARGUMENTS = ("value", "fill_value", "s")

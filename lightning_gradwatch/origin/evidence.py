@@ -8,11 +8,11 @@ from typing import Any
 import numpy as np
 from torch import Tensor, nn
 
-from lightning_gradwatch.model import private
-from lightning_gradwatch.model.modules import is_a, is_real
-from lightning_gradwatch.model.nested import children_of
-from lightning_gradwatch.model.readable import can_be_read, local_part
 from lightning_gradwatch.origin.provenance import bad_places, dense
+from lightning_gradwatch.runtime import private
+from lightning_gradwatch.runtime.modules import is_a, is_real
+from lightning_gradwatch.runtime.nested import children_of
+from lightning_gradwatch.runtime.readable import can_be_read, local_part
 
 _WORDS = re.compile(r"\b(nans?|infs?|infinit(e|y|ies)|non-?finite|not finite)\b", re.IGNORECASE)
 # Far enough for a tensor in a list in a dict, or in an attribute of a distribution.

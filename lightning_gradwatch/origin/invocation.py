@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from lightning_gradwatch.model.names import called_modules
-from lightning_gradwatch.model.nested import Sealed, attributes_of, tensors_in
+from lightning_gradwatch.runtime.modules import called_modules
+from lightning_gradwatch.runtime.nested import Sealed, attributes_of, tensors_in
 
 Key = int | str
 """An argument's position, or its keyword."""

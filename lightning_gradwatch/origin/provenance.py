@@ -7,17 +7,108 @@ operator, and keeps a harmless NaN apart from a harmful one in the same tensor.
 """
 
 import math
-from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Iterable, Iterator
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
-from lightning_gradwatch.model.private import stored_sparse_values
-from lightning_gradwatch.origin.births import Birth
+from lightning_gradwatch.history.events import Phase
+from lightning_gradwatch.origin import reasons
 from lightning_gradwatch.origin.calls import HARMLESS, Call
+from lightning_gradwatch.origin.reasons import Cause, Reason
+from lightning_gradwatch.origin.sites import Site
+from lightning_gradwatch.runtime.modules import clean_name, named_state, tensor_name
+from lightning_gradwatch.runtime.nested import Path, find_tensors, spell_path
+from lightning_gradwatch.runtime.private import stored_sparse_values
+
+# No batch has more rows than this, even with its positions folded in.
+_LONGEST_AXIS = 2**20
+
+_MODULES_OWN = frozenset(vars(nn.Module())) | {"_trainer", "_fabric"}
+
+
+@dataclass(frozen=True)
+class Birth:
+    """Where and why some values became non-finite.
+
+    Attributes:
+        gave: ``NaN``, ``inf`` or ``-inf``.
+        mask: For a constant infinity that is there on purpose, its value.
+        spread: For each axis of the tensor, its length and the indices at which there are bad values.
+        order: How many operators the replay had run.
+        derivative: For a birth in the backward, 1 in a first derivative and 2 in a second.
+        unkept: The order of the forward call that the reason would have quoted, had that been kept.
+        path: For a birth in the batch, the keys that lead to its tensor.
+    """
+
+    phase: Phase
+    site: Site | None
+    gave: str
+    reason: Reason
+    dtype: str = ""
+    mask: float | None = None
+    spread: tuple[tuple[int, tuple[int, ...]], ...] = ()
+    order: int = 0
+    derivative: int = 0
+    unkept: int | None = None
+    path: Path | None = None
+
+    @classmethod
+    def of(cls, values: Tensor, bad: Tensor, phase: Phase, site: Site | None, reason: Reason) -> "Birth":
+        return cls(phase, site, reasons.kind_of(values, bad), reason, str(values.dtype).removeprefix("torch."))
+
+    @property
+    def claim(self) -> tuple[bool, bool, int]:
+        """Sorts the births that meet in one value: the earliest first, then another rank's, and masks last."""
+        return self.mask is not None, self.reason.cause is Cause.OTHER_RANK, self.order
+
+    def spread_over(self, bad: Tensor) -> "Birth":
+        spread = []
+        for axis, length in enumerate(bad.shape if self.mask is None else ()):
+            others = [other for other in range(bad.ndim) if other != axis]
+            along = bad.any(others) if others else bad
+            spread.append((length, tuple(along.nonzero().flatten().tolist()) if length <= _LONGEST_AXIS else ()))
+        return replace(self, spread=tuple(spread))
+
+
+def in_the_model(
+    root: nn.Module, values: Tensor, bad: Tensor, site: Site | None, from_start: Collection[str]
+) -> Birth | None:
+    """The birth of values in a parameter, a buffer or an attribute. ``from_start`` were bad before training too."""
+    storage = values.untyped_storage()
+    for name, tensor, is_attribute in _held(root):
+        if type(tensor) in (Tensor, nn.Parameter) and dense(tensor) is tensor and tensor.untyped_storage() is storage:
+            cause = Cause.WEIGHT if isinstance(tensor, nn.Parameter) else Cause.CARRIED
+            holder = f"the attribute {name!r}" if is_attribute else repr(name)
+            birth = before_the_step(holder, cause, values, bad, site)
+            if name in from_start and birth.mask is None:
+                text = f"{holder} held {birth.gave}{reasons.place_of(bad)} before training began"
+                owner = Site("", clean_name(name.rpartition(".")[0]), None, None, None, False, False)
+                return replace(birth, phase="setup", site=owner, reason=Reason(cause, text))
+            return birth
+    return None
+
+
+def before_the_step(holder: str, cause: Cause, values: Tensor, bad: Tensor, site: Site | None) -> Birth:
+    """Its site is the first call that read it. An infinity that is not a weight's counts as a mask."""
+    gave = reasons.kind_of(values, bad)
+    reason = Reason(cause, f"{holder} held {gave}{reasons.place_of(bad)} before the step began")
+    is_mask = gave in ("inf", "-inf") and cause is not Cause.WEIGHT
+    return replace(
+        Birth.of(values, bad, "forward", site, reason), mask=math.copysign(math.inf, float(gave)) if is_mask else None
+    )
+
+
+def _held(root: nn.Module) -> Iterator[tuple[str, Tensor, bool]]:
+    for name, tensor in named_state(root):
+        yield name, tensor, False
+    for prefix, module in root.named_modules():
+        for key in vars(module).keys() - _MODULES_OWN:
+            for path, tensor in find_tensors(vars(module)[key], objects=True):
+                yield spell_path(tensor_name(prefix, key), path), tensor, True
 
 
 class Taint(NamedTuple):

@@ -7,10 +7,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from lightning_gradwatch.kernels.devices import wide_dtype
-from lightning_gradwatch.model.nested import map_tensors
+from lightning_gradwatch.history.wording import counted
 from lightning_gradwatch.origin.calls import Call
-from lightning_gradwatch.records.wording import counted
+from lightning_gradwatch.runtime.devices import wide_dtype
+from lightning_gradwatch.runtime.nested import map_tensors
 
 # The first operand has many names in ATen, none of which the user wrote.
 _PLAIN_INPUTS = ("self", "input", "mat1", "x", "x1")

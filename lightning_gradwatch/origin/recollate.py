@@ -10,10 +10,10 @@ import torch
 from torch import Tensor
 from torch.utils.data import DataLoader, Subset, default_collate
 
-from lightning_gradwatch.model.nested import map_tensors, put_together, take_apart, tensors_in
+from lightning_gradwatch.origin.batch_cache import Microbatch, fresh
 from lightning_gradwatch.origin.evidence import holds_nonfinite
-from lightning_gradwatch.origin.window import Microbatch, fresh
-from lightning_gradwatch.state.values import alias_of
+from lightning_gradwatch.runtime.nested import map_tensors, put_together, take_apart, tensors_in
+from lightning_gradwatch.runtime.snapshots.values import alias_of
 
 WithoutTrace = Callable[[Callable[[], Any], Microbatch, Sequence[Any]], Any]
 """Runs a function from the state that a microbatch began in. It puts back the model and the given objects."""

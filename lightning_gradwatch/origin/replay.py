@@ -10,22 +10,21 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
-from lightning_gradwatch.model.hooks import hooks_muted
-from lightning_gradwatch.model.host import Replay, Rerun
-from lightning_gradwatch.model.modules import device_of, require_module
-from lightning_gradwatch.model.nested import find_tensors
+from lightning_gradwatch.history.errors import describe_error, pass_on_if_not_ours, warn
+from lightning_gradwatch.history.events import Origin
+from lightning_gradwatch.origin.batch_cache import Microbatch
 from lightning_gradwatch.origin.invocation import loss_in
-from lightning_gradwatch.origin.lockstep import Lockstep, NeedsOtherRanks
 from lightning_gradwatch.origin.reasons import Cause
-from lightning_gradwatch.origin.shield import Healer, Shield
+from lightning_gradwatch.origin.replay_mode import Healer, Lockstep, NeedsOtherRanks, Shield
 from lightning_gradwatch.origin.sites import Line, failing_line
 from lightning_gradwatch.origin.tracer import Found, Trace, Tracer
-from lightning_gradwatch.origin.window import Microbatch
-from lightning_gradwatch.records.events import Origin
-from lightning_gradwatch.records.problems import describe_error, pass_on_if_not_ours, warn
-from lightning_gradwatch.state.randomness import RandomNumbers
-from lightning_gradwatch.state.reachable import ITERATOR, QUEUE, obstacles_among
-from lightning_gradwatch.state.untouched import untouched
+from lightning_gradwatch.runtime.adapter import Replay, Rerun
+from lightning_gradwatch.runtime.hooks import hooks_muted
+from lightning_gradwatch.runtime.modules import device_of, require_module
+from lightning_gradwatch.runtime.nested import find_tensors
+from lightning_gradwatch.runtime.snapshots.randomness import RandomNumbers
+from lightning_gradwatch.runtime.snapshots.reachable import ITERATOR, QUEUE, obstacles_among
+from lightning_gradwatch.runtime.snapshots.untouched import untouched
 
 
 def find_origin(compute_loss: Callable[[], Any], module: nn.Module) -> Origin | None:

@@ -14,9 +14,9 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from lightning_gradwatch.model import private
-from lightning_gradwatch.model.names import called_modules
-from lightning_gradwatch.model.patching import replaced
+from lightning_gradwatch.runtime import private
+from lightning_gradwatch.runtime.modules import called_modules
+from lightning_gradwatch.runtime.patching import replaced
 
 _NOT_THE_USERS = frozenset(
     {"torch", "triton", "lightning", "pytorch_lightning", "lightning_fabric", "lightning_utilities"}

@@ -1,1 +1,1 @@
-"""A history as a terminal table, an offline page or a TensorBoard tab."""
+"""What is shown of a history: figures, the page, the TensorBoard tab and the terminal's tables. It needs no torch."""

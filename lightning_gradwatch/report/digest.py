@@ -2,18 +2,17 @@
 
 import math
 from collections import defaultdict
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
 from lightning_gradwatch.diagnosis.diagnoser import diagnosis_of
-from lightning_gradwatch.records.events import Finding, Incident
-from lightning_gradwatch.records.files import run_name
-from lightning_gradwatch.records.history import History, describe_extent, read_layers, read_rows, read_steps
-from lightning_gradwatch.records.notebook import card
-from lightning_gradwatch.records.row import Column
-from lightning_gradwatch.records.tally import tally_of_samples
-from lightning_gradwatch.views.verdict import has_ended_badly, verdict_of
+from lightning_gradwatch.history.events import Finding, Incident, tally_of_samples
+from lightning_gradwatch.history.files import run_name
+from lightning_gradwatch.history.reader import HistoryReader, describe_extent, read_layers, read_rows, read_steps
+from lightning_gradwatch.history.row import Column
+from lightning_gradwatch.history.wording import card, counted
 
 COLUMNS = ("grad_l2", "act_rms", "weight_update_ratio", "act_dead", "act_saturated", "attn_logit_max")
 _TRENDS, _TREND_LENGTH = 2, 12
@@ -22,6 +21,25 @@ _SPACED_ROWS, _LAST_ROWS = 20 * _TREND_LENGTH, 60
 _BARS = "▁▂▃▄▅▆▇█"
 # A trend spans at least a factor of ten, so that the noise of a steady layer looks flat.
 _LEAST_DECADES = 1.0
+
+
+def verdict_of(findings: Sequence[Finding], incidents: Sequence[Incident], unchecked: Collection[str]) -> str:
+    parts = list(map(kind_in_words, findings))
+    if incidents:
+        ended = f", and the run ended at step {incidents[-1].step}" if has_ended_badly(incidents) else ""
+        parts.append(counted(len(incidents), "incident") + ended)
+    verdict = f"Needs attention: {'; '.join(parts)}." if parts else "No findings and no incidents."
+    if unchecked:
+        verdict += f" {counted(len(unchecked), 'kind')} of finding could not be checked."
+    return verdict
+
+
+def has_ended_badly(incidents: Sequence[Incident]) -> bool:
+    return any(incident.action in ("raised", "stopped") for incident in incidents[-1:])
+
+
+def kind_in_words(finding: Finding) -> str:
+    return finding.kind.replace("_", " ")
 
 
 @dataclass(frozen=True)
@@ -49,7 +67,7 @@ class Digest:
     layers: list[LayerLine]
 
     @classmethod
-    def of(cls, history: History) -> "Digest":
+    def of(cls, history: HistoryReader) -> "Digest":
         (findings, unchecked), recorded, steps = diagnosis_of(history), history.stats, read_steps(history)
         columns = [stat for stat in COLUMNS if stat in recorded] or recorded[:1]
         lines = [
@@ -93,7 +111,7 @@ class Digest:
         return [f"{', '.join(names)}: {reason.rstrip('.')}." for reason, names in kinds.items()]
 
 
-def as_card(history: History) -> str:
+def as_card(history: HistoryReader) -> str:
     digest = Digest.of(history)
     texts = [digest.verdict, digest.samples, *digest.findings, digest.main_incident]
     return card(f"{digest.name}: {digest.extent}", [str(text) for text in texts if text], digest.needs_attention)
@@ -103,7 +121,7 @@ def cell(value: float | None) -> str:
     return "" if value is None else "NaN" if math.isnan(value) else f"{value:.3g}"
 
 
-def _fill(lines: list[LayerLine], history: History, stats: list[str], steps: list[int]) -> None:
+def _fill(lines: list[LayerLine], history: HistoryReader, stats: list[str], steps: list[int]) -> None:
     spaced = steps[:: max(len(steps) // _SPACED_ROWS, 1) | 1]  # an odd stride meets optimizers that take turns
     rows = list(read_rows(history, stats, steps=sorted({*spaced, *steps[-_LAST_ROWS:]})))
     in_trend = np.isin([row.step for row in rows], spaced)

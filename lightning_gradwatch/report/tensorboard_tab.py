@@ -11,9 +11,9 @@ from tensorboard.backend.http_util import Respond
 from tensorboard.plugins.base_plugin import FrontendMetadata, TBContext, TBPlugin
 from werkzeug.wrappers import Request
 
-from lightning_gradwatch.records.files import files_below, run_name
-from lightning_gradwatch.records.history import History
-from lightning_gradwatch.records.problems import HistoryError
+from lightning_gradwatch.history.errors import HistoryError
+from lightning_gradwatch.history.files import files_below, run_name
+from lightning_gradwatch.history.reader import HistoryReader
 
 # Walking a large log folder may take at most this share of the time.
 _MOST_TIME_SEARCHING = 0.05
@@ -66,7 +66,7 @@ class Plugin(TBPlugin):
         if (file := self._runs().get(request.args.get("run", ""))) is None:
             return Respond(request, "There is no such run in the log folder.", "text/plain", 404)
         try:
-            return Respond(request, render(History.load(file)), "text/html")
+            return Respond(request, render(HistoryReader.load(file)), "text/html")
         except (HistoryError, ImportError) as error:
             return Respond(request, str(error), "text/plain", 500)
 

@@ -7,13 +7,12 @@ from collections.abc import Iterator
 from dataclasses import asdict
 from pathlib import Path
 
-from lightning_gradwatch.records.events import incident_to_json
-from lightning_gradwatch.records.history import History, describe_extent, read_layers, read_steps
-from lightning_gradwatch.records.stats import shown_name
-from lightning_gradwatch.records.tally import failing_samples
-from lightning_gradwatch.records.wording import listing, printable, shortened
+from lightning_gradwatch.history.events import failing_samples, incident_to_json
+from lightning_gradwatch.history.reader import HistoryReader, describe_extent, read_layers, read_steps
+from lightning_gradwatch.history.stats import shown_name
+from lightning_gradwatch.history.wording import listing, printable, shortened
+from lightning_gradwatch.report.comparison import Difference
 from lightning_gradwatch.report.digest import Digest, cell
-from lightning_gradwatch.views.comparison import Difference
 
 _MOST_INCIDENTS = 5
 _WIDTH = 100
@@ -72,7 +71,7 @@ def as_json(digest: Digest, file: Path | None) -> str:
     return json.dumps(content, indent=2, allow_nan=False)
 
 
-def comparison_as_text(a: History, b: History, difference: Difference | None) -> str:
+def comparison_as_text(a: HistoryReader, b: HistoryReader, difference: Difference | None) -> str:
     runs = {"first": a, "second": b}
     names = {which: [layer.name for layer in read_layers(run)] for which, run in runs.items()}
     lines = [
@@ -86,7 +85,7 @@ def comparison_as_text(a: History, b: History, difference: Difference | None) ->
     return "\n".join(map(printable, lines))
 
 
-def comparison_as_json(a: History, b: History, difference: Difference | None) -> str:
+def comparison_as_json(a: HistoryReader, b: HistoryReader, difference: Difference | None) -> str:
     return json.dumps({"paths": [str(a.path), str(b.path)], "difference": difference and asdict(difference)}, indent=2)
 
 

@@ -10,8 +10,8 @@ import torch
 from torch import nn
 
 from lightning_gradwatch import GradWatch
-from lightning_gradwatch.kernels import accumulate
-from lightning_gradwatch.kernels.table import COUNT, PEAK, RMS, Depth, Table
+from lightning_gradwatch.measure.kernels import accumulate
+from lightning_gradwatch.measure.kernels.table import COUNT, PEAK, RMS, Depth, Table
 from tests.support.reference import Reference, assert_true_row
 from tests.support.runs import Manual, Memory, Regressor, data, fit
 

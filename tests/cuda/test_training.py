@@ -12,9 +12,9 @@ from lightning.pytorch.plugins import MixedPrecision
 from torch import nn
 
 from lightning_gradwatch import GradWatch, GradWatchWarning, NonFiniteError, reproduce, watch_loop
-from lightning_gradwatch.model import capture
-from lightning_gradwatch.model.layout import compute_device
-from lightning_gradwatch.model.ranks import Ranks
+from lightning_gradwatch.runtime import devices
+from lightning_gradwatch.runtime.distributed import Ranks
+from lightning_gradwatch.runtime.layout import compute_device
 from tests.support.devices import WHERE_A_NAN_IS_BORN, ZeroCopies, check_branches_on, fail_in_a_deep_network
 from tests.support.reference import Reference, statistics
 from tests.support.runs import Memory, Regressor, assert_identical, data, fit, python, state_of
@@ -184,6 +184,6 @@ def test_a_step_can_be_captured_and_replayed():
             graph.replay()
         return net.state_dict()
 
-    capture._tell_once.cache_clear()
+    devices._tell_once.cache_clear()
     with pytest.warns(GradWatchWarning, match="CUDA graph"):
         assert_identical(train(True), train(False))

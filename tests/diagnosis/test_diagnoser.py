@@ -7,10 +7,10 @@ import pytest
 from lightning_gradwatch import GradWatch
 from lightning_gradwatch.diagnosis import diagnoser as module
 from lightning_gradwatch.diagnosis.diagnoser import Diagnoser
+from lightning_gradwatch.diagnosis.kinds import RULES
 from lightning_gradwatch.diagnosis.rule import NoteRule, Sign
-from lightning_gradwatch.diagnosis.rules import RULES
-from lightning_gradwatch.records.row import Note
-from lightning_gradwatch.records.timeline import Moment
+from lightning_gradwatch.history.reader import Moment
+from lightning_gradwatch.history.row import Note
 from tests.support.cases import CASES
 from tests.support.runs import Regressor, data, fit, watched
 

@@ -10,10 +10,9 @@ from lightning_gradwatch import GradWatch, diagnose, watch_loop
 from lightning_gradwatch.diagnosis.checkup import CHECKUP_STATS, Checkup
 from lightning_gradwatch.diagnosis.diagnoser import Diagnoser
 from lightning_gradwatch.diagnosis.divergence import SHORTEST_RISE, DivergenceDetector
-from lightning_gradwatch.diagnosis.rules import RULES
-from lightning_gradwatch.records import stats
-from lightning_gradwatch.records.history import read_rows
-from lightning_gradwatch.records.timeline import read_timeline
+from lightning_gradwatch.diagnosis.kinds import RULES
+from lightning_gradwatch.history import stats
+from lightning_gradwatch.history.reader import read_rows, read_timeline
 from tests.support.cases import digits, mlp
 from tests.support.dynamics import train
 from tests.support.ranks import run_on_loopback, torchrun

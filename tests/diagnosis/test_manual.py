@@ -5,8 +5,8 @@ import re
 import pytest
 
 from lightning_gradwatch import GradWatchWarning
-from lightning_gradwatch.diagnosis.rules import RULES
-from lightning_gradwatch.records.stats import SOURCES
+from lightning_gradwatch.diagnosis.kinds import RULES
+from lightning_gradwatch.history.stats import SOURCES
 from tests.support.runs import ROOT
 
 MANUAL = (ROOT / "docs/diagnosis.md").read_text("utf-8")

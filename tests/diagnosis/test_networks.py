@@ -6,10 +6,9 @@ import torch.nn.functional as F
 from torch import nn, optim
 
 from lightning_gradwatch.diagnosis.diagnoser import Diagnoser
-from lightning_gradwatch.diagnosis.rules import RULES
-from lightning_gradwatch.records import stats
-from lightning_gradwatch.records.history import read_rows
-from lightning_gradwatch.records.timeline import Moment, read_timeline
+from lightning_gradwatch.diagnosis.kinds import RULES
+from lightning_gradwatch.history import stats
+from lightning_gradwatch.history.reader import Moment, read_rows, read_timeline
 from tests.support.cases import batches, mlp
 from tests.support.histories import row
 from tests.support.mistakes import Stepper, kinds, labelled, watch_of

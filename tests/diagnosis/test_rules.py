@@ -12,7 +12,7 @@ from torch import nn, optim
 
 from lightning_gradwatch import GradWatch, GradWatchWarning, diagnose, watch_loop
 from lightning_gradwatch.diagnosis.diagnoser import Diagnoser
-from lightning_gradwatch.records.timeline import Moment
+from lightning_gradwatch.history.reader import Moment
 from tests.support.cases import CASES, batches, digits, mlp
 from tests.support.histories import row
 from tests.support.runs import Regressor, TwoOptimizers, data, fit

@@ -1,6 +1,6 @@
 import pytest
 
-from lightning_gradwatch.diagnosis.spare_layers import without_spare_layers
+from lightning_gradwatch.diagnosis.symptoms.wiring import without_spare_layers
 
 BORDERS = {"text": True, "text.head": False, "image": True}
 FED = [f"text.blocks.{at}" for at in range(8)] + [f"own.{at}" for at in range(20)]

@@ -9,9 +9,9 @@ from torch import nn
 
 from lightning_gradwatch import GradWatch, Rollback, diagnose
 from lightning_gradwatch.diagnosis.diagnoser import Diagnoser
-from lightning_gradwatch.records import stats
-from lightning_gradwatch.records.row import Layer
-from lightning_gradwatch.records.timeline import Moment
+from lightning_gradwatch.history import stats
+from lightning_gradwatch.history.reader import Moment
+from lightning_gradwatch.history.row import Layer
 from tests.support.cases import mlp
 from tests.support.dynamics import HEALTHY, HEALTHY_LLAMAS, UNHEALTHY, UNHEALTHY_LLAMAS, train
 from tests.support.histories import row

@@ -13,7 +13,7 @@ from lightning.pytorch.callbacks import ModelCheckpoint
 from torch import nn, optim
 
 from lightning_gradwatch import GradWatch, GradWatchWarning, NonFiniteError, find_nonfinite
-from lightning_gradwatch.model.nested import tensors_in
+from lightning_gradwatch.runtime.nested import tensors_in
 from tests.guard.test_healthy_runs import RestlessBuffers
 from tests.support.runs import (
     Manual,
@@ -384,7 +384,7 @@ def test_a_spike_is_skipped_and_a_lasting_rise_is_not_for_ever():
 
 
 def test_a_guard_that_cannot_see_says_so(monkeypatch):
-    monkeypatch.setattr("lightning_gradwatch.model.layout.Layout.gradients", lambda *_: 1 / 0)
+    monkeypatch.setattr("lightning_gradwatch.runtime.layout.Layout.gradients", lambda *_: 1 / 0)
     with (
         pytest.warns(GradWatchWarning, match="the guard does NOT check them"),
         pytest.raises(NonFiniteError, match="loss"),

@@ -8,17 +8,17 @@ import pytest
 import torch
 from torch import nn
 
-from lightning_gradwatch.guard.gradients import GradientCheck
 from lightning_gradwatch.guard.guard import Guard, Verdict
 from lightning_gradwatch.guard.policy import Policy
 from lightning_gradwatch.guard.state import StateCheck
-from lightning_gradwatch.guard.step import Step, UpdateRequest
-from lightning_gradwatch.model.layers import Layers
-from lightning_gradwatch.model.layout import Layout
-from lightning_gradwatch.model.ranks import Ranks
-from lightning_gradwatch.records.options import Options
-from lightning_gradwatch.records.problems import Failures
-from lightning_gradwatch.records.row import Position
+from lightning_gradwatch.history.errors import Failures
+from lightning_gradwatch.history.options import Options
+from lightning_gradwatch.history.row import Position
+from lightning_gradwatch.measure.gradients import GradientCheck
+from lightning_gradwatch.runtime.distributed import Ranks
+from lightning_gradwatch.runtime.layers import Layers
+from lightning_gradwatch.runtime.layout import Layout
+from lightning_gradwatch.step import Step, UpdateRequest
 
 
 def decide(policy, gradient=1.0, loss=1.0, weight=1.0, scale=None, can_roll_back=False):

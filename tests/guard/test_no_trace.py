@@ -244,7 +244,7 @@ class SharpnessAware(Manual):
 @pytest.mark.parametrize("is_copied", [True, False])
 def test_gradients_that_are_used_before_any_optimizer_step(bad, is_copied, monkeypatch):
     for limit in () if is_copied else ("WRITTEN_PARAMETERS", "ON_TRIAL"):
-        monkeypatch.setattr(f"lightning_gradwatch.state.writes.{limit}", 0)
+        monkeypatch.setattr(f"lightning_gradwatch.runtime.snapshots.tensors.{limit}", 0)
     watch, states = GradWatch(**SKIP), States()
     fit(SharpnessAware(linear()), data(8, bad=[bad]), watch, states)
     assert [(incident.step, incident.origin.phase) for incident in watch.incidents] == [(bad, "input")]
@@ -292,7 +292,7 @@ class HasASecretOptimizer(Regressor):
 @pytest.mark.parametrize("make", [partial(Regressor, optimizer=LooksAhead), StepsInTheBackward, HasASecretOptimizer])
 def test_weights_that_did_move_are_never_called_clean(make, is_copied, monkeypatch):
     for limit in () if is_copied else ("WRITTEN_PARAMETERS", "ON_TRIAL"):
-        monkeypatch.setattr(f"lightning_gradwatch.state.writes.{limit}", 0)
+        monkeypatch.setattr(f"lightning_gradwatch.runtime.snapshots.tensors.{limit}", 0)
     module, states = make(linear()), States()
     with pytest.raises(NonFiniteError) as caught:
         fit(module, data(bad=[3]), GradWatch(), states)
@@ -318,7 +318,7 @@ def test_a_large_buffer_is_put_back_if_steps_write_to_it(monkeypatch):
             self.queue.data[self.global_step] = x[2]
             return F.relu(self.net(x))
 
-    monkeypatch.setattr("lightning_gradwatch.state.writes.ON_SUSPICION", 100)
+    monkeypatch.setattr("lightning_gradwatch.runtime.snapshots.tensors.ON_SUSPICION", 100)
     module = Queue()
     module.register_buffer("queue", torch.zeros(1000, 6))
     watched(module, data(6, bad=[0, 3]), **SKIP)

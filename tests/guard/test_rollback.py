@@ -226,7 +226,7 @@ def test_in_a_plain_loop():
 
 
 def test_fit_says_at_the_start_if_the_copies_cannot_fit(monkeypatch):
-    monkeypatch.setattr("lightning_gradwatch.watcher.rollback.free_host_memory", lambda: 1000)
+    monkeypatch.setattr("lightning_gradwatch.guard.rollback.free_host_memory", lambda: 1000)
     with pytest.warns(GradWatchWarning, match="`rollback` is off.*of host memory"), pytest.raises(NonFiniteError):
         fit(Regressor(), data(12), Spoils(9), rolling())
 

@@ -10,7 +10,7 @@ import torch
 from lightning.pytorch.loggers import CSVLogger
 
 from lightning_gradwatch import GradWatch
-from lightning_gradwatch.model import patching
+from lightning_gradwatch.runtime import patching
 from tests.origin.test_exceptions import checked
 from tests.support.runs import Regressor, data, fit
 

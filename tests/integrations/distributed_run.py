@@ -23,8 +23,8 @@ from lightning.pytorch.loggers import CSVLogger
 from torch import nn
 
 from lightning_gradwatch import GradNorms, GradWatch, GradWatchWarning, NonFiniteError, Rollback, grad_norms, watch_loop
-from lightning_gradwatch.model.nested import tensors_in
-from lightning_gradwatch.model.readable import local_part
+from lightning_gradwatch.runtime.nested import tensors_in
+from lightning_gradwatch.runtime.readable import local_part
 from tests.support.counting import added_per_step
 from tests.support.devices import ZeroCopies
 from tests.support.ranks import TWO_RANKS, share_one_gpu

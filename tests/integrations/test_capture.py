@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 
 from lightning_gradwatch import GradWatch, GradWatchWarning, watch_loop
-from lightning_gradwatch.model import capture
+from lightning_gradwatch.runtime import devices
 from tests.support.counting import Counter
 from tests.support.runs import Manual, assert_identical, data, fit, small_net
 
@@ -19,14 +19,14 @@ def capturing(monkeypatch):
     @contextmanager
     def context():
         with monkeypatch.context() as patch, (counter := Counter()).counting():
-            patch.setattr("lightning_gradwatch.model.private._disable_current_modes", nullcontext)
+            patch.setattr("lightning_gradwatch.runtime.private._disable_current_modes", nullcontext)
             patch.setattr(torch.cuda, "is_initialized", lambda: True)
             patch.setattr(torch.cuda, "is_current_stream_capturing", lambda: True)
             yield
         context.operators.append((counter.launches, counter.reads))
 
     context.operators = []
-    capture._tell_once.cache_clear()
+    devices._tell_once.cache_clear()
     return context
 
 

@@ -10,8 +10,8 @@ from lightning.pytorch.callbacks import OnExceptionCheckpoint
 from torch import nn
 
 from lightning_gradwatch import GradWatch, GradWatchWarning, NonFiniteError, grad_norms
-from lightning_gradwatch.model.layout import compute_device
-from lightning_gradwatch.model.ranks import Ranks
+from lightning_gradwatch.runtime.distributed import Ranks
+from lightning_gradwatch.runtime.layout import compute_device
 from tests.support import stand_in
 from tests.support.devices import WHERE_A_NAN_IS_BORN, check_branches_on, fail_in_a_deep_network
 from tests.support.runs import Memory, Regressor, data, fit

@@ -8,7 +8,7 @@ import pandas as pd
 import pytest
 import torch
 
-from lightning_gradwatch.records.history import read_rows
+from lightning_gradwatch.history.reader import read_rows
 from tests.integrations.distributed_run import Net, WithGain
 from tests.support.ranks import run_on_loopback, torchrun
 from tests.support.reference import Reference, statistics, total_norm

@@ -11,8 +11,8 @@ import torch
 from torch import nn
 
 from lightning_gradwatch import GradWatch, watch_loop
-from lightning_gradwatch.kernels import accumulate, choice
-from lightning_gradwatch.kernels.table import Depth, Table
+from lightning_gradwatch.measure.kernels import accumulate, choice
+from lightning_gradwatch.measure.kernels.table import Depth, Table
 from tests.support import stand_in
 from tests.support.counting import Allocations, Counter, Launches, added_per_step
 from tests.support.runs import Manual, Regressor, data, fit, scaler
@@ -102,7 +102,7 @@ class Residual(nn.Sequential):
 def test_the_launches_and_the_bytes_of_a_billion_parameters_on_cuda(activation, monkeypatch):
     """Meta tensors take the CUDA back end as far as the launch, and every read of them gives zeros."""
     pytest.importorskip("triton")
-    from lightning_gradwatch.kernels import cuda
+    from lightning_gradwatch.measure.kernels import cuda
 
     def launch(kernel, programs, work, table):
         launches.count += 1 + (table not in cuda._arrivals)
@@ -125,7 +125,7 @@ def test_the_launches_and_the_bytes_of_a_billion_parameters_on_cuda(activation, 
         "add_many": counted(cuda.add_many),
     }.items():
         monkeypatch.setattr(cuda, name, value)
-    monkeypatch.setattr("lightning_gradwatch.model.private._disable_current_modes", nullcontext)
+    monkeypatch.setattr("lightning_gradwatch.runtime.private._disable_current_modes", nullcontext)
     monkeypatch.setattr(torch.Tensor, "data_ptr", lambda tensor: 16 if tensor.is_meta else address(tensor))
     monkeypatch.setattr(torch.Tensor, "cpu", lambda tensor: torch.zeros_like(tensor, device="cpu"))
     monkeypatch.setattr(torch.Tensor, "item", lambda t, item=torch.Tensor.item: 0 if t.is_meta else item(t))
@@ -198,7 +198,7 @@ HUNGRY = {
 @pytest.mark.usefixtures("either_backend")
 @pytest.mark.parametrize("name", HUNGRY)
 def test_a_measured_step_takes_at_most_64_mb_and_a_tenth_of_the_model(name, monkeypatch):
-    monkeypatch.setattr("lightning_gradwatch.model.private._disable_current_modes", nullcontext)
+    monkeypatch.setattr("lightning_gradwatch.runtime.private._disable_current_modes", nullcontext)
     layers, rows = HUNGRY[name]()
     module = Regressor(nn.Sequential(*layers), partial(torch.optim.SGD, lr=1e-6))
     with Allocations() as allocations:

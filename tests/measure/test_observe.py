@@ -9,8 +9,8 @@ from torch.utils.checkpoint import checkpoint
 
 import lightning_gradwatch
 from lightning_gradwatch import GradWatch, GradWatchWarning, observe, watch_loop
-from lightning_gradwatch.records.bins import NONFINITE_BIN
-from lightning_gradwatch.records.history import read_rows
+from lightning_gradwatch.history.bins import NONFINITE_BIN
+from lightning_gradwatch.history.reader import read_rows
 from tests.integrations.test_compile import outcome
 from tests.support.reference import MEASURES, statistics
 from tests.support.runs import Memory, Regressor, assert_identical, data, fit, needs_torchscript, scaler, watched

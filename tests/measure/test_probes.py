@@ -2,10 +2,10 @@ import numpy as np
 import pytest
 
 from lightning_gradwatch import plot, write_report
+from lightning_gradwatch.history.row import Column
+from lightning_gradwatch.history.stats import STATS
 from lightning_gradwatch.measure import probes
 from lightning_gradwatch.measure.probes.probe import Probe
-from lightning_gradwatch.records.row import Column
-from lightning_gradwatch.records.stats import STATS
 from tests.support.runs import Memory, Regressor, data, watched
 
 

@@ -13,7 +13,7 @@ from torch import nn
 from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selective_checkpoint_contexts
 
 from lightning_gradwatch import GradWatch, GradWatchWarning
-from lightning_gradwatch.kernels.devices import wide_dtype
+from lightning_gradwatch.runtime.devices import wide_dtype
 from tests.support import runs, stand_in
 from tests.support.reference import MEASURES, Reference, assert_matches, statistics, total_norm
 from tests.support.runs import Manual, Memory, Regressor, States, TwoOptimizers, data, fit, scaler, small_net, watched
@@ -210,7 +210,7 @@ def test_more_small_tensors_than_are_held_at_once(monkeypatch):
 
 @pytest.mark.usefixtures("either_backend")
 def test_more_alike_layers_than_one_stack_holds(monkeypatch):
-    monkeypatch.setattr("lightning_gradwatch.kernels.reference._STACK", 100)
+    monkeypatch.setattr("lightning_gradwatch.measure.kernels.reference._STACK", 100)
     history = compare(
         lambda: Regressor(nn.Sequential(*(nn.Linear(6, 6) for _ in range(7))), SGD), data(2, out=(8, 6))
     ).history
@@ -424,8 +424,8 @@ def test_layers_stand_in_the_order_of_their_first_call(sources):
 
 
 def test_histograms_count_every_value_and_the_non_finite_ones():
-    from lightning_gradwatch.records import bins
-    from lightning_gradwatch.records.history import read_rows
+    from lightning_gradwatch.history import bins
+    from lightning_gradwatch.history.reader import read_rows
 
     class Masked(nn.Module):
         def forward(self, x):

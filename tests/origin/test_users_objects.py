@@ -19,9 +19,9 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.data import DataLoader
 
 from lightning_gradwatch import GradWatch, GradWatchWarning, watch_loop
-from lightning_gradwatch.origin import window
+from lightning_gradwatch.origin import batch_cache
 from tests.origin.test_samples import rows
-from tests.state.test_no_harm import in_background
+from tests.runtime.snapshots.test_no_harm import in_background
 from tests.support.runs import Regressor, assert_identical, data, fit, state_of, watched
 
 pytestmark = pytest.mark.filterwarnings("ignore:Non-finite")
@@ -323,9 +323,11 @@ def test_accumulation_keeps_few_batches_and_the_bad_one_among_them(bad, where, m
         def forward(self, x):
             return (super().forward(x) * x[:, :1]).abs().sqrt()
 
-    monkeypatch.setattr(window, "MOST_EARLIER_BYTES", 2**18)
-    counts, keep = [], window.Window.keep
-    monkeypatch.setattr(window.Window, "keep", lambda w, *args: keep(w, *args) or counts.append(len(w.microbatches)))
+    monkeypatch.setattr(batch_cache, "MOST_EARLIER_BYTES", 2**18)
+    counts, keep = [], batch_cache.Window.keep
+    monkeypatch.setattr(
+        batch_cache.Window, "keep", lambda w, *args: keep(w, *args) or counts.append(len(w.microbatches))
+    )
     dataset = rows([4 * bad + 1], {"forward": torch.nan, "backward": 0.0}[where])
     settings = {"accumulate_grad_batches": 40}
     (incident,) = watched(Regressor(Root(6, 3)), DataLoader(dataset, 4), settings, on_nonfinite="skip").incidents

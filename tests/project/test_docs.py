@@ -12,8 +12,8 @@ import pytest
 import torch
 
 import lightning_gradwatch
-from lightning_gradwatch.diagnosis.rules import RULES
-from lightning_gradwatch.records.stats import SOURCES, STATS
+from lightning_gradwatch.diagnosis.kinds import RULES
+from lightning_gradwatch.history.stats import SOURCES, STATS
 from tests.support.runs import ROOT, python
 
 PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]

@@ -7,7 +7,7 @@ import pytest
 
 import lightning_gradwatch as package
 from lightning_gradwatch import plot
-from lightning_gradwatch.records.stats import STATS
+from lightning_gradwatch.history.stats import STATS
 
 SHARED = (
     "sources=('grad', 'weight', 'act', 'act_grad'), log_stats=('grad_l2', 'grad_inf', 'act_l2', 'act_inf'), "

@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 from lightning_gradwatch import Finding, GradWatch, GradWatchWarning
-from lightning_gradwatch.records.files import run_name
+from lightning_gradwatch.history.files import run_name
 from tests.support.histories import history_of, incident, row
 from tests.support.runs import Regressor, data, watched
 

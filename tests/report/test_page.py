@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 from lightning_gradwatch import History, write_report
-from lightning_gradwatch.records.stats import STATS
-from lightning_gradwatch.records.timeline import Moment
+from lightning_gradwatch.history.reader import Moment
+from lightning_gradwatch.history.stats import STATS
 from tests.support.histories import diagnosed, history_of, incident, row
 from tests.support.runs import ROOT
 

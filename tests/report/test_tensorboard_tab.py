@@ -9,7 +9,7 @@ import pytest
 from tensorboard.plugins.base_plugin import TBContext
 from werkzeug.test import Client
 
-from lightning_gradwatch.records.store import Store
+from lightning_gradwatch.history.store import Store
 from lightning_gradwatch.report.tensorboard_tab import Plugin
 from tests.support.histories import history_of, incident, row
 from tests.support.runs import python

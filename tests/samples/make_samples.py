@@ -28,9 +28,9 @@ from lightning_gradwatch import (
     track,
     watch_loop,
 )
-from lightning_gradwatch.integrations.lightning.fit import STATE_FORMAT
+from lightning_gradwatch.history import schema
+from lightning_gradwatch.integrations.lightning.hooks import STATE_FORMAT
 from lightning_gradwatch.origin import repro
-from lightning_gradwatch.records import schema
 from tests.support.runs import ROOT, Regressor, data, fit, watched
 
 SAMPLES = Path(__file__).parent.absolute()

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from lightning_gradwatch.kernels import choice
+from lightning_gradwatch.measure.kernels import choice
 
 CPU = torch.device("cpu")
 
@@ -15,7 +15,7 @@ def use_backend(name, monkeypatch):
         return CPU
     pytest.importorskip(name)
     if name == "triton" and not torch.cuda.is_available():
-        from lightning_gradwatch.kernels import cuda
+        from lightning_gradwatch.measure.kernels import cuda
 
         monkeypatch.setitem(choice._chosen, CPU, cuda)
         return CPU

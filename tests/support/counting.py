@@ -10,7 +10,10 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-MEASURING = tuple(f"lightning_gradwatch.{folder}" for folder in ("kernels", "measure", "guard"))
+MEASURING = tuple(
+    f"lightning_gradwatch.{folder}"
+    for folder in ("measure", "guard.state", "guard.guard", "guard.squares", "runtime.distributed")
+)
 
 
 class Counter(TorchDispatchMode):

@@ -5,10 +5,9 @@ from pathlib import Path
 import numpy as np
 
 from lightning_gradwatch import Finding, History, Incident
-from lightning_gradwatch.records.row import Column, Layer, Row
-from lightning_gradwatch.records.store import Store
-from lightning_gradwatch.records.tables import Diagnosed
-from lightning_gradwatch.records.timeline import Diagnosis
+from lightning_gradwatch.history.reader import Diagnosis
+from lightning_gradwatch.history.row import Column, Layer, Row
+from lightning_gradwatch.history.store import Diagnosed, Store
 
 
 def row(step, names, **stats):

@@ -11,14 +11,14 @@ from typing import Any, Concatenate, ParamSpec
 import torch
 from typing_extensions import override
 
+from lightning_gradwatch.history.options import Options, check_options, show_options
+from lightning_gradwatch.history.writer import given_folder, new_version
 from lightning_gradwatch.integrations import internals
-from lightning_gradwatch.integrations.lightning.fit import STATE_FORMAT, Fit
+from lightning_gradwatch.integrations.lightning.hooks import STATE_FORMAT, Fit
 from lightning_gradwatch.integrations.lightning.sampling import SampleListener
+from lightning_gradwatch.integrations.results import HasResults, LastRun, Mailbox, Results
 from lightning_gradwatch.measure.probes import declared_stats
-from lightning_gradwatch.outputs.folders import given_folder, new_version
-from lightning_gradwatch.outputs.results import HasResults, LastRun, Mailbox, Results
 from lightning_gradwatch.pickles import pickled_by_name
-from lightning_gradwatch.records.options import Options, check_options, show_options
 
 P = ParamSpec("P")
 

@@ -8,11 +8,10 @@ from typing import Any
 from torch import Tensor
 from typing_extensions import override
 
+from lightning_gradwatch.history.options import as_tuple, check_count, wrong
 from lightning_gradwatch.integrations import internals
+from lightning_gradwatch.measure.tracker import Tracker, TrackOptions
 from lightning_gradwatch.pickles import pickled_by_name
-from lightning_gradwatch.records.options import check_count
-from lightning_gradwatch.records.selection import as_tuple, wrong
-from lightning_gradwatch.tools.tracker import Tracker, TrackOptions
 
 
 @pickled_by_name

@@ -4,10 +4,10 @@ from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any
 
-from lightning_gradwatch.model.patching import wrapped
-from lightning_gradwatch.outputs.recorder import Recorder
-from lightning_gradwatch.records.wording import listing
-from lightning_gradwatch.watcher.watcher import Watcher
+from lightning_gradwatch.history.wording import listing
+from lightning_gradwatch.integrations.recorder import Recorder
+from lightning_gradwatch.runtime.patching import wrapped
+from lightning_gradwatch.watcher import Watcher
 
 
 class CheckpointGuard:

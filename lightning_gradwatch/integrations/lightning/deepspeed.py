@@ -7,12 +7,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lightning_gradwatch.integrations.lightning.host import TrainerHost
+from lightning_gradwatch.integrations.lightning.adapter import TrainerHost
 from lightning_gradwatch.integrations.lightning.sampling import SampleListener
-from lightning_gradwatch.model.host import NoReplay
-from lightning_gradwatch.model.layout import Layout, Shards
-from lightning_gradwatch.model.modules import is_a
-from lightning_gradwatch.model.patching import replaced, silenced
+from lightning_gradwatch.runtime.adapter import NoReplay
+from lightning_gradwatch.runtime.layout import Layout, Shards
+from lightning_gradwatch.runtime.modules import is_a
+from lightning_gradwatch.runtime.patching import replaced, silenced
 
 
 class _PartitionedGradients(Layout):

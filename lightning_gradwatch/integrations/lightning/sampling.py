@@ -10,7 +10,7 @@ import numpy as np
 from torch import Tensor
 from torch.utils.data import DataLoader, IterableDataset, dataloader
 
-from lightning_gradwatch.model.patching import wrapped
+from lightning_gradwatch.runtime.patching import wrapped
 
 _ITERATORS = (dataloader._SingleProcessDataLoaderIter, dataloader._MultiProcessingDataLoaderIter)
 # Lightning fetches ahead of the step if a loader has no length.

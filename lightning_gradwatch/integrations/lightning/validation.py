@@ -10,20 +10,19 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from lightning_gradwatch.guard import message
+from lightning_gradwatch.history.errors import Failures
+from lightning_gradwatch.history.row import Note
 from lightning_gradwatch.integrations import internals
-from lightning_gradwatch.integrations.lightning.host import TrainerHost
-from lightning_gradwatch.model.host import Rerun
-from lightning_gradwatch.model.layout import is_sharded
-from lightning_gradwatch.model.patching import replaced, wrapped
-from lightning_gradwatch.model.readable import local_part
-from lightning_gradwatch.origin import message
-from lightning_gradwatch.origin.inquiry import attempt, first_traced
+from lightning_gradwatch.integrations.lightning.adapter import TrainerHost
+from lightning_gradwatch.origin.batch_cache import MOST_EARLIER_BYTES, Microbatch, Window
 from lightning_gradwatch.origin.replay import Replayer
 from lightning_gradwatch.origin.samples import RowFinder
-from lightning_gradwatch.origin.symptoms import Account
-from lightning_gradwatch.origin.window import MOST_EARLIER_BYTES, Microbatch, Window
-from lightning_gradwatch.records.problems import Failures
-from lightning_gradwatch.records.row import Note
+from lightning_gradwatch.origin.search import Account, attempt, first_traced
+from lightning_gradwatch.runtime.adapter import Rerun
+from lightning_gradwatch.runtime.layout import is_sharded
+from lightning_gradwatch.runtime.patching import replaced, wrapped
+from lightning_gradwatch.runtime.readable import local_part
 
 _LOSS = "the validation loss"
 

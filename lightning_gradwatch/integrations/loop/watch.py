@@ -6,19 +6,18 @@ from typing import Any, ParamSpec, Protocol, TypeVar
 
 from torch import nn
 
+from lightning_gradwatch.history.options import Options, as_tuple, check_choice, check_options, show_options, wrong
+from lightning_gradwatch.history.writer import given_folder, new_version
 from lightning_gradwatch.integrations.builder import DEFAULT_INTERVAL, build, meet
-from lightning_gradwatch.integrations.crashes import note_device_assert
-from lightning_gradwatch.integrations.loop.attendance import Attendance
-from lightning_gradwatch.integrations.loop.host import LoopHost
-from lightning_gradwatch.integrations.loop.steps import Steps
-from lightning_gradwatch.integrations.loop.writer import WriterLogger
+from lightning_gradwatch.integrations.exceptions import note_device_assert
+from lightning_gradwatch.integrations.loggers import WriterLogger
+from lightning_gradwatch.integrations.loop.adapter import LoopHost
+from lightning_gradwatch.integrations.loop.hooks import Steps
+from lightning_gradwatch.integrations.loop.rendezvous import Attendance
+from lightning_gradwatch.integrations.results import HasResults, Results
 from lightning_gradwatch.measure.probes import declared_stats
-from lightning_gradwatch.model.modules import is_a, require_module
-from lightning_gradwatch.outputs.folders import given_folder, new_version
-from lightning_gradwatch.outputs.results import HasResults, Results
 from lightning_gradwatch.pickles import pickled_by_name
-from lightning_gradwatch.records.options import Options, check_choice, check_options, show_options
-from lightning_gradwatch.records.selection import as_tuple, wrong
+from lightning_gradwatch.runtime.modules import is_a, require_module
 
 P = ParamSpec("P")
 R = TypeVar("R")

@@ -3,8 +3,7 @@
 from lightning_gradwatch.measure.probes.attention import Attention
 from lightning_gradwatch.measure.probes.dead_units import DeadUnits
 from lightning_gradwatch.measure.probes.float16 import Float16
-from lightning_gradwatch.measure.probes.moments import Moments
-from lightning_gradwatch.measure.probes.near_zero import NearZero
+from lightning_gradwatch.measure.probes.moments import Moments, NearZero
 from lightning_gradwatch.measure.probes.networks import Networks
 from lightning_gradwatch.measure.probes.overshoot import Overshoot
 from lightning_gradwatch.measure.probes.probe import Probe

@@ -8,14 +8,14 @@ import torch
 from torch import Tensor, nn
 from typing_extensions import override
 
-from lightning_gradwatch.kernels.devices import to_device
-from lightning_gradwatch.measure.exchange import Parts, Received
+from lightning_gradwatch.history.row import Column
+from lightning_gradwatch.history.stats import LONG_DEAD
 from lightning_gradwatch.measure.nonlinearities import RECTIFIERS
 from lightning_gradwatch.measure.probes.probe import Probe, Run
 from lightning_gradwatch.measure.totals import Totals
-from lightning_gradwatch.model.private import CONVOLUTION, NORM_WITH_STATISTICS
-from lightning_gradwatch.records.row import Column
-from lightning_gradwatch.records.stats import LONG_DEAD
+from lightning_gradwatch.runtime.devices import to_device
+from lightning_gradwatch.runtime.distributed import Parts, Received
+from lightning_gradwatch.runtime.private import CONVOLUTION, NORM_WITH_STATISTICS
 
 # A unit that fires for one sample in 20 stays off for 128 of them once in 700 tries.
 _LONG_SILENCE = 128

@@ -10,13 +10,13 @@ import numpy as np
 from torch import Tensor
 from typing_extensions import override
 
-from lightning_gradwatch.measure.exchange import Parts, Received
+from lightning_gradwatch.history.row import Column
+from lightning_gradwatch.history.stats import FAMILY, IS_OUTPUT, NETWORK
 from lightning_gradwatch.measure.probes.probe import Probe, Run
 from lightning_gradwatch.measure.totals import Totals
-from lightning_gradwatch.model.graph import nodes_behind, operator_of, parents_of
-from lightning_gradwatch.model.private import node_number
-from lightning_gradwatch.records.row import Column
-from lightning_gradwatch.records.stats import FAMILY, IS_OUTPUT, NETWORK
+from lightning_gradwatch.runtime.distributed import Parts, Received
+from lightning_gradwatch.runtime.graph import nodes_behind, operator_of, parents_of
+from lightning_gradwatch.runtime.private import node_number
 
 # One node stands for a whole compiled function, so it does not show which of its layers comes last.
 _COMPILED = "CompiledFunction"

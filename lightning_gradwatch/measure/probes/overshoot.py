@@ -8,12 +8,12 @@ import torch
 from torch import Tensor
 from typing_extensions import override
 
-from lightning_gradwatch.measure.exchange import Parts, Received
+from lightning_gradwatch.history.row import Column
+from lightning_gradwatch.history.stats import OVERSHOOT
 from lightning_gradwatch.measure.probes.networks import Networks
 from lightning_gradwatch.measure.probes.probe import Probe, Run
 from lightning_gradwatch.measure.totals import Totals
-from lightning_gradwatch.records.row import Column
-from lightning_gradwatch.records.stats import OVERSHOOT
+from lightning_gradwatch.runtime.distributed import Parts, Received
 
 # Each layer costs launches of its own.
 _MOST_LAYERS = 4

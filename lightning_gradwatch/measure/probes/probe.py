@@ -5,14 +5,14 @@ from typing import Any, ClassVar, NamedTuple
 
 from torch import Tensor
 
+from lightning_gradwatch.history.row import Column
 from lightning_gradwatch.measure.accumulator import Accumulator
-from lightning_gradwatch.measure.exchange import Parts, Received
 from lightning_gradwatch.measure.nonlinearities import Nonlinearities
 from lightning_gradwatch.measure.taps import Tap
 from lightning_gradwatch.measure.totals import Totals
-from lightning_gradwatch.model.host import Host
-from lightning_gradwatch.model.layers import Layers
-from lightning_gradwatch.records.row import Column
+from lightning_gradwatch.runtime.adapter import Host
+from lightning_gradwatch.runtime.distributed import Parts, Received
+from lightning_gradwatch.runtime.layers import Layers
 
 
 class Run(NamedTuple):

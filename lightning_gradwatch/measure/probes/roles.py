@@ -8,13 +8,13 @@ import numpy as np
 from torch import Tensor
 from typing_extensions import override
 
-from lightning_gradwatch.measure.exchange import Parts, Received
+from lightning_gradwatch.history.row import Column, Flag
+from lightning_gradwatch.history.stats import FLAGS, LEARNING_RATE
 from lightning_gradwatch.measure.nonlinearities import RECTIFIERS
 from lightning_gradwatch.measure.probes.probe import Probe, Run
 from lightning_gradwatch.measure.totals import Totals
-from lightning_gradwatch.model.optimizers import learning_rate
-from lightning_gradwatch.records.row import Column, Flag
-from lightning_gradwatch.records.stats import FLAGS, LEARNING_RATE
+from lightning_gradwatch.runtime.distributed import Parts, Received
+from lightning_gradwatch.runtime.modules import learning_rate
 
 
 class Roles(Probe):

@@ -5,11 +5,11 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 from typing_extensions import override
 
-from lightning_gradwatch.kernels.table import BEYOND
-from lightning_gradwatch.measure.exchange import Parts, Received
+from lightning_gradwatch.history.row import Column
+from lightning_gradwatch.measure.kernels.table import BEYOND
 from lightning_gradwatch.measure.probes.probe import Probe, Run
 from lightning_gradwatch.measure.totals import Totals
-from lightning_gradwatch.records.row import Column
+from lightning_gradwatch.runtime.distributed import Parts, Received
 
 
 class Saturation(Probe):

@@ -12,11 +12,10 @@ import torch
 from torch import Tensor
 from typing_extensions import override
 
-from lightning_gradwatch.measure.exchange import Parts, Received
+from lightning_gradwatch.history.stats import SKILL
 from lightning_gradwatch.measure.probes.probe import Probe, Run
-from lightning_gradwatch.model.graph import VIEWS, operator_of, parents_of
-from lightning_gradwatch.model.saved import Unreadable, saved
-from lightning_gradwatch.records.stats import SKILL
+from lightning_gradwatch.runtime.distributed import Parts, Received
+from lightning_gradwatch.runtime.graph import VIEWS, Unreadable, operator_of, parents_of, saved
 
 _MOST_SAMPLES, _FEWEST_SAMPLES, _MOST_FEATURES = 64, 2, 32
 _MOST_TERMS = 4

@@ -7,12 +7,12 @@ import torch
 from torch import Tensor
 from typing_extensions import override
 
-from lightning_gradwatch.measure.exchange import Parts, Received
+from lightning_gradwatch.history.row import Column, Layer
+from lightning_gradwatch.history.stats import RELATIVE_SPREAD, SPREAD
 from lightning_gradwatch.measure.probes.probe import Probe, Run
 from lightning_gradwatch.measure.totals import Totals
-from lightning_gradwatch.model.names import ancestors
-from lightning_gradwatch.records.row import Column, Layer
-from lightning_gradwatch.records.stats import RELATIVE_SPREAD, SPREAD
+from lightning_gradwatch.runtime.distributed import Parts, Received
+from lightning_gradwatch.runtime.modules import ancestors
 
 # Each layer costs launches of its own, so only a few are chosen.
 _MOST_LAYERS = 12

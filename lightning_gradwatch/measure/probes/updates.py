@@ -12,16 +12,16 @@ import torch
 from torch import Tensor
 from typing_extensions import override
 
-from lightning_gradwatch.kernels.forms import contiguous_parts, sample_stride
-from lightning_gradwatch.kernels.table import RMS, Depth
+from lightning_gradwatch.history.row import Column
+from lightning_gradwatch.history.stats import MOVED
 from lightning_gradwatch.measure.accumulator import Accumulator
-from lightning_gradwatch.measure.exchange import Parts, Received
+from lightning_gradwatch.measure.kernels.spans import contiguous_parts, sample_stride
+from lightning_gradwatch.measure.kernels.table import RMS, Depth
 from lightning_gradwatch.measure.probes.probe import Probe, Run
 from lightning_gradwatch.measure.totals import Totals
-from lightning_gradwatch.model.layout import Shards
-from lightning_gradwatch.model.readable import PLAIN
-from lightning_gradwatch.records.row import Column
-from lightning_gradwatch.records.stats import MOVED
+from lightning_gradwatch.runtime.distributed import Parts, Received
+from lightning_gradwatch.runtime.layout import Shards
+from lightning_gradwatch.runtime.readable import PLAIN
 
 # Samples are held in bundles of this many values, so that the temporaries of one are small.
 _BUNDLE = 2**21

@@ -1,0 +1,1 @@
+"""Findings about the set-up. Each file has one's look at the live run, and its words."""

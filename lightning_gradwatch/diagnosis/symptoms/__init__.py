@@ -1,0 +1,1 @@
+"""Findings that are judged from rows and curves. They need no torch."""

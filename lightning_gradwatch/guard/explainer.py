@@ -1,0 +1,177 @@
+"""Turns the guard's decision against a step into an incident: what is known of it, its origin, and its words."""
+
+import math
+import re
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+
+import torch
+
+from lightning_gradwatch.guard.failure import Symptoms
+from lightning_gradwatch.guard.guard import Decision, Guard
+from lightning_gradwatch.guard.investigator import Investigator
+from lightning_gradwatch.guard.policy import Policy
+from lightning_gradwatch.guard.rollback import Rollbacks
+from lightning_gradwatch.guard.snapshot import Moved
+from lightning_gradwatch.guard.state import StateCheck
+from lightning_gradwatch.history.errors import GradWatchWarning, raised_by_signal
+from lightning_gradwatch.history.events import Incident, NonFiniteError
+from lightning_gradwatch.history.row import Note
+from lightning_gradwatch.origin.search import Account, words_of
+from lightning_gradwatch.runtime.adapter import Host
+from lightning_gradwatch.runtime.layers import Layers
+from lightning_gradwatch.runtime.modules import is_a, learning_rate
+from lightning_gradwatch.step import Reading, Step
+
+# A healthy scaler settles within a few overflows of its first good step, and then pays for each one with a growth.
+_MOST_UNPAID = 4
+_MOST_CHECKS = 3
+
+# Most back ends raise a plain RuntimeError, so only its text tells.
+_DEVICE_ERROR = re.compile(r"out of memory|allocate memory|(CUDA|HIP|cuDNN|NCCL|device) error|device-side assert")
+
+
+class Overflows:
+    """Follows the steps that a scaler drops."""
+
+    def __init__(self) -> None:
+        self._unpaid = self._checks = 0
+        self._scale: float | None = None
+        """That of the last step, once one has been good."""
+
+    def is_worth_a_check(self, overflowed: bool, scale: float | None) -> bool:
+        """Count a step, and say whether it is one to run again without the scale."""
+        if scale is None or (self._scale is None and overflowed):
+            return False
+        has_grown, self._scale = scale > (self._scale or scale), scale
+        self._unpaid = max(self._unpaid - has_grown, 0) + overflowed
+        if not overflowed or self._unpaid <= _MOST_UNPAID or self._checks >= _MOST_CHECKS:
+            return False
+        self._checks += 1
+        return True
+
+    def settle(self) -> None:
+        """The cause has been found."""
+        self._checks = _MOST_CHECKS
+
+
+class Explainer:
+    """Every rank must make the same calls, except for those about an exception.
+
+    Args:
+        warning_signs: Gives a sentence on the findings that foretold a failure, if there are any.
+    """
+
+    def __init__(
+        self,
+        host: Host,
+        layers: Layers,
+        policy: Policy,
+        guard: Guard,
+        state: StateCheck,
+        rollbacks: Rollbacks,
+        investigator: Investigator,
+        warning_signs: Callable[[], str | None],
+    ) -> None:
+        self._host, self._layers, self._policy, self._guard, self._state = host, layers, policy, guard, state
+        self._rollbacks, self._investigator, self._warning_signs = rollbacks, investigator, warning_signs
+        self._overflows = Overflows()
+        self._has_told_of_mending = False
+
+    def bad_step(
+        self,
+        step: Step,
+        decision: Decision,
+        norms: Reading,
+        culprits: tuple[list[str], list[str]],
+        optimizer: int,
+        moved: Moved,
+    ) -> Incident:
+        """``culprits`` are the layers and the parameters with bad gradients."""
+        if decision.spike is not None:
+            return self.with_warning_signs(self._investigator.spike(step.position, decision.spike, norms, self._layers))
+        symptoms = self._symptoms_of_a_step(step, decision, optimizer, moved)
+        symptoms.loss, symptoms.bad_loss_ranks = norms.loss, norms.bad_loss_ranks
+        if decision.too_large:
+            symptoms.too_large = list(decision.too_large)
+            symptoms.bad_layers = list({each.layer: None for each in decision.too_large if each.layer is not None})
+        else:
+            symptoms.bad_layers, symptoms.bad_parameters = culprits
+            symptoms.spoiled_after_backward = bool(culprits[0]) and norms.was_finite and not norms.bad_loss_ranks
+        return self._explained(symptoms)
+
+    def spoiled_state(self, step: Step, decision: Decision) -> Incident:
+        return self._explained(self._symptoms(step, decision, 0))
+
+    def cause_of(self, error: Exception, state_is_finite: Callable[[], bool]) -> Account | None:
+        """The training step has raised. ``None`` if no non-finite value is behind that."""
+        return self._investigator.look_into_error(error, state_is_finite) if _may_be_replayed(error) else None
+
+    def error(self, step: Step, decision: Decision, error: Exception, cause: Account, moved: Moved) -> Incident:
+        symptoms = self._symptoms_of_a_step(step, decision, 0, moved)
+        symptoms.error, symptoms.error_words = type(error).__name__, words_of(error)
+        return self._investigator.error(symptoms, cause)
+
+    def mending(self, step: Step, norms: Reading) -> str | None:
+        """What to tell the user, the first time that their code makes bad gradients finite."""
+        if self._has_told_of_mending:
+            return None
+        self._has_told_of_mending = True
+        return self._investigator.mending(step.position, next(iter(norms.bad_loss_ranks), None))
+
+    def hidden_overflow(self, step: Step) -> Note | None:
+        """Count a step of a run with a scaler. A note if its overflow has turned out to hide a NaN."""
+        if not self._overflows.is_worth_a_check(step.overflowed, step.scale):
+            return None
+        count = self._policy.counters.scaler_overflows + 1
+        if note := self._investigator.hidden_overflow(step.position, count, step.scale or 1):
+            self._overflows.settle()
+        return note
+
+    def with_warning_signs(self, incident: Incident) -> Incident:
+        """For an incident of finite values. The message of any other weighs the signs itself."""
+        sentence = self._host.layout.ranks.share(self._warning_signs())[0]
+        return replace(incident, message=f"{incident.message}\n{sentence}") if sentence else incident
+
+    def _explained(self, symptoms: Symptoms) -> Incident:
+        explanation = self._investigator.explain(symptoms)
+        if explanation.account.has_broken_the_run:  # the framework cannot go on, whatever the guard had decided
+            symptoms.action, symptoms.goes_back = "raised", None
+        return self._investigator.nonfinite(symptoms, explanation)
+
+    def _symptoms_of_a_step(self, step: Step, decision: Decision, optimizer: int, moved: Moved) -> Symptoms:
+        return replace(
+            self._symptoms(step, decision, optimizer),
+            spoiled_buffers=[*step.put_back, *decision.spoiled_buffers],
+            warned_at=self._guard.first_let_through,
+            skips_in_a_row=self._policy.counters.bad_in_a_row if self._policy.out_of_skips else None,
+            earlier_steps_stand=any(update.is_done for update in step.updates.values()),
+            update_under_way=step.updates[optimizer].under_way is not None,
+            weights_put_back=moved.put_back,
+            weights_moved=moved.for_good,
+        )
+
+    def _symptoms(self, step: Step, decision: Decision, optimizer: int) -> Symptoms:
+        assert decision.action is not None
+        rates: Sequence[float] = [learning_rate(g) for each in self._host.optimizers() for g in each.param_groups]
+        return Symptoms(
+            step.position,
+            decision.action,
+            self._policy.past(optimizer),
+            rate=min(rates, default=math.nan),
+            poison=list(decision.poison),
+            bad_from_start=self._state.weights_from_start,
+            arrived_spoiled=self._state.arrived_spoiled,
+            warning_signs=self._warning_signs(),
+            goes_back=self._rollbacks.plan() if decision.action == "rolled_back" else None,
+            why_no_rollback=self._rollbacks.why_not() if decision.action == "raised" else None,
+        )
+
+
+def _may_be_replayed(error: Exception) -> bool:
+    """Not after an error of ours or of a signal's handler, nor after one of the memory, the device or other ranks."""
+    if isinstance(error, StopIteration) or raised_by_signal(error):
+        return False
+    if isinstance(error, NonFiniteError | GradWatchWarning | MemoryError | torch.OutOfMemoryError):
+        return False
+    return not (is_a(error, "AcceleratorError") or is_a(error, "DistError") or _DEVICE_ERROR.search(str(error)))

@@ -1,0 +1,37 @@
+"""What the user is told before training, about things that will not work as they might expect."""
+
+from collections.abc import Iterator, Sequence
+
+import torch
+
+from lightning_gradwatch.history.options import Options
+from lightning_gradwatch.history.wording import listing
+from lightning_gradwatch.measure.collector import _unseen_parts
+from lightning_gradwatch.runtime.adapter import Host
+from lightning_gradwatch.runtime.layers import Layers
+
+
+def notices(
+    host: Host, layers: Layers, options: Options, every: int, with_nan: Sequence[str], why_no_extra_pass: str | None
+) -> Iterator[str]:
+    """``with_nan`` names the tensors that hold NaN already."""
+    yield from host.limits()
+    yield from layers.complaints()
+    searches = any(isinstance(optimizer, torch.optim.LBFGS) for optimizer in host.optimizers())
+    if searches and options.on_nonfinite in ("skip", "stop"):
+        yield (
+            "LBFGS moves the weights between the evaluations of one step, so a step can be dropped only if its "
+            "first evaluation is bad. A later one raises NonFiniteError."
+        )
+    if with_nan:
+        yield (
+            f"{listing(with_nan)} held NaN before training began. "
+            "Those values will not count as an incident by themselves."
+        )
+    if every and {"act", "act_grad"} & set(options.sources):
+        for kind, parts in _unseen_parts(layers, (), why_no_extra_pass).items():
+            way_out = f" An eager pass would see them, but {why_no_extra_pass}." if kind == "compiled" else ""
+            yield (
+                f"Activations are not measured inside {kind} code, which hooks cannot see: {listing(parts)}. "
+                f"Gradients and weights are.{way_out} `exclude` those layers, or set `sources`, to silence this."
+            )

@@ -1,0 +1,227 @@
+"""Decides which steps are measured, and turns each into a summary and a row."""
+
+import math
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, ExitStack, nullcontext
+from dataclasses import replace
+from typing import Any
+
+from torch import Tensor
+
+from lightning_gradwatch.history.errors import Failures
+from lightning_gradwatch.history.options import Options
+from lightning_gradwatch.history.row import UNCHECKED, Note, Row
+from lightning_gradwatch.history.wording import listing
+from lightning_gradwatch.measure.accumulator import Accumulator
+from lightning_gradwatch.measure.gradients import GradientCheck
+from lightning_gradwatch.measure.measurement import Measured, Measurement, Meter
+from lightning_gradwatch.measure.summary import Curves, Ledger
+from lightning_gradwatch.origin.extra_pass import ExtraPass
+from lightning_gradwatch.runtime.adapter import Host
+from lightning_gradwatch.runtime.layers import Layers
+from lightning_gradwatch.runtime.private import outside_subclasses
+from lightning_gradwatch.step import Gradients, Reading, Step, UpdateRequest
+
+_NOT_MEASURED = nullcontext()
+
+
+def why_unseen(layers: Layers, in_functions: Sequence[str], why_no_extra_pass: str | None) -> str | None:
+    """Why some activations are not measured, in words that follow "because"; ``None`` if all are.
+
+    ``in_functions`` are the layers that a compiled function calls.
+    """
+    reasons = [
+        f"activations inside {kind} code ({listing(parts)}) cannot be seen"
+        + (f", and {why_no_extra_pass}" if kind == "compiled" else "")
+        for kind, parts in _unseen_parts(layers, in_functions, why_no_extra_pass).items()
+    ]
+    return "; ".join(reasons) or None
+
+
+def _unseen_parts(layers: Layers, in_functions: Sequence[str], why_no_extra_pass: str | None) -> dict[str, list[str]]:
+    parts: dict[str, list[str]] = {}
+    for name, kind in (dict.fromkeys(in_functions, "compiled") | layers.opaque).items():
+        if kind != "compiled" or why_no_extra_pass:
+            parts.setdefault(kind, []).append(name or "the whole module")
+    return parts
+
+
+class Checkups:
+    """Measures the weights and the activations of the steps that the rollback asks for. Nothing is logged or stored.
+
+    Attributes:
+        next_step: The first step that is to be measured. The rollback sets it, alike on every rank.
+        measurement: That of the open step, if it is measured.
+    """
+
+    def __init__(self, host: Host, layers: Layers, options: Options, failures: Failures) -> None:
+        self.next_step: float = math.inf
+        self.measurement: Measurement | None = None
+        self._meter = Meter(host, layers, replace(options, sources=("weight", "act"), histograms=False), failures)
+
+    def open(self) -> None:
+        self.measurement = Measurement(self._meter, whole=True)
+
+    def finish(self, step: Step) -> Measured:
+        """Of the open step, which must be one that is measured. Every rank must call it."""
+        measurement, self.measurement = self.measurement, None
+        assert measurement is not None
+        return measurement.finish(step.overflowed)
+
+
+class Recording:
+    """The measuring side of a run. An optimizer that does not step when a measurement is due owes it at its next step.
+
+    Attributes:
+        is_due: Whether the open step is measured whole.
+        owing: The optimizers whose next gradients are to be recorded.
+        curves: What is kept of every step.
+        checkups: The rollback's own measurements, which are told of the same events.
+    """
+
+    def __init__(
+        self, host: Host, layers: Layers, options: Options, every: int, extra: ExtraPass, failures: Failures
+    ) -> None:
+        self.is_due, self.curves = False, Curves(host)
+        self.checkups = Checkups(host, layers, options, failures)
+        self._extra = extra
+        self._hooked_sources = [source for source in ("act", "act_grad") if source in options.sources]
+        self._why_unseen: str | None = None
+        self._host, self._layers, self._every, self._failures = host, layers, every, failures
+        self._with_gradients = "grad" in options.sources
+        self._meter = Meter(host, layers, options, failures)
+        self._ledger = Ledger(host, layers, keeps_peaks=self._with_gradients)
+        self._hooks = ExitStack()
+        self._hooked: list[Measurement] = []
+        self.owing: set[int] = set()
+        self._measurement: Measurement | None = None
+        self._result: Measured | None = None
+        self._gradients: dict[int, Accumulator] = {}
+        self._readings: dict[int, Reading] = {}
+        self._measured: set[int] = set()
+
+    def open(self, step: int, is_first: bool) -> None:
+        self.is_due = self._every > 0 and (is_first or (step + 1) % self._every == 0)
+        needs_checkup = step >= self.checkups.next_step
+        if self.is_due or needs_checkup or self._layers.waiting:
+            self._layers.refresh(grow=True)
+        if needs_checkup:
+            self.checkups.open()
+        if self.is_due:
+            self._measurement = Measurement(self._meter, whole=True)
+            self.owing = set(range(len(self._host.optimizers())))
+
+    def before_forward(self, arguments: tuple[Any, ...] | None) -> None:
+        if self._measurement is not None and self._measurement.has_hooks:
+            self._hook_or_run_extra_pass(self._measurement, arguments)
+        if self.checkups.measurement is not None:
+            self._hook(self.checkups.measurement)
+
+    def before_backward(self, loss: Tensor) -> AbstractContextManager[Any]:
+        if not self._hooked:
+            return _NOT_MEASURED
+        with outside_subclasses(), ExitStack() as stack:
+            for measurement in self._hooked:
+                stack.enter_context(measurement.backward(loss))
+            return stack.pop_all()
+
+    def end_forward(self) -> None:
+        if self._hooked:
+            self._hooked = []
+            self._hooks.close()
+
+    def reduce(
+        self, check: GradientCheck, optimizer: int, parameters: Sequence[Tensor], scale: Tensor | None
+    ) -> Gradients:
+        """The guard's one read of an optimizer's gradients, made deep enough to record them if that is owed."""
+        if not (optimizer in self.owing and self._with_gradients):
+            return check.reduce(parameters, scale)
+        gradients = check.reduce(parameters, scale, self._meter.accumulator)
+        self._gradients[optimizer] = gradients.accumulator
+        if self._measurement is not None:
+            self._gradients[optimizer] = self._measurement.uncounted(gradients.accumulator, parameters, scale)
+        return gradients
+
+    def on_gradients(self, step: Step, request: UpdateRequest, norms: Reading, overflowed: bool) -> None:
+        """An optimizer's gradients have been checked, and it has not stepped yet."""
+        optimizer, parameters = request.optimizer, (norms.reduced[2] or norms.reduced[0]).parameters
+        self.curves.note_update(step, optimizer)
+        if self.checkups.measurement is not None:
+            self.checkups.measurement.before_update(self._host.optimizers()[optimizer], parameters, None)
+        if optimizer in self.owing:
+            self.owing.remove(optimizer)
+            self._measured.add(optimizer)
+            self._measurement = self._measurement or Measurement(self._meter, whole=False)
+            gradients = self._gradients.pop(optimizer, None)
+            holder = self._host.optimizers()[optimizer]
+            self._measurement.before_update(holder, parameters, None if overflowed else gradients)
+        if not overflowed and step.updates[optimizer].under_way is None:  # LBFGS comes back many times in one update
+            self._ledger.note(optimizer, norms, request.clipped)
+            self._readings.setdefault(optimizer, norms)
+
+    def after_update(self) -> None:
+        if self._measurement is not None:
+            self._measurement.after_update()
+        if self.checkups.measurement is not None:
+            self.checkups.measurement.after_update()
+
+    def exchange(self, step: Step, alarm: Tensor | None = None) -> bool:
+        """Merge the ranks' measurements, if that is still to do. Returns whether any rank's ``alarm`` is set."""
+        if self._measurement is not None and self._result is None:
+            self._result = self._measurement.finish(step.overflowed, alarm)
+            self.curves.note_measured(self._result.curves)
+            self._note_what_is_unseen(step)
+        return self._result is not None and self._result.alarm
+
+    def close(self, step: Step, counters: Callable[[], dict[str, float]]) -> tuple[dict[str, float], Row | None]:
+        """The summary and the row of the step, as far as it has them. Every rank must call it."""
+        if self._measurement is not None:
+            self.end_forward()
+            self.exchange(step)
+        is_reported = self._result is not None or step.incident is not None
+        summary, row = self._ledger.totals(self._readings) | counters() if is_reported else {}, None
+        if self._result is not None:
+            with self._failures.contained("record a step"):
+                optimizers = sorted(self._measured & self._readings.keys())
+                row = self._ledger.row(step.position, self._result, optimizers, summary, step.loss)
+        self.discard()
+        return summary, row
+
+    def discard(self) -> None:
+        """Forget what was collected of the open step."""
+        self.end_forward()
+        self._measurement = self._result = self.checkups.measurement = None
+        self._gradients, self._readings, self._measured = {}, {}, set()
+        self.curves.discard()
+
+    def _hook_or_run_extra_pass(self, measurement: Measurement, arguments: tuple[Any, ...] | None) -> None:
+        """Where compiled code hides layers, all activations are taken from an extra pass, if there can be one."""
+        is_hidden = self._meter.unseen or "compiled" in self._layers.opaque.values()
+        if arguments is not None and is_hidden and self._extra.is_ready:
+            self._measure_extra_pass(measurement, arguments)
+        else:
+            self._hook(measurement)
+
+    def _hook(self, measurement: Measurement) -> None:
+        self._hooked.append(measurement)
+        self._hooks.enter_context(measurement.hooked())
+
+    def _measure_extra_pass(self, measurement: Measurement, arguments: tuple[Any, ...]) -> None:
+        def backward(loss: Tensor, *args: Any, **kwargs: Any) -> None:
+            with measurement.backward(loss):
+                self._extra.differentiate(loss, *args, **kwargs)
+
+        task = "measure the activations inside compiled code"
+        if not self._extra.run(task, arguments, measurement.hooked_in_extra_pass, backward):
+            measurement.forget_activations()
+
+    def _note_what_is_unseen(self, step: Step) -> None:
+        """Tell the diagnosis where its silence means nothing. The user has been told of all but compiled functions."""
+        reason = why_unseen(self._layers, self._meter.unseen, self._extra.why_not)
+        if reason != self._why_unseen:
+            self._why_unseen = reason
+            facts = {UNCHECKED: reason} if reason else {}
+            step.notes += [Note(source, step.position.step, facts) for source in self._hooked_sources]
+            if self._meter.unseen and self._extra.why_not and not self._extra.ran_out_of_memory:
+                cause = f"{listing(self._meter.unseen)}; {self._extra.why_not}"
+                self._failures.report("see the activations inside a compiled function", cause)

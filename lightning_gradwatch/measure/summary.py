@@ -1,0 +1,137 @@
+"""Turns the guard's gradient norms into the curves, the summary and the row. They cost no read of their own."""
+
+import math
+from collections.abc import Mapping
+from itertools import compress
+
+import numpy as np
+
+from lightning_gradwatch.history.row import Column, Position, Row
+from lightning_gradwatch.history.stats import SUMMARY
+from lightning_gradwatch.measure.measurement import Measured
+from lightning_gradwatch.measure.taps import Taps
+from lightning_gradwatch.runtime.adapter import Host
+from lightning_gradwatch.runtime.layers import Layers
+from lightning_gradwatch.runtime.modules import learning_rate
+from lightning_gradwatch.step import Reading, Step
+
+_ABSENT = -1.0
+
+
+class Curves:
+    """Collects a step's loss, total norm and rate. Each optimizer has the losses since the last update."""
+
+    def __init__(self, host: Host) -> None:
+        self._host = host
+        self._points: dict[str, float] = {}
+        self._rates: dict[str, float] = {}
+        self._updated: set[int] = set()
+        self._told = 0
+        """How many of the step's readings an optimizer has been given."""
+
+    def note_update(self, step: Step, optimizer: int) -> None:
+        """An optimizer's gradients have been checked. Its scheduler may move the rate before the step is over."""
+        if optimizer not in self._updated:  # LBFGS comes back many times in one update
+            self._updated.add(optimizer)
+            optimizers, readings = self._host.optimizers(), step.readings[self._told :]
+            suffix = f"/opt{optimizer}" if len(optimizers) > 1 else ""
+            for reading in readings:
+                if reading.loss is not None:
+                    self._points[f"loss{suffix}"] = self._points.get(f"loss{suffix}", 0) + reading.loss
+            if readings[-1].has_gradients:
+                self._points[f"grad_l2{suffix}"] = readings[-1].total
+            groups = optimizers[optimizer].param_groups if optimizers else []
+            if groups and not math.isnan(rate := learning_rate(groups[0])):
+                self._rates[f"lr{suffix}"] = rate
+        self._told = len(step.readings)
+
+    def note_measured(self, points: dict[str, float]) -> None:
+        self._points |= points
+
+    def close(self, step: Step, lr_factor: float) -> dict[str, float]:
+        """The step's points. Nothing more is noted until ``discard``."""
+        # The gradients may wait for a later step, or may have been bad.
+        if step.readings and not self._updated and len(self._host.optimizers()) <= 1:
+            self.note_update(step, 0)
+        for name, rate in self._rates.items():
+            self._points[name] = rate * lr_factor
+        if step.scale is not None:
+            self._points["loss_scale"] = step.scale
+        return self._points
+
+    def discard(self) -> None:
+        self._points, self._rates, self._updated, self._told = {}, {}, set(), 0
+
+
+class Ledger:
+    """The gradient norms that the guard has read since the last measured step."""
+
+    def __init__(self, host: Host, layers: Layers, keeps_peaks: bool) -> None:
+        self._host, self._layers, self._keeps_peaks = host, layers, keeps_peaks
+        self._layer_peaks: dict[int, np.ndarray] = {}
+        self._total_peaks: dict[int, float] = {}
+        self._clipping: set[int] = set()
+        self._taps = Taps()
+
+    def note(self, optimizer: int, reading: Reading, clips: bool) -> None:
+        """Raise the peaks to this step's norms. A NaN stays a NaN."""
+        if not reading.has_gradients:
+            return
+        total, peak = reading.total, self._total_peaks.get(optimizer, 0.0)
+        self._total_peaks[optimizer] = total if total > peak or math.isnan(total) else peak
+        peaks = self._layer_peaks.get(optimizer)
+        if peaks is None or len(peaks) != len(reading.norms) - 1:
+            peaks = self._layer_peaks[optimizer] = self._padded(peaks)
+        np.maximum(peaks, reading.norms[:-1], out=peaks, where=reading.present[:-1])
+        if reading.applied is not None and (clips or abs(reading.applied.total - total) > 1e-5 * total):
+            self._clipping.add(optimizer)
+
+    def totals(self, readings: Mapping[int, Reading]) -> dict[str, float]:
+        totals: dict[str, float] = {}
+        for optimizer, reading in readings.items():
+            if reading.has_gradients:
+                values = {"grad_l2": reading.total, "grad_l2_peak": self._total_peaks[optimizer]}
+                values["grad_inf"] = reading.peak
+                if optimizer in self._clipping and reading.applied is not None:
+                    values["grad_l2_clipped"] = reading.applied.total
+                suffix = f"/opt{optimizer}" if len(self._host.optimizers()) > 1 else ""
+                totals |= {f"{SUMMARY}{name}{suffix}": value for name, value in values.items()}
+        return totals
+
+    def row(
+        self,
+        position: Position,
+        measured: Measured,
+        optimizers: list[int],
+        summary: dict[str, float],
+        loss: float | None,
+    ) -> Row:
+        """Builds the row, and starts new peaks for the optimizers that are in it."""
+        peaks = self._padded(None)
+        for optimizer in optimizers:
+            self._total_peaks.pop(optimizer, None)
+            peaks = np.maximum(peaks, self._padded(self._layer_peaks.pop(optimizer, None)))
+        peaks = np.append(peaks, _ABSENT)  # for the slot of tensors outside the model
+        stats = measured.stats | ({"grad_l2_peak": Column.where(peaks != _ABSENT, peaks)} if self._keeps_peaks else {})
+        layers, order = self._layers.table()
+        values, present = Column.stacked(stats.values(), order)
+        columns = zip(stats, map(Column, values, present), strict=True)
+        groups = [group for optimizer in self._host.optimizers() for group in optimizer.param_groups]
+        row = Row(
+            step=position.step,
+            epoch=position.epoch,
+            layers=layers,
+            stats=dict(compress(columns, np.count_nonzero(present, 1).tolist())),
+            histograms={source: counts[order] for source, counts in measured.histograms.items()},
+            summary=summary,
+            loss=loss,
+            learning_rates=tuple(map(learning_rate, groups)),
+        )
+        return self._taps.add_to(row, measured.taps)
+
+    def _padded(self, peaks: np.ndarray | None) -> np.ndarray:
+        """Layers can be added in mid-run."""
+        if peaks is None:
+            return np.full(self._layers.outside, _ABSENT)
+        missing = self._layers.outside - len(peaks)
+        return np.pad(peaks, (0, missing), constant_values=_ABSENT) if missing else peaks

@@ -1,1 +1,0 @@
-"""What the core knows about a model and its trainer."""

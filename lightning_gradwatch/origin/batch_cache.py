@@ -1,0 +1,222 @@
+"""What is kept of a step, so that it can be run again."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, TypeGuard
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from lightning_gradwatch.origin.invocation import used_by
+from lightning_gradwatch.runtime.adapter import Samples
+from lightning_gradwatch.runtime.nested import put_together, take_apart, tensors_in
+from lightning_gradwatch.runtime.private import write_counts
+from lightning_gradwatch.runtime.snapshots.attributes import refill_dict
+from lightning_gradwatch.runtime.snapshots.randomness import (
+    RandomNumbers,
+    RandomState,
+    get_generator_state,
+    get_random_state,
+    is_generator,
+    set_generator_state,
+)
+from lightning_gradwatch.runtime.snapshots.reachable import is_helper
+from lightning_gradwatch.runtime.snapshots.values import alias_of, bytes_to_copy, copy_of, is_plain
+
+MOST_EARLIER_BYTES = 2**26
+"""What the earlier batches of an accumulated step may take. Beyond that they are dropped, unless one has failed."""
+# A batch can refer to a whole data set.
+_MOST_BYTES = 2**30
+# What is kept beside each batch: mostly the state of Python's random generator, which is 625 objects.
+_BYTES_OF_STATE = 2**16
+# A few small tensors among the attributes are copied, since a running mean may be updated in place.
+_MOST_STATISTICS, _LARGEST_STATISTIC = 8, 4096
+# A module with no more attributes than this has none of its own.
+_BARE = len(vars(nn.Module()))
+
+
+class Microbatch(NamedTuple):
+    """One call of the training step, and the state that it began in."""
+
+    record: Any
+    """Its arguments, as ``take_apart`` gives them. No object of the user's is made until a step has failed."""
+    batch_idx: int
+    random: RandomState
+    attributes: list[tuple[Any, dict[str, Any]]]
+    """Of the user's modules, and of the helper objects that those hold."""
+    generators: list[tuple[Any, Any]]
+    trainable: list[tuple[Tensor, bool]]
+    samples: Samples | None = None
+    arrival: "Microbatch | None" = None
+    """The call of the batch-transfer hooks that made its batch."""
+    number: int = 0
+    """How many calls came before it in its step."""
+    nbytes: int = 0
+
+    @property
+    def arguments(self) -> tuple[Any, ...]:
+        """To be looked at. Their tensors are the kept ones."""
+        return tuple(put_together(self.record))
+
+    def fresh_arguments(self) -> tuple[Any, ...]:
+        """For a step to consume."""
+        return tuple(put_together(self.record, fresh))
+
+    @property
+    def others(self) -> list[Any]:
+        """What the step uses beside its batch and the model."""
+        return used_by(self.arguments)
+
+    def with_arguments(self, *arguments: Any) -> "Microbatch":
+        return self._replace(record=take_apart(alias_of, arguments, objects=True))
+
+    def rewind(self, generators: RandomNumbers) -> None:
+        generators.set(self.random)
+        for owner, attributes in self.attributes:
+            refill_dict(vars(owner), attributes)
+        for generator, state in self.generators:
+            set_generator_state(generator, state)
+        self.untoggle()
+
+    def untoggle(self) -> None:
+        for parameter, requires_grad in self.trainable:
+            parameter.requires_grad_(requires_grad)
+
+
+class Window:
+    """The batches of the current step, as they arrived.
+
+    Args:
+        copies: Whether to copy the tensors, which the step may change in place. Otherwise they are only held.
+
+    Attributes:
+        indices: The data-set indices of all the step's samples, also of batches that are kept no longer.
+        incomplete: Why the batches were not kept, in words that follow "because".
+    """
+
+    def __init__(self, device: torch.device, copies: bool = True) -> None:
+        self.device = device
+        self._copies = copies
+        self._modules: Sequence[nn.Module] = ()
+        self._custom: list[nn.Module] = []
+        self._helpers: list[Any] = []
+        self._generators: list[Any] = []
+        self._statistics: list[tuple[int, str]] = []
+        self._arrival: tuple[Microbatch, list[Tensor], list[int]] | None = None
+        self._transfer_writes: bool | None = None
+        self.close()
+
+    @property
+    def is_full(self) -> bool:
+        """Whether ``make_room`` must be called before another batch is kept."""
+        return self._bytes > MOST_EARLIER_BYTES
+
+    def close(self) -> None:
+        self.microbatches: list[Microbatch] = []
+        self.indices: list[int] = []
+        self.incomplete: str | None = None
+        self._bytes = self._calls = 0
+        self._holds_failure = False
+
+    def keep_last(self, count: int) -> None:
+        kept = self.microbatches[max(len(self.microbatches) - count, 0) :]
+        self.microbatches = [microbatch._replace(number=number) for number, microbatch in enumerate(kept)]
+        self._bytes, self._calls = sum(microbatch.nbytes for microbatch in kept), len(kept)
+        self._holds_failure = False
+
+    def make_room(self, all_is_finite: Callable[[], bool]) -> None:
+        """Drop the batches if none has failed. Otherwise they stay, and each later one replaces the one before it."""
+        if self._holds_failure:
+            self.microbatches.pop()
+        elif all_is_finite():
+            self.microbatches, self._bytes = [], 0
+        else:
+            self._holds_failure = True
+
+    def note_arrival(self, modules: Sequence[nn.Module], batch: Any) -> None:
+        """Before the batch-transfer hooks. Only the first batch is copied, unless they are seen to write in place."""
+        tensors = tensors_in(batch, objects=True)
+        arrival = self._microbatch(modules, (batch,), -1, self._copies and self._transfer_writes is not False)
+        self._arrival = arrival, tensors, write_counts(tensors)
+
+    def keep(
+        self,
+        modules: Sequence[nn.Module],
+        arguments: tuple[Any, ...],
+        batch_idx: int,
+        toggled: Sequence[Tensor] = (),
+        samples: Samples | None = None,
+    ) -> None:
+        """``toggled`` are the parameters whose ``requires_grad`` the training step may switch."""
+        arrival = self._intact_arrival()
+        if self.incomplete:
+            return
+        self.incomplete = "its batch could not be copied"  # stands if the next statement raises
+        microbatch = self._microbatch(modules, arguments, batch_idx, self._copies)
+        if microbatch.nbytes > _MOST_BYTES:
+            self.close()
+            self.incomplete = "its batch takes over 1 GB, and was not kept"
+            return
+        nbytes = microbatch.nbytes + (arrival.nbytes if arrival else 0)
+        trainable = [(parameter, parameter.requires_grad) for parameter in toggled]
+        microbatch = microbatch._replace(trainable=trainable, samples=samples, arrival=arrival, nbytes=nbytes)
+        self.microbatches.append(microbatch._replace(number=self._calls))
+        self.indices += samples.indices if samples else ()
+        self._bytes += nbytes
+        self._calls += 1
+        self.incomplete = None
+
+    def _microbatch(
+        self, modules: Sequence[nn.Module], arguments: tuple[Any, ...], batch_idx: int, copies: bool
+    ) -> Microbatch:
+        nbytes = _BYTES_OF_STATE
+
+        def take(tensor: Tensor) -> Tensor:
+            nonlocal nbytes
+            nbytes += bytes_to_copy(tensor)
+            return copy_of(tensor) if copies and nbytes <= _MOST_BYTES else alias_of(tensor)
+
+        if modules is not self._modules:
+            # Only the user's own classes keep counters and carried state, and copying the others' attributes costs.
+            self._modules = modules
+            self._custom = [module for module in modules if not type(module).__module__.startswith("torch.")]
+            self._generators = [v for module in self._custom for v in vars(module).values() if is_generator(v)]
+            self._helpers = list({id(v): v for m in self._custom for v in vars(m).values() if is_helper(v)}.values())
+            owners = (*self._custom, *self._helpers) if self._copies else ()
+            self._statistics = [(id(o), k) for o in owners for k, v in vars(o).items() if _is_statistic(v)][
+                :_MOST_STATISTICS
+            ]
+        attributes = {id(module): (module, vars(module).copy()) for module in self._custom if len(vars(module)) > _BARE}
+        attributes |= {id(helper): (helper, vars(helper).copy()) for helper in self._helpers}
+        for owner, key in self._statistics:
+            if owner in attributes and _is_statistic(value := attributes[owner][1].get(key)):
+                attributes[owner][1][key] = value.clone()
+        return Microbatch(
+            record=take_apart(take, arguments, objects=True),
+            batch_idx=batch_idx,
+            random=get_random_state(self.device),
+            attributes=list(attributes.values()),
+            generators=[(generator, get_generator_state(generator)) for generator in self._generators],
+            trainable=[],
+            nbytes=nbytes,
+        )
+
+    def _intact_arrival(self) -> Microbatch | None:
+        if self._arrival is None:
+            return None
+        (arrival, tensors, counts), self._arrival = self._arrival, None
+        was_copied, was_written = self._copies and self._transfer_writes is not False, write_counts(tensors) != counts
+        self._transfer_writes = was_written or bool(self._transfer_writes)
+        return arrival if was_copied or not was_written else None
+
+
+def fresh(value: Any) -> Any:
+    """A copy of a tensor or an array of a batch, which a step that is run again may write to."""
+    if issubclass(type(value), Tensor):
+        return copy_of(value)
+    return value.copy() if type(value) is np.ndarray and value.nbytes <= _MOST_BYTES else value
+
+
+def _is_statistic(value: Any) -> TypeGuard[Tensor]:
+    is_small = type(value) is Tensor and is_plain(value) and value.numel() <= _LARGEST_STATISTIC
+    return is_small and value.is_floating_point() and not value.requires_grad

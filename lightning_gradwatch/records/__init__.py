@@ -1,1 +1,0 @@
-"""Plain data: options, statistics, rows, incidents, and the history that stores them."""

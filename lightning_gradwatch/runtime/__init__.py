@@ -1,0 +1,1 @@
+"""What we need of torch: layers, shards and ranks, hooks, patches, snapshots, and its private names."""
