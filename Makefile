@@ -4,11 +4,18 @@ BIN := .venv/bin
 TORCH := torch==2.13.0
 DEVICE ?= cpu
 
-.PHONY: demo test test-all gpu lint format bench notebooks
+.PHONY: demo quick test test-all gpu lint format bench notebooks
 
 demo: .venv/.demo
 	$(BIN)/python examples/demo.py
 	$(BIN)/python examples/silent_mistake.py
+
+QUICK := guard/test_decisions.py guard/test_bad_steps.py guard/test_no_trace.py guard/test_healthy_runs.py \
+	measure/test_true_numbers.py origin/test_provenance.py origin/test_samples.py diagnosis/test_diagnoser.py \
+	history/test_samples.py project/test_surface.py project/test_pickles.py
+
+quick: lint
+	$(BIN)/pytest -n 2 $(QUICK:%=tests/%)
 
 test: lint
 	$(BIN)/pytest -n 2

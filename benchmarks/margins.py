@@ -23,7 +23,7 @@ from torch import optim
 
 from lightning_gradwatch import History, diagnose
 from lightning_gradwatch.diagnosis import divergence
-from lightning_gradwatch.diagnosis.context import Recollection
+from lightning_gradwatch.diagnosis.context import RuleContext
 from lightning_gradwatch.diagnosis.diagnoser import Diagnoser
 from lightning_gradwatch.diagnosis.kinds import RULES
 from lightning_gradwatch.history.reader import Moment, read_timeline
@@ -93,9 +93,7 @@ def history_of(name: str, make: Callable[[], Setup], seed: int, folder: Path) ->
 
 
 def moments_of(history: History) -> list[Moment]:
-    return list(
-        read_timeline(history, Recollection(stat for rule in RULES.values() for stat in rule.needs.stats).stats)
-    )
+    return list(read_timeline(history, RuleContext(stat for rule in RULES.values() for stat in rule.needs.stats).stats))
 
 
 def file_of(kind: str) -> ModuleType:

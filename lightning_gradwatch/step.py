@@ -6,62 +6,18 @@ from dataclasses import dataclass
 from enum import Enum, auto
 from typing import TYPE_CHECKING, Literal, NamedTuple
 
-import numpy as np
 from torch import Tensor
 
 from lightning_gradwatch.history.events import Incident
 from lightning_gradwatch.history.row import Note, Position, StepStatus
 
 if TYPE_CHECKING:
-    from lightning_gradwatch.measure.accumulator import Accumulator
+    from lightning_gradwatch.measure.gradients import Gradients, GradNormResult
 
 Part = Literal["weight", "buffer", "optimizer", "checkpoint"]
 
 
-class Gradients(NamedTuple):
-    """One optimizer's gradients at one moment, reduced on the device and not yet read."""
-
-    accumulator: "Accumulator"
-    """A row for each slot, with the loss scale removed, and a mark for each parameter."""
-    parameters: Sequence[Tensor]
-
-
-class SlotNorms(NamedTuple):
-    """Of each slot's gradients: the L2 norm, the largest magnitude, and whether it has any. Then of all together."""
-
-    norms: np.ndarray
-    peaks: np.ndarray
-    present: np.ndarray
-    total: float
-    peak: float
-    has_gradients: bool
-
-
-@dataclass(slots=True)
-class Reading:
-    """What all ranks saw together. It is the same on each, and begins with the fields of ``SlotNorms``."""
-
-    norms: np.ndarray
-    peaks: np.ndarray
-    present: np.ndarray
-    total: float
-    peak: float
-    has_gradients: bool
-    raw: SlotNorms | None
-    """What the backward left, if the user's hooks ran before the norms were taken."""
-    applied: SlotNorms | None
-    """What the optimizer gets, if that was reduced separately."""
-    loss: float | None
-    bad_loss_ranks: list[int]
-    bad_buffer_ranks: list[int]
-    scale: float | None
-    was_finite: bool
-    """Whether the gradients were, as the backward left them."""
-    reduced: tuple[Gradients, Gradients | None, Gradients | None]
-    """This rank's own part of the norms, of ``raw`` and of ``applied``."""
-
-
-class Poison(NamedTuple):
+class NonFiniteTensor(NamedTuple):
     """One tensor that holds non-finite values."""
 
     part: Part
@@ -91,7 +47,7 @@ class UpdateRequest(NamedTuple):
         optimizer: Its index.
         scale: What its gradients are still multiplied by.
         skips_overflow: Whether a scaler is going to skip non-finite gradients. It is asked only about those.
-        clipped: Whether the host has clipped them since they were noted.
+        clipped: Whether the trainer has clipped them since they were noted.
         altered: Whether the user's code may have changed them since then, or may yet do so.
     """
 
@@ -106,9 +62,9 @@ class UpdateRequest(NamedTuple):
 class Update:
     """One optimizer's part in a step."""
 
-    unclipped: Gradients | None = None
+    unclipped: "Gradients | None" = None
     """Its gradients before any clipping, until it comes to its step."""
-    raw: Gradients | None = None
+    raw: "Gradients | None" = None
     """Its gradients before the user's hooks saw them, if those come first. Of several backwards, all of them."""
     under_way: Sequence[Tensor] | None = None
     """Its parameters, while its step runs."""
@@ -135,10 +91,10 @@ class Step:
         self.forwards = self.backwards = 0
         self.updates: dict[int, Update] = defaultdict(Update)
         self.unread_loss: Tensor | None = None
-        self.readings: list[Reading] = []
+        self.readings: list[GradNormResult] = []
         self.loss: float | None = None
         self.scale: float | None = None
         self.overflowed = False
-        self.put_back: list[Poison] = []
+        self.put_back: list[NonFiniteTensor] = []
         self.incident: Incident | None = None
         self.notes: list[Note] = []

@@ -1,4 +1,4 @@
-"""The order of a step: the calls that a host makes, and what each of them sets off."""
+"""The order of a step: the calls that an integration makes, and what each of them sets off."""
 
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
@@ -7,27 +7,27 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
-from lightning_gradwatch.diagnosis.setup.runner import Inspection
+from lightning_gradwatch.diagnosis.setup.runner import SetupChecks
 from lightning_gradwatch.guard.checkpoint import extra_states, spoiled_in
 from lightning_gradwatch.guard.explainer import Explainer
 from lightning_gradwatch.guard.guard import Decision, Guard, Verdict
-from lightning_gradwatch.guard.investigator import Investigator
+from lightning_gradwatch.guard.incidents import IncidentBuilder
 from lightning_gradwatch.guard.notices import notices
 from lightning_gradwatch.guard.policy import Policy
 from lightning_gradwatch.guard.rollback import Rollbacks
-from lightning_gradwatch.guard.snapshot import Moved, Undo
+from lightning_gradwatch.guard.snapshot import Moved, StepSnapshot
 from lightning_gradwatch.guard.state import StateCheck
 from lightning_gradwatch.history.errors import Failures
 from lightning_gradwatch.history.events import Incident, NonFiniteError
 from lightning_gradwatch.history.options import Options, Rollback, as_tuple
 from lightning_gradwatch.history.row import Note, Position, StepOutcome, StepStatus
-from lightning_gradwatch.measure.collector import Recording
-from lightning_gradwatch.measure.gradients import GradientCheck
-from lightning_gradwatch.origin.batch_cache import Window
+from lightning_gradwatch.measure.collector import StatsCollector
+from lightning_gradwatch.measure.gradients import GradientCheck, Gradients, GradNormResult
+from lightning_gradwatch.origin.batch_cache import BatchCache
 from lightning_gradwatch.origin.extra_pass import ExtraPass
-from lightning_gradwatch.runtime.adapter import Host
+from lightning_gradwatch.runtime.adapter import Adapter
 from lightning_gradwatch.runtime.layers import Layers
-from lightning_gradwatch.step import Gradients, Phase, Poison, Reading, Step, UpdateRequest
+from lightning_gradwatch.step import NonFiniteTensor, Phase, Step, UpdateRequest
 
 _KEEPING = "keep the batch for a replay"
 _AFTER_AN_ERROR = "check the model after the error"
@@ -57,7 +57,7 @@ class Watcher:
 
     def __init__(
         self,
-        host: Host,
+        adapter: Adapter,
         options: Options,
         every: int,
         state: Mapping[str, Any],
@@ -65,25 +65,29 @@ class Watcher:
         folder: Callable[[], str | None],
     ) -> None:
         """``state`` is what an earlier run left, if this one goes on from there."""
-        self._host, self._options, self._every, self._sink = host, options, every, sink
+        self._adapter, self._options, self._every, self._sink = adapter, options, every, sink
         self.policy = policy = Policy(options, state.get("policy"))
         self._failures = failures = Failures()
-        self._layers = layers = Layers(host.module, *map(as_tuple, (options.include, options.exclude, options.blocks)))
-        self._state = StateCheck(layers, host.layout, failures)
-        self._gradients = GradientCheck(layers, host.layout, failures)
-        self._extra = ExtraPass(host, options, failures)
-        self.inspection = Inspection(host, layers, options, self._extra, failures, sink.on_note)
-        self._stats = Recording(host, layers, options, every, self._extra, failures)
-        self._undo = Undo(host, layers, failures)
+        self._layers = layers = Layers(
+            adapter.module, *map(as_tuple, (options.include, options.exclude, options.blocks))
+        )
+        self._state = StateCheck(layers, adapter.layout, failures)
+        self._gradients = GradientCheck(layers, adapter.layout, failures)
+        self._extra = ExtraPass(adapter, options, failures)
+        self.setup_checks = SetupChecks(adapter, layers, options, self._extra, failures, sink.on_note)
+        self._stats = StatsCollector(adapter, layers, options, every, self._extra, failures)
+        self._snapshot = StepSnapshot(adapter, layers, failures)
         rollback = options.rollback if isinstance(options.rollback, Rollback) else None
-        self.rollbacks = Rollbacks(host, layers, rollback, state.get("rollback", {}), self._stats.checkups, failures)
-        self._guard = Guard(host, layers, policy, self._state, self._undo.undone, lambda: bool(self.rollbacks.plan()))
-        self._window = Window(host.layout.ranks.device, copies=options.explain or options.save_repro)
-        self._investigator = Investigator(
-            host, options, self._window, self._undo.rewound, self._state.from_start, failures, folder
+        self.rollbacks = Rollbacks(adapter, layers, rollback, state.get("rollback", {}), self._stats.checkups, failures)
+        self._guard = Guard(
+            adapter, layers, policy, self._state, self._snapshot.undone, lambda: bool(self.rollbacks.plan())
+        )
+        self._batch_cache = BatchCache(adapter.layout.ranks.device, copies=options.explain or options.save_repro)
+        self._incidents = IncidentBuilder(
+            adapter, options, self._batch_cache, self._snapshot.rewound, self._state.from_start, failures, folder
         )
         self._explainer = Explainer(
-            host, layers, policy, self._guard, self._state, self.rollbacks, self._investigator, sink.warning_signs
+            adapter, layers, policy, self._guard, self._state, self.rollbacks, self._incidents, sink.warning_signs
         )
         self._step: Step | None = None
         self._last: Position | None = None
@@ -98,23 +102,23 @@ class Watcher:
         """Before the first of the user's hooks for a batch, which is as the loader gave it."""
         if self._is_paused:
             self._resume()
-        self._undo.before_batch()
-        if self._host.transfer is not None:
+        self._snapshot.before_batch()
+        if self._adapter.transfer is not None:
             with self._failures.contained(_KEEPING):
-                self._window.note_arrival(self._layers.modules, batch)
+                self._batch_cache.note_arrival(self._layers.modules, batch)
 
     def before_forward(self, arguments: tuple[Any, ...] | None, losses: Sequence[Tensor] = ()) -> None:
         """``arguments`` are those of the training step, if it can be run again. ``losses`` are not noted yet."""
-        position = self._host.position()
+        position = self._adapter.position()
         step = self._running_step(position)
         step.position = position if position.step == step.position.step else position._replace(step=step.position.step)
         step.forwards += 1
-        self._undo.before_forward()
+        self._snapshot.before_forward()
         if arguments is not None:
             with self._failures.contained(_KEEPING):
                 self._keep_batch(step, arguments, losses)
         self._take_hooks_off()
-        self.inspection.before_forward(step.position, arguments)
+        self.setup_checks.before_forward(step.position, arguments)
         self._stats.before_forward(arguments)
 
     def note_loss(self, loss: Tensor) -> None:
@@ -125,15 +129,15 @@ class Watcher:
     def before_backward(self, root: Tensor) -> AbstractContextManager[None]:
         """Returns the context to run it in."""
         self._running_step().backwards += 1
-        self._undo.before_batch()
-        self.inspection.before_backward(root)
+        self._snapshot.before_batch()
+        self.setup_checks.before_backward(root)
         return self._stats.before_backward(root)
 
     def end_forward(self) -> None:
         """The training step and its backward are over."""
         self._take_hooks_off()
         if self._step is not None and self._step.status is StepStatus.DROPPED:
-            self._undo.drop()  # it may have gone on after the update that was dropped
+            self._snapshot.drop()  # it may have gone on after the update that was dropped
 
     def after_backward(self, optimizer: int, scale: Tensor | None) -> None:
         """Reduce an optimizer's gradients on their device, before anything clips them."""
@@ -142,7 +146,7 @@ class Watcher:
     def before_optimizer_step(self, request: UpdateRequest) -> bool:
         """Whether the optimizer may step. Raises ``NonFiniteError`` if the policy says so."""
         step, optimizer = self._running_step(), request.optimizer
-        self._undo.before_batch()
+        self._snapshot.before_batch()
         if self._arrived_spoiled:  # before the update spreads it to the weights
             self._arrived_spoiled = False
             self.check_state()
@@ -157,13 +161,13 @@ class Watcher:
             if step.status is not StepStatus.DROPPED:
                 parameters = step.updates[optimizer].under_way = (norms.reduced[2] or norms.reduced[0]).parameters
                 self._state.note_other_writes()
-                self._undo.before_update(parameters)
+                self._snapshot.before_update(parameters)
                 return True
         self._skip_next_update.discard(optimizer)
         step.updates[optimizer].was_refused = True
         step.status = max(step.status, StepStatus.FORFEITED)
-        self.inspection.note_refusal(optimizer)
-        self._host.layout.clear_gradients(self._parameters(optimizer))
+        self.setup_checks.note_refusal(optimizer)
+        self._adapter.layout.clear_gradients(self._parameters(optimizer))
         return False
 
     def after_optimizer_step(self, optimizer: int) -> None:
@@ -174,7 +178,7 @@ class Watcher:
         step.status = max(step.status, StepStatus.APPLIED)
         self._state.note_optimizer_done(optimizer, parameters)
         self._stats.after_update()
-        self.inspection.note_update(step.position, optimizer)
+        self.setup_checks.note_update(step.position, optimizer)
 
     def on_step_end(self) -> None:
         step = self._step
@@ -183,20 +187,22 @@ class Watcher:
         self._take_hooks_off()
         if step.status is not StepStatus.DROPPED and (step.unread_loss is not None or not step.readings):
             self._check_the_rest(step)
-        if self._last is None and self._host.gathers_by_hand:
-            self._checks_each_backward |= any(self._host.layout.ranks.share(self._undo.has_seen_moves()))
+        if self._last is None and self._adapter.manual_accumulation:
+            self._checks_each_backward |= any(
+                self._adapter.layout.ranks.all_gather_object(self._snapshot.has_seen_moves())
+            )
         if step.incident is None and step.scale is not None and self._options.diagnose:
             step.notes += filter(None, [self._explainer.hidden_overflow(step)])
         if step.incident is None and (divergence := self.rollbacks.note_step(step, self._sink.tell)):
             self._act(step, self._explainer.with_warning_signs(divergence))
         keeps_state = step.status is StepStatus.APPLIED and self.rollbacks.is_due(step.position.step)
         if step.incident is None and self._stats.is_due:
-            self.check_state(self._stats.exchange(step, self._state.screen(self._host.optimizers())))
+            self.check_state(self._stats.exchange(step, self._state.screen(self._adapter.optimizers())))
         elif step.incident is None and (self._last is None or keeps_state):
             self.check_state()
         if step.incident is None and keeps_state:
             self.rollbacks.advance(step.position.step)
-        self.inspection.end_step()
+        self.setup_checks.end_step()
         self._conclude(step)
 
     def on_batch_end(self) -> StepStatus | None:
@@ -205,15 +211,15 @@ class Watcher:
         if step is not None and step.phase is Phase.RUNNING:
             return None
         if step is not None and step.status is StepStatus.DROPPED:
-            self._undo.drop()  # the hooks may have written what it gave them into buffers and metrics
+            self._snapshot.drop()  # the hooks may have written what it gave them into buffers and metrics
         self._step = None
-        self._undo.close()
+        self._snapshot.close()
         return StepStatus.UNUSED if step is None else step.status
 
     def on_forward_error(self, error: Exception, can_go_on: bool) -> Incident | None:
         """The training step has raised. Returns the incident if a non-finite value made it. No collective.
 
-        Unless the incident's action is ``"raised"``, the step is dropped, and the host is to go on.
+        Unless the incident's action is ``"raised"``, the step is dropped, and training is to go on.
         """
         step = self._step
         if step is None or step.phase is Phase.CONCLUDED:
@@ -225,12 +231,12 @@ class Watcher:
             step.incident = self._explainer.error(step, decision, error, cause, self._restore())
             step.status = StepStatus.DROPPED
         if step.incident is not None and step.incident.action == "raised":
-            if self._host.layout.ranks.size > 1:
+            if self._adapter.layout.ranks.size > 1:
                 self._stats.discard()
             self._conclude(step)
         else:
-            self._window.microbatches[-1].untoggle()
-            if step.backwards and self._host.gathers_by_hand:
+            self._batch_cache.microbatches[-1].untoggle()
+            if step.backwards and self._adapter.manual_accumulation:
                 self._skip_waiting_updates(step)
         return step.incident
 
@@ -238,31 +244,33 @@ class Watcher:
         if self._step is None or self._step.phase is Phase.CONCLUDED:
             if self._is_paused:
                 self._resume()
-            self._step = Step(position or self._host.position())
+            self._step = Step(position or self._adapter.position())
             self._stats.open(self._step.position.step, is_first=self._last is None)
         elif self._is_paused:
             self._resume()
         return self._step
 
     def _keep_batch(self, step: Step, arguments: tuple[Any, ...], losses: Sequence[Tensor]) -> None:
-        if step.forwards > 1 and self._window.is_full:
+        if step.forwards > 1 and self._batch_cache.is_full:
             unread = [*losses] if step.unread_loss is None else [*losses, step.unread_loss]
-            self._window.make_room(lambda: self._gradients.is_finite_here(unread))
-        count = len(self._host.optimizers())
+            self._batch_cache.make_room(lambda: self._gradients.is_finite_here(unread))
+        count = len(self._adapter.optimizers())
         toggled = [p for optimizer in range(count) for p in self._parameters(optimizer)] if count > 1 else ()
-        self._window.keep(self._layers.modules, arguments, step.position.batch_idx, toggled, self._host.samples())
+        self._batch_cache.keep(
+            self._layers.modules, arguments, step.position.batch_idx, toggled, self._adapter.samples()
+        )
 
     def _take_hooks_off(self) -> None:
         self._stats.end_forward()
-        self.inspection.end_forward()
+        self.setup_checks.end_forward()
 
     def _parameters(self, optimizer: int) -> list[Tensor]:
-        return self._host.layout.parameters(self._host.optimizers()[optimizer])
+        return self._adapter.layout.parameters(self._adapter.optimizers()[optimizer])
 
     def _reduce(self, optimizer: int, scale: Tensor | None) -> Gradients:
         return self._stats.reduce(self._gradients, optimizer, self._parameters(optimizer), scale)
 
-    def _read_norms(self, step: Step, request: UpdateRequest) -> Reading:
+    def _read_norms(self, step: Step, request: UpdateRequest) -> GradNormResult:
         """The step's one read from the device, and its one collective."""
         update, applied = step.updates[request.optimizer], None
         gradients, raw = update.unclipped, update.raw
@@ -273,21 +281,23 @@ class Watcher:
             applied = self._gradients.reduce(self._parameters(request.optimizer), request.scale)
         return self._read(step, gradients, applied, raw)
 
-    def _read(self, step: Step, gradients: Gradients, applied: Gradients | None, raw: Gradients | None) -> Reading:
+    def _read(
+        self, step: Step, gradients: Gradients, applied: Gradients | None, raw: Gradients | None
+    ) -> GradNormResult:
         bad_buffers = None
         if step.forwards > step.backwards and step.incident is None:  # a forward without a loss gives no other sign
-            step.put_back += self._undo.spoiled_extra_state()
+            step.put_back += self._snapshot.spoiled_extra_state()
         if step.put_back:
             bad_buffers = torch.ones((), dtype=torch.bool, device="cpu")
         elif step.forwards > step.backwards:
             bad_buffers = self._state.screen([], buffers_only=True)
-        norms = self._gradients.read(gradients, applied, raw, step.unread_loss, bad_buffers, self._host.loss_scale())
+        norms = self._gradients.read(gradients, applied, raw, step.unread_loss, bad_buffers, self._adapter.loss_scale())
         step.readings.append(norms)
         step.unread_loss, step.scale = None, norms.scale
         step.loss = norms.loss if step.loss is None else step.loss
         return norms
 
-    def _handle(self, step: Step, decision: Decision, norms: Reading, optimizer: int) -> None:
+    def _handle(self, step: Step, decision: Decision, norms: GradNormResult, optimizer: int) -> None:
         """Restore, explain, act."""
         if decision.verdict is Verdict.OVERFLOW:
             step.overflowed, step.status = True, max(step.status, StepStatus.OVERFLOWED)
@@ -304,9 +314,9 @@ class Watcher:
 
     def _restore(self, always: bool = False) -> Moved:
         """Undo what the step has done so far, unless the policy is only to warn."""
-        moved = self._undo.moved()
+        moved = self._snapshot.moved()
         if always or self.policy.protects:
-            self._undo.drop()
+            self._snapshot.drop()
         return moved
 
     def _act(self, step: Step, incident: Incident) -> None:
@@ -321,21 +331,21 @@ class Watcher:
         """Count the step, and hand its outcome to the history, the loggers and the diagnosis."""
         incident, step.phase, self._last = step.incident, Phase.CONCLUDED, step.position
         self.has_dropped_steps |= step.status is StepStatus.DROPPED
-        self._window.close()
-        self.inspection.end_forward()
-        step.notes += self.inspection.take_notes()
+        self._batch_cache.close()
+        self.setup_checks.end_forward()
+        step.notes += self.setup_checks.take_notes()
         curves = self._stats.curves.close(step, self.rollbacks.lr_factor)
         if incident is not None and incident.action == "rolled_back":
             self.rollbacks.go_back()
-            self._undo.rebase()
-            self._guard.poison = ()
+            self._snapshot.rebase()
+            self._guard.nonfinite = ()
             self._skip_next_update.clear()
         self.policy.count(step.status, incident)
         summary, row = self._stats.close(step, lambda: self.policy.summary(step.scale) | self.rollbacks.summary())
-        public = incident and self._investigator.for_the_record(incident)
+        public = incident and self._incidents.for_the_record(incident)
         self._sink.on_outcome(StepOutcome(step.position, incident, public, summary, row, curves, tuple(step.notes)))
         if incident is not None and incident.action == "stopped":
-            self._host.stop()
+            self._adapter.stop()
         self._failures.report_unread()
 
     # Steps that take another course: without an update, with the user's own backward, or in a plain loop.
@@ -350,7 +360,7 @@ class Watcher:
 
         Checking here takes a read of its own, so it is done only where weights may be moved by such code.
         """
-        step, is_alone = self._running_step(), len(self._host.optimizers()) == 1
+        step, is_alone = self._running_step(), len(self._adapter.optimizers()) == 1
         is_second = step.backwards > 1 and not any(update.is_done for update in step.updates.values())
         self._checks_each_backward |= is_second and is_alone
         if step.incident is None and (self._checks_each_backward or self._last is None):
@@ -371,26 +381,26 @@ class Watcher:
             step is not None
             and not step.backwards
             and step.status is not StepStatus.DROPPED
-            and self._host.sees_batches
+            and self._adapter.sees_batches
         ):
             self.protect_buffers()
-            self._undo.keep_present_tensors()
+            self._snapshot.keep_present_tensors()
 
     def await_forward(self, will_be_told: bool) -> None:
-        """Open a step of a host that may not see its forward begin. If it expects to, the snapshot can wait."""
+        """Open a plain loop's step. The snapshot is taken now, unless a hook will report the first forward."""
         self._running_step()
         if not will_be_told:
-            self._undo.before_forward()
+            self._snapshot.before_forward()
         self._stats.end_forward()
         self._stats.before_forward(None)
 
     def note_first_forward(self) -> None:
         """What was written since ``await_forward`` is no part of the step."""
-        self._undo.retake()
+        self._snapshot.retake()
 
     def cannot_replay(self, reason: str) -> None:
         """``reason`` is in words that follow "because", and holds for the running step."""
-        self._window.incomplete = reason
+        self._batch_cache.incomplete = reason
 
     def forget_backwards(self, calls_since: int) -> None:
         """The user has thrown away the step's gradients so far. Their batches matter only if they spoiled a buffer."""
@@ -398,25 +408,25 @@ class Watcher:
         step.backwards = 0
         if step.forwards > calls_since and not self._state.local([], buffers_only=True):
             step.forwards = calls_since
-            self._window.keep_last(calls_since)
+            self._batch_cache.keep_last(calls_since)
 
     def _check_the_rest(self, step: Step) -> None:
         """The loss and the gradients that no optimizer has asked about by the end of the step."""
-        held = {id(p): p for optimizer in range(len(self._host.optimizers())) for p in self._parameters(optimizer)}
-        gradients = self._gradients.reduce(list(held.values()) if step.backwards else (), self._host.loss_scale())
+        held = {id(p): p for optimizer in range(len(self._adapter.optimizers())) for p in self._parameters(optimizer)}
+        gradients = self._gradients.reduce(list(held.values()) if step.backwards else (), self._adapter.loss_scale())
         norms = self._read(step, gradients, None, None)
         self._handle(step, self._guard.check_without_update(step, norms, will_be_used=False), norms, 0)
-        if step.status is StepStatus.DROPPED and self._host.gathers_by_hand:
+        if step.status is StepStatus.DROPPED and self._adapter.manual_accumulation:
             self._skip_waiting_updates(step)
 
     def _skip_waiting_updates(self, step: Step) -> None:
         """Clear the gradients of a dropped batch. The updates that they were being gathered for are dropped whole."""
-        held = [self._parameters(optimizer) for optimizer in range(len(self._host.optimizers()))]
+        held = [self._parameters(optimizer) for optimizer in range(len(self._adapter.optimizers()))]
         waiting = [at for at in range(len(held)) if not (step.updates[at].is_done or step.updates[at].was_refused)]
         gathering = [optimizer for optimizer in waiting if self._gradients.any_gradient(held[optimizer])]
-        self._skip_next_update.update(*self._host.layout.ranks.share(gathering))
+        self._skip_next_update.update(*self._adapter.layout.ranks.all_gather_object(gathering))
         for parameters in held:
-            self._host.layout.clear_gradients(parameters)
+            self._adapter.layout.clear_gradients(parameters)
 
     # Before, between and after the steps.
 
@@ -426,23 +436,23 @@ class Watcher:
 
     def start(self) -> None:
         """Take stock of the model, and say what the user should know before training."""
-        self.inspection.start()
-        with_nan = self._state.excuse_present_values(self._host.optimizers())
+        self.setup_checks.start()
+        with_nan = self._state.allow_present_values(self._adapter.optimizers())
         self._arrived_spoiled = bool(self._state.arrived_spoiled)
-        for notice in notices(self._host, self._layers, self._options, self._every, with_nan, self._extra.why_not):
+        for notice in notices(self._adapter, self._layers, self._options, self._every, with_nan, self._extra.why_not):
             self._sink.tell(notice)
 
-    def meet(self) -> None:
+    def sync_ranks(self) -> None:
         """The run's first collectives. It may come as late as the end of the first backward."""
-        if (ranks := self._host.layout.ranks).size > 1:
+        if (ranks := self._adapter.layout.ranks).size > 1:
             own_part = [entry.name for entry in self._layers.entries], self._arrived_spoiled
-            names, spoiled = zip(*ranks.share(own_part), strict=True)
+            names, spoiled = zip(*ranks.all_gather_object(own_part), strict=True)
             self._arrived_spoiled = any(spoiled)
             self._layers.agree_on(names)
             if any(own != names[0] for own in names):  # the slots have changed
-                self._gradients = GradientCheck(self._layers, self._host.layout, self._failures)
+                self._gradients = GradientCheck(self._layers, self._adapter.layout, self._failures)
                 self._stats.discard()
-        with self._undo.undone() if self._options.rollback else nullcontext():
+        with self._snapshot.undone() if self._options.rollback else nullcontext():
             for notice in self.rollbacks.start():
                 self._sink.tell(notice)
 
@@ -459,15 +469,15 @@ class Watcher:
         """Before validation, a checkpoint or an exception meets a step that has not been checked. No collective."""
         step = self._step
         if step is not None and step.phase is Phase.CONCLUDED and step.status is StepStatus.DROPPED:
-            self._undo.drop()
+            self._snapshot.drop()
         if self._is_paused:
-            self._state.excuse_placeholders()
+            self._state.allow_placeholders()
             return
         if step is None or step.phase is Phase.CONCLUDED or not self.policy.protects:
             return
         if spoiled := self._state.local([], buffers_only=True):
             step.put_back += spoiled
-            self._undo.drop()
+            self._snapshot.drop()
 
     def check_state(self, is_suspect: bool = True) -> None:
         """Weights, buffers and optimizer state. Raises ``NonFiniteError`` if one is spoiled and the policy says so.
@@ -488,12 +498,12 @@ class Watcher:
         """Its weights and buffers, and its extra state."""
         self.check_state()
         if self.has_dropped_steps:
-            self.check_checkpoint({"state_dict": extra_states(self._host.module)})
+            self.check_checkpoint({"state_dict": extra_states(self._adapter.module)})
 
-    def spoiled_in(self, checkpoint: Mapping[str, Any]) -> list[Poison]:
+    def spoiled_in(self, checkpoint: Mapping[str, Any]) -> list[NonFiniteTensor]:
         """What a bad step has left in this rank's checkpoint. No collective."""
         with self._failures.contained("check a checkpoint, so the guard does NOT know that it is sound"):
-            return spoiled_in(checkpoint, self._host.module, self._undo.savers) if self.has_dropped_steps else []
+            return spoiled_in(checkpoint, self._adapter.module, self._snapshot.savers) if self.has_dropped_steps else []
         return []
 
     def is_clean(self) -> bool:
@@ -509,7 +519,7 @@ class Watcher:
     def finish(self) -> None:
         """The run has come to its end without an error."""
         self.check_returned_model()
-        self.inspection.finish()
+        self.setup_checks.finish()
 
     def abandon(self) -> None:
         """Let go of the running step, as when training is interrupted. No collective.
@@ -517,7 +527,7 @@ class Watcher:
         After an error of the device every operator raises, and that must not replace the user's exception.
         """
         self._stats.discard()
-        self.inspection.end_forward()
+        self.setup_checks.end_forward()
         with self._failures.contained(_AFTER_AN_ERROR):
             self.protect_buffers()
             if self._step is not None and self._step.phase is Phase.RUNNING:
@@ -527,20 +537,20 @@ class Watcher:
                     self._conclude(self._step)
             self.on_batch_end()
         self._step = None
-        self._window.close()
+        self._batch_cache.close()
 
     def _handle_state(self, decision: Decision) -> None:
         """Between two steps, the incident is put down to the last one."""
         if decision.action is None:
             return
         is_running = self._step is not None and self._step.phase is Phase.RUNNING
-        step = self._step if self._step is not None and is_running else Step(self._last or self._host.position())
+        step = self._step if self._step is not None and is_running else Step(self._last or self._adapter.position())
         if is_running and self.policy.protects:
-            self._undo.drop()
+            self._snapshot.drop()
         self._act(step, self._explainer.spoiled_state(step, decision))
         if not is_running:
             self._conclude(step)
 
     def _resume(self) -> None:
         self._is_paused = False
-        self._state.excuse_placeholders()
+        self._state.allow_placeholders()

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from lightning_gradwatch.diagnosis.context import Recollection, outputs_of
+from lightning_gradwatch.diagnosis.context import RuleContext, outputs_of
 from lightning_gradwatch.history import stats
 from lightning_gradwatch.history.row import Flag, Layer, Row
 
@@ -33,7 +33,7 @@ class TargetSize:
         size: The highest RMS of outputs that were no larger than their targets.
     """
 
-    def __init__(self, seen: Recollection) -> None:
+    def __init__(self, seen: RuleContext) -> None:
         self.first_loss = self.size = 0.0
         self._seen, self._highest_loss_behind = seen, 0.0
 

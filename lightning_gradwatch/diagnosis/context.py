@@ -66,7 +66,7 @@ class Recent(NamedTuple):
 
 
 class PerLayer:
-    """One number for each layer, NaN at first. ``Recollection`` keeps it in the order of the layers."""
+    """One number for each layer, NaN at first. ``RuleContext`` keeps it in the order of the layers."""
 
     def __init__(self, count: int) -> None:
         self.values = np.full(count, np.nan)
@@ -78,7 +78,7 @@ class PerLayer:
         self.values = np.fmax(self.values, values)
 
 
-class Recollection:
+class RuleContext:
     """What the rules remember of a run together.
 
     Its size depends on the number of layers, and not on the length of the run.

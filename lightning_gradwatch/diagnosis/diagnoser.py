@@ -5,9 +5,9 @@ from dataclasses import replace
 
 import numpy as np
 
-from lightning_gradwatch.diagnosis.context import Recollection
+from lightning_gradwatch.diagnosis.context import RuleContext
 from lightning_gradwatch.diagnosis.kinds import RULES, SETUP_KINDS
-from lightning_gradwatch.diagnosis.rule import NoteRule, Rule, Sign
+from lightning_gradwatch.diagnosis.rule import Detection, NoteRule, Rule
 from lightning_gradwatch.history.events import Finding
 from lightning_gradwatch.history.reader import (
     Diagnosis,
@@ -31,17 +31,17 @@ class Diagnoser:
 
     Each kind is found at most once, with the evidence that it had then.
 
-    What the findings say depends on the set of signs, and not on the order in which they were found: a cause explains
-    a symptom if it had begun by the time that the symptom was clear.
+    What the findings say depends on the set of detections, and not on the order in which they were made: a cause
+    explains a symptom if it had begun by the time that the symptom was clear.
     """
 
     def __init__(self, rules: Iterable[type[Rule]] | None = None) -> None:
         classes = list(RULES.values() if rules is None else rules)
-        self._seen = Recollection(stat for rule in classes for stat in rule.needs.stats)
+        self._seen = RuleContext(stat for rule in classes for stat in rule.needs.stats)
         self._rules = [rule(self._seen) for rule in classes]
         self._open = list(self._rules)
         self._following = [rule for rule in self._rules if type(rule).on_curves is not Rule.on_curves]
-        self._signs: dict[str, tuple[Sign, int]] = {}
+        self._detections: dict[str, tuple[Detection, int]] = {}
         """With the step at which each became clear."""
         self._inherited: dict[str, Finding] = {}
         self._step = -1
@@ -82,7 +82,7 @@ class Diagnoser:
             advance(moment)
         for finding in stored.findings if stored else ():
             self._inherited[finding.kind] = finding
-            self._keep(finding.kind, Sign(finding.layers, finding.step, finding.message))
+            self._keep(finding.kind, Detection(finding.layers, finding.step, finding.message))
         self.findings = self._word_all()
         return self.findings
 
@@ -109,35 +109,35 @@ class Diagnoser:
         return due
 
     def _check(self, due: list[Rule]) -> list[Finding]:
-        known = len(self._signs)
+        known = len(self._detections)
         with np.errstate(all="ignore"):
-            while signs := {rule.kind: sign for rule in self._open if rule in due and (sign := rule.check())}:
-                for kind, sign in signs.items():
-                    self._keep(kind, sign)
+            while signs := {rule.kind: detection for rule in self._open if rule in due and (detection := rule.check())}:
+                for kind, detection in signs.items():
+                    self._keep(kind, detection)
                 due = self._open  # a rule may have been waiting for a symptom
-        if len(self._signs) == known:
+        if len(self._detections) == known:
             return []
         told, self.findings = {finding.kind for finding in self.findings}, self._word_all()
         return [self._correcting(finding, told) for finding in self.findings if finding.kind not in told]
 
-    def _keep(self, kind: str, sign: Sign) -> None:
-        self._signs[kind], self._seen.found[kind] = (sign, max(self._step, sign.step)), sign.step
+    def _keep(self, kind: str, detection: Detection) -> None:
+        self._detections[kind], self._seen.found[kind] = (detection, max(self._step, detection.step)), detection.step
         self._open = [rule for rule in self._open if rule.kind != kind]
         self._following = [rule for rule in self._following if rule.kind != kind]
 
     def _causes(self, rule: Rule, kinds: tuple[str, ...]) -> list[Rule]:
-        """Those of ``kinds`` that had begun when the rule's sign became clear."""
-        began, clear = self._seen.found, self._signs[rule.kind][1]
+        """Those of ``kinds`` that had begun when the rule's detection became clear."""
+        began, clear = self._seen.found, self._detections[rule.kind][1]
         return [cause for cause in self._rules if cause.kind in kinds and began.get(cause.kind, clear + 1) <= clear]
 
     def _word_all(self) -> list[Finding]:
         shown: dict[str, Finding] = {}
-        for rule in (rule for rule in self._rules if rule.kind in self._signs):
+        for rule in (rule for rule in self._rules if rule.kind in self._detections):
             if rule.kind in self._inherited:
                 shown[rule.kind] = self._inherited[rule.kind]
             elif not self._causes(rule, rule.follows_from):
                 causes = [cause for cause in self._causes(rule, rule.caused_by) if cause.kind in shown]
-                shown[rule.kind] = _finding(rule, self._signs[rule.kind][0], causes)
+                shown[rule.kind] = _finding(rule, self._detections[rule.kind][0], causes)
         return list(shown.values())
 
     def _correcting(self, finding: Finding, told: set[str]) -> Finding:
@@ -153,12 +153,19 @@ class Diagnoser:
         return replace(finding, message=f"{finding.message} This explains the earlier warning of {_named(symptoms)}.")
 
 
-def _finding(rule: Rule, sign: Sign, causes: list[Rule]) -> Finding:
-    advice = f"Try: {sign.remedy or rule.remedy}"
+def _finding(rule: Rule, detection: Detection, causes: list[Rule]) -> Finding:
+    advice = f"Try: {detection.remedy or rule.remedy}"
     if causes:
         advice = f"This is likely to follow from {_named(causes)}. Try: fix that first."
-    message = rule.message(sign, advice)
-    return Finding(kind=rule.kind, layers=sign.layers, step=sign.step, message=message, file=sign.file, line=sign.line)
+    message = rule.message(detection, advice)
+    return Finding(
+        kind=rule.kind,
+        layers=detection.layers,
+        step=detection.step,
+        message=message,
+        file=detection.file,
+        line=detection.line,
+    )
 
 
 def _named(rules: list[Rule]) -> str:

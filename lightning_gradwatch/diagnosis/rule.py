@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any, ClassVar, NamedTuple
 
-from lightning_gradwatch.diagnosis.context import FEWEST_ROWS, SHORTEST_SPAN, Recollection
+from lightning_gradwatch.diagnosis.context import FEWEST_ROWS, SHORTEST_SPAN, RuleContext
 from lightning_gradwatch.history.events import Incident
 from lightning_gradwatch.history.row import Note, Row
 from lightning_gradwatch.history.stats import shown_name
@@ -17,7 +17,7 @@ SETUP = (
 """The mistakes in a set-up that can keep a loss from falling."""
 
 
-class Sign(NamedTuple):
+class Detection(NamedTuple):
     """What a rule has found.
 
     Attributes:
@@ -39,7 +39,7 @@ class Needs(NamedTuple):
 
     Attributes:
         sources: The sources that must have been measured.
-        stats: The statistics that it reads of rows, as far as they are there. Each has a window in ``Recollection``.
+        stats: The statistics that it reads of rows, as far as they are there. Each has a window in ``RuleContext``.
         curves: The curves that it cannot do without, without an optimizer's suffix.
         topics: The notes that it reads. A rule without statistics cannot do without the first.
         steps: How many steps the rows or curves must span.
@@ -57,7 +57,7 @@ class Rule:
 
     The ``on_`` methods fold what happens into that state. ``check`` is called when a window of ``seen`` has moved
     on, after a note, when ``on_curves`` asks for it, after another rule has found something, and at the end. The first
-    sign that it returns is final.
+    detection that it returns is final.
     """
 
     kind: ClassVar[str]
@@ -74,7 +74,7 @@ class Rule:
     is_warning_sign: ClassVar[bool] = False
     """Whether it foretells bad steps, so that the message of a later incident names it."""
 
-    def __init__(self, seen: Recollection) -> None:
+    def __init__(self, seen: RuleContext) -> None:
         self.seen = seen
 
     def on_row(self, row: Row) -> None:
@@ -90,7 +90,7 @@ class Rule:
     def on_incident(self, incident: Incident) -> None:
         pass
 
-    def check(self) -> Sign | None:
+    def check(self) -> Detection | None:
         raise NotImplementedError
 
     def why_unchecked(self) -> str | None:
@@ -114,10 +114,10 @@ class Rule:
                 return f"too few steps: it needs {needs.steps}"
         return None
 
-    def message(self, sign: Sign, advice: str) -> str:
-        where = f" in {listing(map(shown_name, sign.layers))}" if sign.layers else ""
-        line = f" The line is {printable(sign.file)}:{sign.line}." if sign.file else ""
-        return f"{self.title}{where}, from step {sign.step}. {sign.evidence}{line} {advice}"
+    def message(self, detection: Detection, advice: str) -> str:
+        where = f" in {listing(map(shown_name, detection.layers))}" if detection.layers else ""
+        line = f" The line is {printable(detection.file)}:{detection.line}." if detection.file else ""
+        return f"{self.title}{where}, from step {detection.step}. {detection.evidence}{line} {advice}"
 
 
 class NoteRule(Rule):
@@ -127,21 +127,21 @@ class NoteRule(Rule):
         if hasattr(cls, "kind"):
             cls.needs = Needs(topics=(cls.kind,))
 
-    def __init__(self, seen: Recollection) -> None:
+    def __init__(self, seen: RuleContext) -> None:
         super().__init__(seen)
-        self._sign: Sign | None = None
+        self._detection: Detection | None = None
 
-    def judge(self, step: int, facts: dict[str, Any]) -> Sign | None:
+    def judge(self, step: int, facts: dict[str, Any]) -> Detection | None:
         raise NotImplementedError
 
     def on_note(self, note: Note) -> None:
-        if self._sign is None and note.facts:
-            self._sign = self.judge(note.step, note.facts)
+        if self._detection is None and note.facts:
+            self._detection = self.judge(note.step, note.facts)
 
-    def check(self) -> Sign | None:
-        return self._sign
+    def check(self) -> Detection | None:
+        return self._detection
 
 
-def sign_of(step: int, facts: Mapping[str, Any], evidence: str, remedy: str | None = None) -> Sign:
-    """A sign with the layers, the file and the line that a note names."""
-    return Sign(tuple(facts.get("layers", ())), step, evidence, facts.get("file"), facts.get("line"), remedy)
+def detected(step: int, facts: Mapping[str, Any], evidence: str, remedy: str | None = None) -> Detection:
+    """A detection with the layers, the file and the line that a note names."""
+    return Detection(tuple(facts.get("layers", ())), step, evidence, facts.get("file"), facts.get("line"), remedy)

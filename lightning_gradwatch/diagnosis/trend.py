@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from lightning_gradwatch.diagnosis.context import Recollection
-from lightning_gradwatch.diagnosis.rule import Sign
+from lightning_gradwatch.diagnosis.context import RuleContext
+from lightning_gradwatch.diagnosis.rule import Detection
 from lightning_gradwatch.history.stats import shown_name
 
 STRETCH_STEPS = 50
@@ -29,7 +29,7 @@ class Stretch(NamedTuple):
 class Trend:
     """Follows finite losses in stretches of steps, and keeps the last few."""
 
-    def __init__(self, seen: Recollection) -> None:
+    def __init__(self, seen: RuleContext) -> None:
         self.stretches: deque[Stretch] = deque(maxlen=_KEPT_STRETCHES)
         self._seen, self._rate = seen, math.nan
         self._losses: list[float] = []
@@ -65,7 +65,7 @@ def mean_and_error(values: list[float]) -> tuple[float, float]:
 class Onset:
     """Remembers for each layer the measured step since which a condition has held without a break."""
 
-    def __init__(self, seen: Recollection) -> None:
+    def __init__(self, seen: RuleContext) -> None:
         self._seen, self._steps, self._rates = seen, seen.per_layer(), seen.per_layer()
 
     @property
@@ -82,12 +82,12 @@ class Onset:
         """The place of the chosen layer in which it began. Of several, it is the one that runs first."""
         return int(self._in_order(chosen)[0])
 
-    def sign(self, chosen: np.ndarray, evidence: str, remedy: str | None = None) -> Sign:
+    def sign(self, chosen: np.ndarray, evidence: str, remedy: str | None = None) -> Detection:
         """The layers are in the order in which it reached them."""
         seen, places = self._seen, self._in_order(chosen)
         names, step = tuple(seen.layers[place].name for place in places), np.fmin(self.steps[places[0]], seen.step)
         where = (f" in {shown_name(names[0])!r}" if names[1:] else "") + at_rate(self._rates.values[places[0]])
-        return Sign(names, int(step), f"It began{where}. {evidence}" if where else evidence, remedy=remedy)
+        return Detection(names, int(step), f"It began{where}. {evidence}" if where else evidence, remedy=remedy)
 
     def _in_order(self, chosen: np.ndarray) -> np.ndarray:
         places = np.flatnonzero(chosen)

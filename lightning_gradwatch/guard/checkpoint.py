@@ -17,7 +17,7 @@ from lightning_gradwatch.runtime.snapshots.attributes import (
     SavedAttributes,
     Saver,
 )
-from lightning_gradwatch.step import Poison
+from lightning_gradwatch.step import NonFiniteTensor
 
 _SETTINGS = ("hyper_parameters", "datamodule_hyper_parameters")
 _EXTRA_STATE_KEY = "_extra_state"
@@ -34,14 +34,16 @@ def extra_states(root: nn.Module) -> dict[str, Any]:
     return {tensor_name(name, _EXTRA_STATE_KEY): module.get_extra_state() for name, module in with_own}
 
 
-def spoiled_in(checkpoint: Mapping[str, Any], root: nn.Module, savers: Sequence[Saver]) -> list[Poison]:
+def spoiled_in(checkpoint: Mapping[str, Any], root: nn.Module, savers: Sequence[Saver]) -> list[NonFiniteTensor]:
     """For a run that has had a bad step, and whose own weights and buffers have just passed their check."""
     found = list(find_nonfinite_values({key: part for key, part in checkpoint.items() if key not in _SETTINGS}))
     if not found:
         return []
     meant, tensors = _meant_by_method(savers), _rules_for_copies(root)
     return [
-        Poison("checkpoint", spell_path("checkpoint", each.path), None, *each.counts, each.size, each.dtype, None)
+        NonFiniteTensor(
+            "checkpoint", spell_path("checkpoint", each.path), None, *each.counts, each.size, each.dtype, None
+        )
         for each in found
         if _is_spoiled(each, meant, tensors)
     ]

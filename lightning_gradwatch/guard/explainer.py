@@ -7,9 +7,9 @@ from dataclasses import replace
 
 import torch
 
-from lightning_gradwatch.guard.failure import Symptoms
+from lightning_gradwatch.guard.bad_step import BadStep
 from lightning_gradwatch.guard.guard import Decision, Guard
-from lightning_gradwatch.guard.investigator import Investigator
+from lightning_gradwatch.guard.incidents import IncidentBuilder
 from lightning_gradwatch.guard.policy import Policy
 from lightning_gradwatch.guard.rollback import Rollbacks
 from lightning_gradwatch.guard.snapshot import Moved
@@ -17,11 +17,12 @@ from lightning_gradwatch.guard.state import StateCheck
 from lightning_gradwatch.history.errors import GradWatchWarning, raised_by_signal
 from lightning_gradwatch.history.events import Incident, NonFiniteError
 from lightning_gradwatch.history.row import Note
-from lightning_gradwatch.origin.search import Account, words_of
-from lightning_gradwatch.runtime.adapter import Host
+from lightning_gradwatch.measure.gradients import GradNormResult
+from lightning_gradwatch.origin.search import ReplayResult, words_of
+from lightning_gradwatch.runtime.adapter import Adapter
 from lightning_gradwatch.runtime.layers import Layers
 from lightning_gradwatch.runtime.modules import is_a, learning_rate
-from lightning_gradwatch.step import Reading, Step
+from lightning_gradwatch.step import Step
 
 # A healthy scaler settles within a few overflows of its first good step, and then pays for each one with a growth.
 _MOST_UNPAID = 4
@@ -56,7 +57,9 @@ class Overflows:
 
 
 class Explainer:
-    """Every rank must make the same calls, except for those about an exception.
+    """Gathers the facts of a bad step, and has its incident made.
+
+    Every rank must make the same calls, except for those about an exception.
 
     Args:
         warning_signs: Gives a sentence on the findings that foretold a failure, if there are any.
@@ -64,17 +67,17 @@ class Explainer:
 
     def __init__(
         self,
-        host: Host,
+        adapter: Adapter,
         layers: Layers,
         policy: Policy,
         guard: Guard,
         state: StateCheck,
         rollbacks: Rollbacks,
-        investigator: Investigator,
+        builder: IncidentBuilder,
         warning_signs: Callable[[], str | None],
     ) -> None:
-        self._host, self._layers, self._policy, self._guard, self._state = host, layers, policy, guard, state
-        self._rollbacks, self._investigator, self._warning_signs = rollbacks, investigator, warning_signs
+        self._adapter, self._layers, self._policy, self._guard, self._state = adapter, layers, policy, guard, state
+        self._rollbacks, self._incidents, self._warning_signs = rollbacks, builder, warning_signs
         self._overflows = Overflows()
         self._has_told_of_mending = False
 
@@ -82,66 +85,66 @@ class Explainer:
         self,
         step: Step,
         decision: Decision,
-        norms: Reading,
+        norms: GradNormResult,
         culprits: tuple[list[str], list[str]],
         optimizer: int,
         moved: Moved,
     ) -> Incident:
         """``culprits`` are the layers and the parameters with bad gradients."""
         if decision.spike is not None:
-            return self.with_warning_signs(self._investigator.spike(step.position, decision.spike, norms, self._layers))
-        symptoms = self._symptoms_of_a_step(step, decision, optimizer, moved)
-        symptoms.loss, symptoms.bad_loss_ranks = norms.loss, norms.bad_loss_ranks
+            return self.with_warning_signs(self._incidents.spike(step.position, decision.spike, norms, self._layers))
+        step_facts = self._dropped_step(step, decision, optimizer, moved)
+        step_facts.loss, step_facts.bad_loss_ranks = norms.loss, norms.bad_loss_ranks
         if decision.too_large:
-            symptoms.too_large = list(decision.too_large)
-            symptoms.bad_layers = list({each.layer: None for each in decision.too_large if each.layer is not None})
+            step_facts.too_large = list(decision.too_large)
+            step_facts.bad_layers = list({each.layer: None for each in decision.too_large if each.layer is not None})
         else:
-            symptoms.bad_layers, symptoms.bad_parameters = culprits
-            symptoms.spoiled_after_backward = bool(culprits[0]) and norms.was_finite and not norms.bad_loss_ranks
-        return self._explained(symptoms)
+            step_facts.bad_layers, step_facts.bad_parameters = culprits
+            step_facts.spoiled_after_backward = bool(culprits[0]) and norms.was_finite and not norms.bad_loss_ranks
+        return self._explained(step_facts)
 
     def spoiled_state(self, step: Step, decision: Decision) -> Incident:
-        return self._explained(self._symptoms(step, decision, 0))
+        return self._explained(self._bad_step(step, decision, 0))
 
-    def cause_of(self, error: Exception, state_is_finite: Callable[[], bool]) -> Account | None:
+    def cause_of(self, error: Exception, state_is_finite: Callable[[], bool]) -> ReplayResult | None:
         """The training step has raised. ``None`` if no non-finite value is behind that."""
-        return self._investigator.look_into_error(error, state_is_finite) if _may_be_replayed(error) else None
+        return self._incidents.look_into_error(error, state_is_finite) if _may_be_replayed(error) else None
 
-    def error(self, step: Step, decision: Decision, error: Exception, cause: Account, moved: Moved) -> Incident:
-        symptoms = self._symptoms_of_a_step(step, decision, 0, moved)
-        symptoms.error, symptoms.error_words = type(error).__name__, words_of(error)
-        return self._investigator.error(symptoms, cause)
+    def error(self, step: Step, decision: Decision, error: Exception, cause: ReplayResult, moved: Moved) -> Incident:
+        step_facts = self._dropped_step(step, decision, 0, moved)
+        step_facts.error, step_facts.error_words = type(error).__name__, words_of(error)
+        return self._incidents.error(step_facts, cause)
 
-    def mending(self, step: Step, norms: Reading) -> str | None:
+    def mending(self, step: Step, norms: GradNormResult) -> str | None:
         """What to tell the user, the first time that their code makes bad gradients finite."""
         if self._has_told_of_mending:
             return None
         self._has_told_of_mending = True
-        return self._investigator.mending(step.position, next(iter(norms.bad_loss_ranks), None))
+        return self._incidents.mending(step.position, next(iter(norms.bad_loss_ranks), None))
 
     def hidden_overflow(self, step: Step) -> Note | None:
         """Count a step of a run with a scaler. A note if its overflow has turned out to hide a NaN."""
         if not self._overflows.is_worth_a_check(step.overflowed, step.scale):
             return None
         count = self._policy.counters.scaler_overflows + 1
-        if note := self._investigator.hidden_overflow(step.position, count, step.scale or 1):
+        if note := self._incidents.hidden_overflow(step.position, count, step.scale or 1):
             self._overflows.settle()
         return note
 
     def with_warning_signs(self, incident: Incident) -> Incident:
         """For an incident of finite values. The message of any other weighs the signs itself."""
-        sentence = self._host.layout.ranks.share(self._warning_signs())[0]
+        sentence = self._adapter.layout.ranks.all_gather_object(self._warning_signs())[0]
         return replace(incident, message=f"{incident.message}\n{sentence}") if sentence else incident
 
-    def _explained(self, symptoms: Symptoms) -> Incident:
-        explanation = self._investigator.explain(symptoms)
-        if explanation.account.has_broken_the_run:  # the framework cannot go on, whatever the guard had decided
-            symptoms.action, symptoms.goes_back = "raised", None
-        return self._investigator.nonfinite(symptoms, explanation)
+    def _explained(self, step_facts: BadStep) -> Incident:
+        explanation = self._incidents.explain(step_facts)
+        if explanation.result.has_broken_the_run:  # the framework cannot go on, whatever the guard had decided
+            step_facts.action, step_facts.goes_back = "raised", None
+        return self._incidents.nonfinite(step_facts, explanation)
 
-    def _symptoms_of_a_step(self, step: Step, decision: Decision, optimizer: int, moved: Moved) -> Symptoms:
+    def _dropped_step(self, step: Step, decision: Decision, optimizer: int, moved: Moved) -> BadStep:
         return replace(
-            self._symptoms(step, decision, optimizer),
+            self._bad_step(step, decision, optimizer),
             spoiled_buffers=[*step.put_back, *decision.spoiled_buffers],
             warned_at=self._guard.first_let_through,
             skips_in_a_row=self._policy.counters.bad_in_a_row if self._policy.out_of_skips else None,
@@ -151,15 +154,15 @@ class Explainer:
             weights_moved=moved.for_good,
         )
 
-    def _symptoms(self, step: Step, decision: Decision, optimizer: int) -> Symptoms:
+    def _bad_step(self, step: Step, decision: Decision, optimizer: int) -> BadStep:
         assert decision.action is not None
-        rates: Sequence[float] = [learning_rate(g) for each in self._host.optimizers() for g in each.param_groups]
-        return Symptoms(
+        rates: Sequence[float] = [learning_rate(g) for each in self._adapter.optimizers() for g in each.param_groups]
+        return BadStep(
             step.position,
             decision.action,
             self._policy.past(optimizer),
             rate=min(rates, default=math.nan),
-            poison=list(decision.poison),
+            nonfinite=list(decision.nonfinite),
             bad_from_start=self._state.weights_from_start,
             arrived_spoiled=self._state.arrived_spoiled,
             warning_signs=self._warning_signs(),

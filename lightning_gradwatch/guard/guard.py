@@ -1,54 +1,20 @@
 """Decides whether a step is bad, and what is to be done about it. It neither records nor explains."""
 
 import math
-import sys
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from enum import Enum, auto
-from traceback import walk_stack
 from typing import Any, NamedTuple
 
-import numpy as np
-
+from lightning_gradwatch.guard.mending import is_clipping, may_mend
 from lightning_gradwatch.guard.policy import Policy, Spike
 from lightning_gradwatch.guard.squares import ALWAYS_SQUARABLE, SquareCheck, TooLarge
 from lightning_gradwatch.guard.state import StateCheck
 from lightning_gradwatch.history.events import Action
-from lightning_gradwatch.runtime.adapter import Host
+from lightning_gradwatch.measure.gradients import GradNormResult
+from lightning_gradwatch.runtime.adapter import Adapter
 from lightning_gradwatch.runtime.layers import Layers
-from lightning_gradwatch.runtime.snapshots.reachable import StepCode
-from lightning_gradwatch.step import Poison, Reading, Step, UpdateRequest
-
-_REPLACING = frozenset({"nan_to_num", "nan_to_num_"})
-_TESTING = frozenset({"isfinite", "isnan", "isinf"})
-# The methods of a module or a callback that run between a backward and the update.
-_HOOKS = ("training_step", "on_after_backward", "on_before_optimizer_step", "configure_gradient_clipping")
-
-
-def is_clipping(reading: Reading, owners: Sequence[Any]) -> bool:
-    """For gradients that were bad and are finite now. ``owners`` are the module and the callbacks.
-
-    Clipping removes no NaN. It leaves every infinity at one bound, which is a short number such as 0.5.
-    """
-    assert reading.applied is not None
-    before = (reading.raw or reading).peaks
-    bound = reading.applied.peak
-    is_at_bound = np.isclose(reading.applied.peaks[np.isinf(before)], bound, rtol=1e-6).all()
-    is_short = bound > 0 and np.isclose(bound, float(f"{bound:.2g}"), rtol=1e-6)
-    return bool(not np.isnan(before).any() and is_at_bound and is_short and _REPLACING.isdisjoint(_names(owners)))
-
-
-def may_mend(owners: Sequence[Any]) -> bool:
-    """Whether the code that is still to see the gradients names a way to mend them."""
-    return not (_REPLACING | _TESTING).isdisjoint(_names(owners))
-
-
-def _names(owners: Sequence[Any]) -> set[str]:
-    """What the hooks mention, and the user's functions that are running, such as a plain loop."""
-    frames = (frame for frame, _ in walk_stack(sys._getframe()))
-    running = (frame for frame in frames if not str(frame.f_globals.get("__name__")).startswith("lightning_gradwatch"))
-    loops = (frame.f_code for frame in running if "step" in frame.f_code.co_names)
-    return StepCode(owners, entries=_HOOKS).names.union(*(code.co_names for code in loops))
+from lightning_gradwatch.step import NonFiniteTensor, Step, UpdateRequest
 
 
 class Verdict(Enum):
@@ -71,15 +37,15 @@ class Decision(NamedTuple):
 
     Attributes:
         spoiled_buffers: Those that the step has spoiled, and that undoing it puts right.
-        poison: What is spoiled beyond that.
+        nonfinite: The state that stays non-finite even then.
     """
 
     verdict: Verdict
     action: Action | None = None
     spike: Spike | None = None
     too_large: Sequence[TooLarge] = ()
-    spoiled_buffers: Sequence[Poison] = ()
-    poison: Sequence[Poison] = ()
+    spoiled_buffers: Sequence[NonFiniteTensor] = ()
+    nonfinite: Sequence[NonFiniteTensor] = ()
 
 
 FINE = Decision(Verdict.FINE)
@@ -93,26 +59,26 @@ class Guard:
         can_roll_back: Whether there is a good state to go back to.
 
     Attributes:
-        poison: What the last check found to be spoiled.
+        nonfinite: What the last check found to be spoiled.
         first_let_through: The first step that was let through to the state under ``"warn"``.
     """
 
     def __init__(
         self,
-        host: Host,
+        adapter: Adapter,
         layers: Layers,
         policy: Policy,
         state: StateCheck,
         undone: Callable[[], AbstractContextManager[Any]],
         can_roll_back: Callable[[], bool],
     ) -> None:
-        self._host, self._policy, self._state = host, policy, state
+        self._adapter, self._policy, self._state = adapter, policy, state
         self._undone, self._can_roll_back = undone, can_roll_back
-        self._squares = SquareCheck(layers, host.layout)
-        self.poison: Sequence[Poison] = ()
+        self._squares = SquareCheck(layers, adapter.layout)
+        self.nonfinite: Sequence[NonFiniteTensor] = ()
         self.first_let_through: int | None = None
 
-    def check(self, step: Step, norms: Reading, request: UpdateRequest) -> Decision:
+    def check(self, step: Step, norms: GradNormResult, request: UpdateRequest) -> Decision:
         """Whether an optimizer may apply these gradients."""
         verdict, buffers = self._verdict(norms, request)
         if verdict is Verdict.NONFINITE:
@@ -121,14 +87,14 @@ class Guard:
             return Decision(verdict)  # LBFGS comes back many times in one update
         peak = (norms.applied or norms).peak
         if peak > ALWAYS_SQUARABLE and step.incident is None:
-            optimizer = self._host.optimizers()[request.optimizer]
+            optimizer = self._adapter.optimizers()[request.optimizer]
             if too_large := self._squares.too_large(optimizer, peak, request.scale):
                 return self._against(step, request.optimizer, ())._replace(too_large=too_large)
         if spike := self._policy.note_norm(request.optimizer, norms.total):
             return Decision(Verdict.SPIKE, "skipped", spike)
         return FINE if verdict is Verdict.FINE else Decision(verdict)
 
-    def check_without_update(self, step: Step, norms: Reading, will_be_used: bool) -> Decision:
+    def check_without_update(self, step: Step, norms: GradNormResult, will_be_used: bool) -> Decision:
         """For a loss and gradients that no optimizer has asked about. The user's code may go on to use them."""
         request = UpdateRequest(0, None, skips_overflow=lambda: True, altered=will_be_used)
         verdict, buffers = self._verdict(norms, request)
@@ -137,35 +103,35 @@ class Guard:
     def check_error(self, step: Step, can_go_on: bool) -> Decision:
         """A non-finite value has made the training step raise, on this rank alone. It takes no collective."""
         with self._undone():
-            self.poison = self._state.local(self._host.optimizers())
+            self.nonfinite = self._state.local(self._adapter.optimizers())
         action = self._action(can_skip=step.updates[0].under_way is None)
-        if not can_go_on or self._host.layout.ranks.size > 1 or action in ("stopped", "warned"):
+        if not can_go_on or self._adapter.layout.ranks.size > 1 or action in ("stopped", "warned"):
             action = "raised"
-        return Decision(Verdict.NONFINITE, action, poison=self.poison)
+        return Decision(Verdict.NONFINITE, action, nonfinite=self.nonfinite)
 
     def check_state(self, is_suspect: bool) -> Decision:
         """Weights, buffers and optimizer state. They are not ``suspect`` if they have just passed on every rank."""
-        was_known = bool(self.poison) or self.first_let_through is not None
-        self.poison = self._state.everywhere(self._host.optimizers()) if is_suspect else ()
-        if not self.poison:
+        was_known = bool(self.nonfinite) or self.first_let_through is not None
+        self.nonfinite = self._state.everywhere(self._adapter.optimizers()) if is_suspect else ()
+        if not self.nonfinite:
             return FINE
         action = self._action(can_skip=False)
-        return Decision(Verdict.SPOILED, None if action == "warned" and was_known else action, poison=self.poison)
+        return Decision(Verdict.SPOILED, None if action == "warned" and was_known else action, nonfinite=self.nonfinite)
 
-    def check_checkpoint(self, found_here: Sequence[Poison]) -> Decision:
+    def check_checkpoint(self, found_here: Sequence[NonFiniteTensor]) -> Decision:
         """No rollback is known to mend what lies outside the model."""
-        found = [poison for own in self._host.layout.ranks.share(found_here) for poison in own]
+        found = [nonfinite for own in self._adapter.layout.ranks.all_gather_object(found_here) for nonfinite in own]
         if not found:
             return FINE
-        self.poison = found
-        return Decision(Verdict.SPOILED, "raised", poison=found)
+        self.nonfinite = found
+        return Decision(Verdict.SPOILED, "raised", nonfinite=found)
 
     def is_clean(self) -> bool:
         """Whether this rank's state may go into a checkpoint. It takes no collective."""
         # What all ranks know of comes first: one that went on to save alone would wait for the others.
-        return not self._policy.protects or not (self.poison or self._state.local(self._host.optimizers()))
+        return not self._policy.protects or not (self.nonfinite or self._state.local(self._adapter.optimizers()))
 
-    def _verdict(self, norms: Reading, request: UpdateRequest) -> tuple[Verdict, Sequence[Poison]]:
+    def _verdict(self, norms: GradNormResult, request: UpdateRequest) -> tuple[Verdict, Sequence[NonFiniteTensor]]:
         """With the buffers that the step has spoiled, where those are the sign of a bad forward."""
         if norms.bad_buffer_ranks:
             return Verdict.NONFINITE, self._state.everywhere([], buffers_only=True)
@@ -175,35 +141,35 @@ class Guard:
         is_scaled = (norms.scale or 1) > 1  # once a scaler has fallen to 1, the scale is not the cause
         is_overflow = is_scaled and not norms.bad_loss_ranks and (is_finite_now or request.skips_overflow())
         if self._is_mended(norms, request, is_overflow):
-            excuse = Verdict.FINE if norms.applied is None else Verdict.MENDED
+            harmless = Verdict.FINE if norms.applied is None else Verdict.MENDED
         elif not is_overflow:
             return Verdict.NONFINITE, ()
-        elif self._host.sees_batches:  # and so has seen a finite loss
+        elif self._adapter.sees_batches:  # and so has seen a finite loss
             return Verdict.OVERFLOW, ()
         else:
-            excuse = Verdict.OVERFLOW
+            harmless = Verdict.OVERFLOW
         buffers = self._state.everywhere([], buffers_only=True)
-        return Verdict.NONFINITE if buffers else excuse, buffers
+        return Verdict.NONFINITE if buffers else harmless, buffers
 
-    def _is_mended(self, norms: Reading, request: UpdateRequest, is_overflow: bool) -> bool:
-        owners = [self._host.module, *self._host.callbacks()]
+    def _is_mended(self, norms: GradNormResult, request: UpdateRequest, is_overflow: bool) -> bool:
+        owners = [self._adapter.module, *self._adapter.callbacks()]
         if norms.applied is None:  # no optimizer has come to its step, so the user's code may yet mend them
-            is_open = self._host.gathers_by_hand and (request.altered or not norms.bad_loss_ranks)
+            is_open = self._adapter.manual_accumulation and (request.altered or not norms.bad_loss_ranks)
             return is_open and not is_overflow and may_mend(owners)
         if not request.altered or not math.isfinite(norms.applied.total):
             return False
         # A scaler that has already unscaled them has seen what they were.
         return (request.scale is not None or not request.skips_overflow()) and not is_clipping(norms, owners)
 
-    def _against(self, step: Step, optimizer: int, buffers: Sequence[Poison]) -> Decision:
+    def _against(self, step: Step, optimizer: int, buffers: Sequence[NonFiniteTensor]) -> Decision:
         if step.incident is not None:  # a step that was let through shows its next optimizer the same values
             return Decision(Verdict.NONFINITE)
         with self._undone():
-            self.poison = self._state.everywhere(self._host.optimizers())
+            self.nonfinite = self._state.everywhere(self._adapter.optimizers())
         action = self._action(can_skip=step.updates[optimizer].under_way is None)
-        return Decision(Verdict.NONFINITE, action, spoiled_buffers=buffers, poison=self.poison)
+        return Decision(Verdict.NONFINITE, action, spoiled_buffers=buffers, nonfinite=self.nonfinite)
 
     def _action(self, can_skip: bool) -> Action:
         """The one place where the policy is applied. A step that would end the run makes it go back, if it can."""
-        action = self._policy.action(can_skip=can_skip and not self.poison)
+        action = self._policy.action(can_skip=can_skip and not self.nonfinite)
         return "rolled_back" if action == "raised" and self._can_roll_back() else action

@@ -1,8 +1,8 @@
 """Remedies, chosen by what is known of a failure. They never decide an origin; they only follow one."""
 
-from lightning_gradwatch.guard.failure import Symptoms
+from lightning_gradwatch.guard.bad_step import BadStep
 from lightning_gradwatch.origin.reasons import Cause
-from lightning_gradwatch.origin.search import Account
+from lightning_gradwatch.origin.search import ReplayResult
 from lightning_gradwatch.origin.tracer import Trace
 
 _EPSILON = "add a small epsilon to the divisor, or leave out the cases where it is 0."
@@ -45,30 +45,30 @@ _BY_OPERATOR = {
 _OVERFLOW_HAS_A_REMEDY = ("exp",)
 
 
-def hint_for(symptoms: Symptoms, account: Account) -> str | None:
-    phase = account.origin and account.origin.phase
-    if symptoms.rate < 0 and phase not in ("input", "transfer", "setup"):
+def hint_for(step_facts: BadStep, result: ReplayResult) -> str | None:
+    phase = result.origin and result.origin.phase
+    if step_facts.rate < 0 and phase not in ("input", "transfer", "setup"):
         return "keep the learning rate above 0. A schedule that is shorter than the run can take it below."
-    if any(poison.part == "checkpoint" for poison in symptoms.poison):
+    if any(nonfinite.part == "checkpoint" for nonfinite in step_facts.nonfinite):
         return "update that state only from finite values, or keep it in a buffer, which is put back after a bad step."
-    if symptoms.too_large and not symptoms.poison:
+    if step_facts.too_large and not step_facts.nonfinite:
         return "clip the gradients, and look for an outlier in the data."
-    if phase == "setup" and account.trace is None:
+    if phase == "setup" and result.trace is None:
         return "resume from an earlier checkpoint, or load only the weights of this one and start a new optimizer."
     if phase == "optimizer":
-        return _optimizer_hint(symptoms)
-    return account.trace and trace_hint(account.trace)
+        return _optimizer_hint(step_facts)
+    return result.trace and trace_hint(result.trace)
 
 
 def trace_hint(trace: Trace) -> str | None:
-    op, cause = trace.origin.op, trace.birth.reason.cause
+    op, cause = trace.origin.op, trace.source.reason.cause
     if trace.origin.phase == "setup":
         return "initialise it. A tensor from torch.empty keeps what was in its memory, unless a checkpoint fills it."
     if cause is Cause.INPUT:
         return "clean or drop that sample in the dataset. A missing label must be selected away before any arithmetic."
     if cause is Cause.CARRIED:
         return "look at the code that updates it, and at the batch before this one. Skipping does not repair it."
-    if cause is Cause.OVERFLOW and trace.birth.dtype == "float16":
+    if cause is Cause.OVERFLOW and trace.source.dtype == "float16":
         return "scale the inputs down, or use bfloat16, which has the range of float32."
     if cause is Cause.MASK and op in ("cross_entropy", "nll_loss"):
         return "make sure that no label points at a class that the mask shuts out."
@@ -77,14 +77,14 @@ def trace_hint(trace: Trace) -> str | None:
     return None
 
 
-def _optimizer_hint(symptoms: Symptoms) -> str | None:
-    state = [poison for poison in symptoms.poison if poison.part == "optimizer"]
-    spoiled = state or [poison for poison in symptoms.poison if poison.part == "weight"]
+def _optimizer_hint(step_facts: BadStep) -> str | None:
+    state = [nonfinite for nonfinite in step_facts.nonfinite if nonfinite.part == "optimizer"]
+    spoiled = state or [nonfinite for nonfinite in step_facts.nonfinite if nonfinite.part == "weight"]
     if spoiled[0].dtype == "float16":
         return "use precision='16-mixed' or bfloat16. In pure float16 an epsilon of 1e-8 rounds to 0."
-    if symptoms.past.trend is not None and symptoms.past.trend.shape == "climbing" and not state:
+    if step_facts.past.trend is not None and step_facts.past.trend.shape == "climbing" and not state:
         return "lower the learning rate, or clip the gradients."
-    if not any(poison.infinite for poison in spoiled):
+    if not any(nonfinite.infinite for nonfinite in spoiled):
         return "give the optimizer an epsilon above 0. NaN without an overflow is what a zero gradient over 0 gives."
     if state:
         return "clip the gradients, and look for an outlier in the data: a huge gradient overflows when squared."

@@ -6,7 +6,7 @@ from dataclasses import replace
 from itertools import groupby
 
 from lightning_gradwatch.diagnosis.divergence import Divergence
-from lightning_gradwatch.guard.failure import Return, Symptoms
+from lightning_gradwatch.guard.bad_step import BadStep, RollbackTarget
 from lightning_gradwatch.guard.hints import hint_for, trace_hint
 from lightning_gradwatch.guard.policy import Spike, Trend
 from lightning_gradwatch.guard.squares import TooLarge
@@ -16,9 +16,9 @@ from lightning_gradwatch.history.wording import counted, listing, printable, sho
 from lightning_gradwatch.origin.reasons import Cause
 from lightning_gradwatch.origin.repro import Saved
 from lightning_gradwatch.origin.samples import Suspects
-from lightning_gradwatch.origin.search import Account
+from lightning_gradwatch.origin.search import ReplayResult
 from lightning_gradwatch.origin.tracer import Trace
-from lightning_gradwatch.step import Poison
+from lightning_gradwatch.step import NonFiniteTensor
 
 _PARTS = {"weight": "weights", "buffer": "buffers", "optimizer": "optimizer state", "checkpoint": "saved state"}
 BROKEN = "FSDP cannot go on after a replay that was left in its middle. Resume with explain=False."
@@ -26,19 +26,19 @@ _MOST_LISTED_SAMPLES, _MOST_LISTED_ATTRIBUTES = 32, 8
 _LONGEST_LISTING = 140
 
 
-def nonfinite_message(symptoms: Symptoms, account: Account) -> str:
+def nonfinite_message(step_facts: BadStep, result: ReplayResult) -> str:
     lines = [
-        f"Non-finite {_subject(symptoms)} {_when(symptoms.position, account.rank)}. {_outcome(symptoms)}",
-        *([f"The exception was {symptoms.error}{symptoms.error_words}"] if symptoms.error else []),
-        *([f"There was no rollback, because {symptoms.why_no_rollback}."] if symptoms.why_no_rollback else []),
-        *_origin(symptoms.position, account),
-        *[BROKEN] * account.has_broken_the_run,
-        *_victims(symptoms, account),
-        *_context(symptoms, account),
+        f"Non-finite {_subject(step_facts)} {_when(step_facts.position, result.rank)}. {_outcome(step_facts)}",
+        *([f"The exception was {step_facts.error}{step_facts.error_words}"] if step_facts.error else []),
+        *([f"There was no rollback, because {step_facts.why_no_rollback}."] if step_facts.why_no_rollback else []),
+        *_origin(step_facts.position, result),
+        *[BROKEN] * result.has_broken_the_run,
+        *_victims(step_facts, result),
+        *_context(step_facts, result),
     ]
-    if hint := hint_for(symptoms, account):
+    if hint := hint_for(step_facts, result):
         lines.append(f"Try: {hint}")
-    return "\n".join(map(printable, [*lines, *account.remarks]))
+    return "\n".join(map(printable, [*lines, *result.remarks]))
 
 
 def device_assert_message(position: Position, trend: Trend | None) -> str:
@@ -58,22 +58,22 @@ def device_assert_message(position: Position, trend: Trend | None) -> str:
     return "\n".join(lines)
 
 
-def note(topic: str, position: Position, heading: str, account: Account) -> Note:
+def note(topic: str, position: Position, heading: str, result: ReplayResult) -> Note:
     """What becomes a finding of the kind ``topic``."""
-    hint, origin = account.trace and trace_hint(account.trace), account.origin
-    lines = [heading + (f" It began on rank {account.rank}." if account.rank is not None else "")]
-    lines += [*_origin(position, replace(account, error_words="")), *([f"Try: {hint}"] if hint else [])]
+    hint, origin = result.trace and trace_hint(result.trace), result.origin
+    lines = [heading + (f" It began on rank {result.rank}." if result.rank is not None else "")]
+    lines += [*_origin(position, replace(result, error_words="")), *([f"Try: {hint}"] if hint else [])]
     place = {"file": origin and origin.file, "line": origin and origin.line}
     layers = [origin.layer] if origin and origin.layer else []
     return Note(topic, position.step, {"message": "\n".join(map(printable, lines)), "layers": layers, **place})
 
 
-def mending_message(position: Position, account: Account) -> str:
+def mending_message(position: Position, result: ReplayResult) -> str:
     heading = (
         f"The backward left non-finite gradients at step {position.step}, and your code made them finite before the "
         "update. That is no incident, and is said only once."
     )
-    return "\n".join(map(printable, [heading, *_origin(position, account)]))
+    return "\n".join(map(printable, [heading, *_origin(position, result)]))
 
 
 def overflow_heading(position: Position, overflows: int, scale: float) -> str:
@@ -91,14 +91,14 @@ def spike_message(position: Position, spike: Spike, layers: list[str], suspects:
     return "\n".join([f"Gradient spike {_when(position, None)}. The step was not applied.", facts, *_samples(suspects)])
 
 
-def divergence_message(position: Position, rise: Divergence, plan: Return | None, why_not: str | None) -> str:
+def divergence_message(position: Position, rise: Divergence, plan: RollbackTarget | None, why_not: str | None) -> str:
     was = "had fallen to" if rise.lowest < rise.start else "was at"
     facts = f"The loss {was} {rise.lowest:.3g}, rose at step {rise.step}, and is now {rise.latest:.3g}."
     outcome = _way_back(position, plan) if plan else f"There was no rollback, because {why_not}. Training goes on."
     return f"Divergence {_when(position, None)}. {facts} {rise.sign}\n{outcome}"
 
 
-def _way_back(position: Position, plan: Return) -> str:
+def _way_back(position: Position, plan: RollbackTarget) -> str:
     rate = "" if math.isnan(plan.rate) else f"{plan.rate:.3g}, "
     return (
         f"Rolled back from step {position.step} to the start of step {plan.step} (rollback {plan.number} of at most "
@@ -123,9 +123,9 @@ def saved_lines(saved: Saved, sharded: bool) -> list[str]:
     return [sentence, f"With that went {', '.join(extras[:-1])}{',' * (len(extras) > 2)} and {extras[-1]}."]
 
 
-def optimizer_origin(poison: list[Poison]) -> Origin | None:
+def optimizer_origin(nonfinite: list[NonFiniteTensor]) -> Origin | None:
     """The optimizer is to blame only if nothing else is known to write to what it spoiled."""
-    suspects = [p for p in poison if p.part == "optimizer"] or [p for p in poison if p.part == "weight"]
+    suspects = [p for p in nonfinite if p.part == "optimizer"] or [p for p in nonfinite if p.part == "weight"]
     if not suspects or any(p.optimizer is None for p in suspects):
         return None
     first = suspects[0]
@@ -145,12 +145,12 @@ def squaring_origin(gradient: TooLarge) -> Origin:
     return Origin(phase="optimizer", op=gradient.optimizer.lower(), layer="", file=None, line=None, reason=reason)
 
 
-def arrival_origin(poison: Poison) -> Origin:
+def arrival_origin(nonfinite: NonFiniteTensor) -> Origin:
     reason = (
-        f"the optimizer's state {poison.name!r} held {'NaN' if poison.nan else 'inf'} "
-        f"({poison.nan + poison.infinite:,} of {counted(poison.size, 'value')}) before training began"
+        f"the optimizer's state {nonfinite.name!r} held {'NaN' if nonfinite.nan else 'inf'} "
+        f"({nonfinite.nan + nonfinite.infinite:,} of {counted(nonfinite.size, 'value')}) before training began"
     )
-    return Origin(phase="setup", op="", layer=poison.layer or "", file=None, line=None, reason=reason)
+    return Origin(phase="setup", op="", layer=nonfinite.layer or "", file=None, line=None, reason=reason)
 
 
 def _when(position: Position, rank: int | None) -> str:
@@ -160,84 +160,84 @@ def _when(position: Position, rank: int | None) -> str:
     return f"at step {position.step} (epoch {position.epoch}, batch {position.batch_idx}{where})"
 
 
-def _subject(symptoms: Symptoms) -> str:
-    if symptoms.poison:
-        return " and ".join(name for part, name in _PARTS.items() if any(p.part == part for p in symptoms.poison))
-    if symptoms.too_large:
+def _subject(step_facts: BadStep) -> str:
+    if step_facts.nonfinite:
+        return " and ".join(name for part, name in _PARTS.items() if any(p.part == part for p in step_facts.nonfinite))
+    if step_facts.too_large:
         return "squares of finite gradients"
-    if symptoms.error:
+    if step_facts.error:
         return "values made the training step fail"
-    found = {"loss": symptoms.bad_loss_ranks, "gradients": symptoms.bad_layers or symptoms.bad_parameters}
+    found = {"loss": step_facts.bad_loss_ranks, "gradients": step_facts.bad_layers or step_facts.bad_parameters}
     return " and ".join(name for name, bad in found.items() if bad) or (
-        "buffers" if symptoms.spoiled_buffers else "gradients"
+        "buffers" if step_facts.spoiled_buffers else "gradients"
     )
 
 
-def _outcome(symptoms: Symptoms) -> str:
-    if symptoms.action == "warned":
+def _outcome(step_facts: BadStep) -> str:
+    if step_facts.action == "warned":
         return "Nothing was changed, since on_nonfinite='warn', so the weights may now be spoiled."
-    if symptoms.goes_back is not None:
+    if step_facts.goes_back is not None:
         why = "Skipping cannot repair this."
-        if symptoms.skips_in_a_row is not None and not symptoms.poison:
-            why = f"No more steps can be skipped: max_skips={symptoms.skips_in_a_row} in a row have been."
-        return f"{why} {_way_back(symptoms.position, symptoms.goes_back)}"
-    if symptoms.poison:
+        if step_facts.skips_in_a_row is not None and not step_facts.nonfinite:
+            why = f"No more steps can be skipped: max_skips={step_facts.skips_in_a_row} in a row have been."
+        return f"{why} {_way_back(step_facts.position, step_facts.goes_back)}"
+    if step_facts.nonfinite:
         return "Skipping cannot repair this, so training ends before a checkpoint stores it."
-    if symptoms.update_under_way:
+    if step_facts.update_under_way:
         return "The optimizer was in the middle of its step, which cannot be undone; the weights are finite but moved."
     outcome = (
-        "The step was not applied." if symptoms.bad_from_start else "The step was not applied; the weights are clean."
+        "The step was not applied." if step_facts.bad_from_start else "The step was not applied; the weights are clean."
     )
-    if symptoms.weights_put_back or symptoms.weights_moved:
+    if step_facts.weights_put_back or step_facts.weights_moved:
         outcome = "The update was left out, but weights had moved before it, by other code or by the optimizer itself."
-    if symptoms.weights_put_back:
-        outcome += f" Put back: {listing(symptoms.weights_put_back)}."
-    if symptoms.weights_moved:
-        outcome += f" Finite, but not put back: {listing(symptoms.weights_moved)}."
-    if symptoms.earlier_steps_stand:
+    if step_facts.weights_put_back:
+        outcome += f" Put back: {listing(step_facts.weights_put_back)}."
+    if step_facts.weights_moved:
+        outcome += f" Finite, but not put back: {listing(step_facts.weights_moved)}."
+    if step_facts.earlier_steps_stand:
         outcome += " The batch's earlier optimizer steps stand."
-    if symptoms.skips_in_a_row is not None:
-        outcome += f" No more can be skipped: max_skips={symptoms.skips_in_a_row} in a row have been."
-    return outcome + {"stopped": " Training stops here.", "skipped": " Training goes on."}.get(symptoms.action, "")
+    if step_facts.skips_in_a_row is not None:
+        outcome += f" No more can be skipped: max_skips={step_facts.skips_in_a_row} in a row have been."
+    return outcome + {"stopped": " Training stops here.", "skipped": " Training goes on."}.get(step_facts.action, "")
 
 
-def _origin(position: Position, account: Account) -> Iterator[str]:
-    if account.origin is None:
-        yield f"The origin is not known, because {account.why_unknown}{account.error_words}."
-    elif account.trace is None:
-        holder = "the set-up" if account.origin.phase == "setup" else f"the optimizer ({account.origin.op})"
-        yield f"Origin: {holder}: {account.origin.reason}.{' That happened at or before this step.' * account.is_late}"
+def _origin(position: Position, result: ReplayResult) -> Iterator[str]:
+    if result.origin is None:
+        yield f"The origin is not known, because {result.why_unknown}{result.error_words}."
+    elif result.trace is None:
+        holder = "the set-up" if result.origin.phase == "setup" else f"the optimizer ({result.origin.op})"
+        yield f"Origin: {holder}: {result.origin.reason}.{' That happened at or before this step.' * result.is_late}"
     else:
-        yield from _trace(account.trace)
-    if account.batch_idx not in (None, position.batch_idx):
-        yield f"It happened in batch {account.batch_idx}, whose gradients were accumulated into this step."
-    elif position.batch_idx < 0 and account.call:
-        yield f"It happened in call {account.call + 1} of `watch.call` in this step."
-    yield from _samples(account.suspects)
+        yield from _trace(result.trace)
+    if result.batch_idx not in (None, position.batch_idx):
+        yield f"It happened in batch {result.batch_idx}, whose gradients were accumulated into this step."
+    elif position.batch_idx < 0 and result.call:
+        yield f"It happened in call {result.call + 1} of `watch.call` in this step."
+    yield from _samples(result.suspects)
 
 
 def _trace(trace: Trace) -> Iterator[str]:
-    origin, birth = trace.origin, trace.birth
+    origin, source = trace.origin, trace.source
     if origin.phase in ("input", "setup"):
         yield f"Origin: the {'input' if origin.phase == 'input' else 'set-up'}: {origin.reason}."
         return
-    if birth.reason.cause in (Cause.WEIGHT, Cause.CARRIED):
+    if source.reason.cause in (Cause.WEIGHT, Cause.CARRIED):
         yield f"Origin: {origin.reason}. This is where the step first read it:"
-    elif birth.reason.cause is Cause.KERNEL:
-        yield f"Origin: {birth.gave} came from no operator of torch: {origin.reason}."
+    elif source.reason.cause is Cause.KERNEL:
+        yield f"Origin: {source.gave} came from no operator of torch: {origin.reason}."
     else:
-        derivative = "the second derivative of " if birth.derivative > 1 else "the backward of "
+        derivative = "the second derivative of " if source.derivative > 1 else "the backward of "
         hook = "in a batch-transfer hook, " * (origin.phase == "transfer")
-        operator = derivative * (birth.phase == "backward") + origin.op
-        yield f"Origin: {hook}{operator} gave {birth.gave}, because {origin.reason}."
+        operator = derivative * (source.phase == "backward") + origin.op
+        yield f"Origin: {hook}{operator} gave {source.gave}, because {origin.reason}."
     layer = f"in layer {origin.layer!r} ({trace.layer_type})" if origin.layer else f"in {trace.layer_type}"
     yield f"  {short_path(origin.file)}:{origin.line}, {layer}" if origin.file else f"  {layer}"
-    if trace.source:
-        yield f"    {trace.source}"
+    if trace.code:
+        yield f"    {trace.code}"
     if trace.caller is not None:
-        (file, number), source = trace.caller
+        (file, number), code = trace.caller
         yield f"  called from {short_path(file)}:{number}"
-        yield from [f"    {source}"] * bool(source)
+        yield from [f"    {code}"] * bool(code)
     if trace.only_in_gradient:
         yield "That value was kept out of the loss, but the backward still goes through it, and 0 times it is NaN."
 
@@ -265,16 +265,16 @@ def _numbers(indices: list[int]) -> str:
     return " and ".join(filter(None, [", ".join(words[:-1]), words[-1]]))
 
 
-def _victims(symptoms: Symptoms, account: Account) -> Iterator[str]:
+def _victims(step_facts: BadStep, result: ReplayResult) -> Iterator[str]:
     """Gradients that are bad because the weights were are left out."""
-    if symptoms.bad_parameters and not (symptoms.poison and account.trace is None):
-        layers = f"in {_briefly(list(filter(None, symptoms.bad_layers)))}, " if any(symptoms.bad_layers) else ""
-        yield f"Bad gradients: {layers}for {_briefly(symptoms.bad_parameters)}."
-    if symptoms.spoiled_buffers:
-        put_back = "" if symptoms.action == "warned" else " They were put back."
-        yield f"Bad buffers: {listing(dict.fromkeys(p.name for p in symptoms.spoiled_buffers))}.{put_back}"
+    if step_facts.bad_parameters and not (step_facts.nonfinite and result.trace is None):
+        layers = f"in {_briefly(list(filter(None, step_facts.bad_layers)))}, " if any(step_facts.bad_layers) else ""
+        yield f"Bad gradients: {layers}for {_briefly(step_facts.bad_parameters)}."
+    if step_facts.spoiled_buffers:
+        put_back = "" if step_facts.action == "warned" else " They were put back."
+        yield f"Bad buffers: {listing(dict.fromkeys(p.name for p in step_facts.spoiled_buffers))}.{put_back}"
     for part, name in _PARTS.items():
-        if names := dict.fromkeys(p.name for p in symptoms.poison if p.part == part):
+        if names := dict.fromkeys(p.name for p in step_facts.nonfinite if p.part == part):
             yield f"Bad {name}: {listing(names)}."
 
 
@@ -283,35 +283,35 @@ def _briefly(names: list[str]) -> str:
     return listing(names) if len(listing(names)) <= _LONGEST_LISTING else listing(names, 1)
 
 
-def _context(symptoms: Symptoms, account: Account) -> Iterator[str]:
-    if not symptoms.poison:
-        loss = [] if symptoms.loss is None else [f"the loss was {symptoms.loss:.4g}".replace("nan", "NaN")]
-        clauses = [*loss, *_past(symptoms, account)]
+def _context(step_facts: BadStep, result: ReplayResult) -> Iterator[str]:
+    if not step_facts.nonfinite:
+        loss = [] if step_facts.loss is None else [f"the loss was {step_facts.loss:.4g}".replace("nan", "NaN")]
+        clauses = [*loss, *_past(step_facts, result)]
         if sentence := ", and ".join(filter(None, [", ".join(clauses[:-1]), *clauses[-1:]])):
             yield f"{sentence[0].upper()}{sentence[1:]}."
-    if symptoms.rate < 0:
-        yield f"The learning rate is negative ({symptoms.rate:.3g}), so each update raises the loss."
-    if symptoms.warning_signs:
-        yield symptoms.warning_signs
+    if step_facts.rate < 0:
+        yield f"The learning rate is negative ({step_facts.rate:.3g}), so each update raises the loss."
+    if step_facts.warning_signs:
+        yield step_facts.warning_signs
 
 
-def _past(symptoms: Symptoms, account: Account) -> Iterator[str]:
+def _past(step_facts: BadStep, result: ReplayResult) -> Iterator[str]:
     """What the steps before say. A conclusion is drawn only where nothing else that is known speaks against it."""
-    cause, (steps, failures, trend) = account.trace and account.trace.birth.reason.cause, symptoms.past
+    cause, (steps, failures, trend) = result.trace and result.trace.source.reason.cause, step_facts.past
     if cause in (Cause.WEIGHT, Cause.CARRIED):
         return
-    is_in_the_batch = account.origin is not None and account.origin.phase in ("input", "transfer")
+    is_in_the_batch = result.origin is not None and result.origin.phase in ("input", "transfer")
     if failures:
         yield f"{failures + 1} of the last {steps + 1} steps have failed"
     if trend is None:
         if not failures and not is_in_the_batch:
             yield "too few steps came before to tell one bad batch from divergence"
     elif trend.shape == "climbing":
-        advice = "" if symptoms.rate < 0 else ", so lower the learning rate"
+        advice = "" if step_facts.rate < 0 else ", so lower the learning rate"
         conclusion = "" if is_in_the_batch else f": this looks like divergence{advice}"
         yield f"the gradient norm had been climbing, from {trend.usual:.3g} to {trend.latest:.3g}{conclusion}"
     elif trend.shape == "steady":
-        is_alone = not (failures or symptoms.warning_signs or symptoms.rate < 0)
+        is_alone = not (failures or step_facts.warning_signs or step_facts.rate < 0)
         yield f"the gradient norm was steady (last {trend.latest:.3g}){': this looks like one bad batch' * is_alone}"
     else:
         yield f"the last finite gradient norm was {trend.latest:.3g}"

@@ -7,17 +7,22 @@ import torch
 from lightning_gradwatch.history.options import Options
 from lightning_gradwatch.history.wording import listing
 from lightning_gradwatch.measure.collector import _unseen_parts
-from lightning_gradwatch.runtime.adapter import Host
+from lightning_gradwatch.runtime.adapter import Adapter
 from lightning_gradwatch.runtime.layers import Layers
 
 
 def notices(
-    host: Host, layers: Layers, options: Options, every: int, with_nan: Sequence[str], why_no_extra_pass: str | None
+    adapter: Adapter,
+    layers: Layers,
+    options: Options,
+    every: int,
+    with_nan: Sequence[str],
+    why_no_extra_pass: str | None,
 ) -> Iterator[str]:
     """``with_nan`` names the tensors that hold NaN already."""
-    yield from host.limits()
+    yield from adapter.limits()
     yield from layers.complaints()
-    searches = any(isinstance(optimizer, torch.optim.LBFGS) for optimizer in host.optimizers())
+    searches = any(isinstance(optimizer, torch.optim.LBFGS) for optimizer in adapter.optimizers())
     if searches and options.on_nonfinite in ("skip", "stop"):
         yield (
             "LBFGS moves the weights between the evaluations of one step, so a step can be dropped only if its "

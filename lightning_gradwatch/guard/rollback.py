@@ -9,7 +9,7 @@ import numpy as np
 
 from lightning_gradwatch.diagnosis.checkup import Checkup
 from lightning_gradwatch.diagnosis.divergence import SHORTEST_RISE, STRETCH_STEPS, DivergenceDetector
-from lightning_gradwatch.guard.failure import Return
+from lightning_gradwatch.guard.bad_step import RollbackTarget
 from lightning_gradwatch.guard.message import divergence_message
 from lightning_gradwatch.history.errors import Failures
 from lightning_gradwatch.history.events import Incident
@@ -17,7 +17,7 @@ from lightning_gradwatch.history.options import Rollback
 from lightning_gradwatch.history.stats import SKILL, SUMMARY
 from lightning_gradwatch.measure.collector import Checkups
 from lightning_gradwatch.measure.measurement import Measured
-from lightning_gradwatch.runtime.adapter import Host
+from lightning_gradwatch.runtime.adapter import Adapter
 from lightning_gradwatch.runtime.free_memory import free_host_memory
 from lightning_gradwatch.runtime.layers import Layers
 from lightning_gradwatch.runtime.modules import is_real, learning_rate, optimizer_state
@@ -47,25 +47,25 @@ class Rollbacks:
 
     def __init__(
         self,
-        host: Host,
+        adapter: Adapter,
         layers: Layers,
         settings: Rollback | None,
         state: Mapping[str, Any],
         checkups: Checkups,
         failures: Failures,
     ) -> None:
-        self._host, self._layers, self._settings, self._failures = host, layers, settings, failures
+        self._adapter, self._layers, self._settings, self._failures = adapter, layers, settings, failures
         state = state if settings else {}
         self.lr_factor: float = state.get("lr_factor", 1.0)
         self._times: int = state.get("times", 0)
-        self._detector = DivergenceDetector(len(host.optimizers()) > 1, state.get("first_loss"))
+        self._detector = DivergenceDetector(len(adapter.optimizers()) > 1, state.get("first_loss"))
         self._good: _Kept | None = None
         self._candidate: _Kept | None = None
         self._spare: TrainingState | None = None
         self._keeps_states = settings is not None
         self._checkups = checkups
         self._steps_followed = 0
-        if settings is not None and not host.cannot_roll_back:
+        if settings is not None and not adapter.cannot_roll_back:
             checkups.next_step = 0
 
     def state(self) -> dict[str, Any]:
@@ -78,9 +78,9 @@ class Rollbacks:
         """Keep the first candidate, or yield why none can be kept."""
         if self._settings is None:
             return
-        host, obstacle = self._host, self._host.cannot_roll_back
-        need = 0 if obstacle else 2 * bytes_of_state(host)
-        reports = host.layout.ranks.share((gethostname(), need, free_host_memory()))
+        adapter, obstacle = self._adapter, self._adapter.cannot_roll_back
+        need = 0 if obstacle else 2 * bytes_of_state(adapter)
+        reports = adapter.layout.ranks.all_gather_object((gethostname(), need, free_host_memory()))
         for machine, _, free in reports:
             if (total := sum(own for name, own, _ in reports if name == machine)) > free:
                 obstacle = (
@@ -89,16 +89,16 @@ class Rollbacks:
         if obstacle:
             self._keeps_states = False
             yield f"`rollback` is off in this run, because {obstacle}. Bad steps are still skipped."
-        elif all(map(is_real, host.module.parameters())):
-            self._keep(host.position().step)
+        elif all(map(is_real, adapter.module.parameters())):
+            self._keep(adapter.position().step)
 
-    def plan(self) -> Return | None:
+    def plan(self) -> RollbackTarget | None:
         """Where a rollback would go now, or ``None`` if there can be none."""
         if self._settings is None or self._good is None or self._times >= self._settings.max_times:
             return None
         factor = self.lr_factor * self._settings.lr_factor
-        rate = learning_rate(self._host.optimizers()[0].param_groups[0]) * factor
-        return Return(self._good.step, factor, rate, self._times + 1, self._settings.max_times)
+        rate = learning_rate(self._adapter.optimizers()[0].param_groups[0]) * factor
+        return RollbackTarget(self._good.step, factor, rate, self._times + 1, self._settings.max_times)
 
     def why_not(self) -> str | None:
         """Why a run that wanted rollbacks gets none now, in words that follow "because"."""
@@ -120,7 +120,7 @@ class Rollbacks:
         if not detector.stays_high(SHORTEST_RISE):
             return None
         # The losses are the same on every rank, but a checkup may have failed on one.
-        divergence = self._host.layout.ranks.share(detector.divergence(SHORTEST_RISE))[0]
+        divergence = self._adapter.layout.ranks.all_gather_object(detector.divergence(SHORTEST_RISE))[0]
         if divergence is None:
             return None
         plan = self.plan()
@@ -129,7 +129,7 @@ class Rollbacks:
             self._detector.accept_rise()
             tell(message)
             return None
-        rank = 0 if self._host.layout.ranks.size == 1 else None
+        rank = 0 if self._adapter.layout.ranks.size == 1 else None
         return Incident(
             **position._asdict(),
             rank=rank,
@@ -159,10 +159,10 @@ class Rollbacks:
     def go_back(self) -> None:
         assert self._good is not None and self._settings is not None
         self._good.state.restore()
-        for optimizer in self._host.optimizers():
+        for optimizer in self._adapter.optimizers():
             if not self._good.state.knows(optimizer):  # it came later, so all that it has learnt is left behind too
                 optimizer_state(optimizer).clear()
-            self._host.layout.clear_gradients(self._host.layout.parameters(optimizer))
+            self._adapter.layout.clear_gradients(self._adapter.layout.parameters(optimizer))
         self._discard_candidate()
         self._detector.go_back()
         self._times, self.lr_factor = self._times + 1, self.lr_factor * self._settings.lr_factor
@@ -202,9 +202,9 @@ class Rollbacks:
         spare, self._spare = self._spare, None
         with self._failures.contained("keep a state to go back to, so `rollback` keeps no later one"):
             self._layers.refresh()
-            state = TrainingState(self._layers.modules, self._host, spare)
+            state = TrainingState(self._layers.modules, self._adapter, spare)
             self._candidate = _Kept(state, step)
-        if not all(self._host.layout.ranks.share(self._candidate is not None)):
+        if not all(self._adapter.layout.ranks.all_gather_object(self._candidate is not None)):
             self._candidate, self._keeps_states = None, False
 
 

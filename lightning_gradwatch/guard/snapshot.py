@@ -8,15 +8,15 @@ from torch import Tensor
 from torchmetrics import Metric
 
 from lightning_gradwatch.history.errors import Failures
-from lightning_gradwatch.runtime.adapter import Host
+from lightning_gradwatch.runtime.adapter import Adapter
 from lightning_gradwatch.runtime.layers import Layers
 from lightning_gradwatch.runtime.modules import tensor_name
-from lightning_gradwatch.runtime.private import outside_subclasses, plain_arithmetic
+from lightning_gradwatch.runtime.private import no_grad_no_autocast, outside_subclasses
 from lightning_gradwatch.runtime.snapshots.attributes import EXTRA_STATE, SavedAttributes, savers_among
 from lightning_gradwatch.runtime.snapshots.metrics import Metrics, metrics_in
 from lightning_gradwatch.runtime.snapshots.tensors import ModelTensors, Writes
 from lightning_gradwatch.runtime.snapshots.values import Snapshot
-from lightning_gradwatch.step import Poison
+from lightning_gradwatch.step import NonFiniteTensor
 
 _COPYING = "copy the model's state, so a dropped step may leave traces"
 
@@ -28,32 +28,32 @@ class Moved(NamedTuple):
     for_good: list[str]
 
 
-class Undo:
+class StepSnapshot:
     """Holds a step's snapshot from the start of its first batch to the very end of its last.
 
     A replay starts at the first forward, so the tensors are copied again there if the user's hooks write to them. They
     are also copied before a later forward if the model has changed.
     """
 
-    def __init__(self, host: Host, layers: Layers, failures: Failures) -> None:
-        self._host, self._layers, self._failures = host, layers, failures
+    def __init__(self, adapter: Adapter, layers: Layers, failures: Failures) -> None:
+        self._adapter, self._layers, self._failures = adapter, layers, failures
         self._writes, self._active_metrics = Writes(), set[int]()
         self._modules, self._metrics = layers.modules, self._find_metrics()
-        self.savers = savers_among(layers.modules, host.callbacks())
+        self.savers = savers_among(layers.modules, adapter.callbacks())
         self._tensors: list[ModelTensors] = []
         self._spare: list[ModelTensors] = []
         self._at_forward: ModelTensors | None = None
         self._hooks_write = False
         self._metric_state: Metrics | None = None
         self._totals = Snapshot()
-        """What the step adds to: metrics, the host's logged values, and the attributes that a checkpoint saves."""
+        """What the step adds to: metrics, the trainer's logged values, and the attributes that a checkpoint saves."""
 
     def has_seen_moves(self) -> bool:
         """Whether trainable weights have been moved outside an update, as sharpness-aware training does."""
         return any(id(p) in self._writes.written and p.requires_grad for p in self._parameters())
 
     def before_batch(self) -> None:
-        """Before any of the user's hooks. A host that runs none before the forward need not call it."""
+        """Before any of the user's hooks. A trainer that runs none before the forward need not call it."""
         if not self._tensors:
             self._notice_changes()
             self._take()
@@ -75,7 +75,7 @@ class Undo:
     def before_update(self, parameters: Sequence[Tensor]) -> None:
         with self._failures.contained(_COPYING):
             if self._writes.is_trial and self._parameters():
-                with plain_arithmetic():
+                with no_grad_no_autocast():
                     self._writes.idle.update(id(p) for p in parameters if p.requires_grad and p.grad is None)
             for tensors in self._tensors:
                 tensors.learn()
@@ -103,13 +103,13 @@ class Undo:
             return moved
         return Moved([], [])
 
-    def spoiled_extra_state(self) -> list[Poison]:
+    def spoiled_extra_state(self) -> list[NonFiniteTensor]:
         """The extra states into which the step has put a non-finite value."""
         with self._contained():
             kept = (part for part in self._totals.parts if isinstance(part, SavedAttributes))
             owners = [part.saver.owner for part in kept if part.saver.method == EXTRA_STATE and part.is_spoiled()]
             names = [tensor_name(self._layers.name_of(owner) or "", "_extra_state") for owner in owners]
-            return [Poison("buffer", name, None, 1, 0, 1, "", None) for name in names]
+            return [NonFiniteTensor("buffer", name, None, 1, 0, 1, "", None) for name in names]
         return []
 
     def drop(self) -> None:
@@ -145,21 +145,21 @@ class Undo:
 
     @contextmanager
     def _contained(self) -> Iterator[None]:
-        with self._failures.contained(_COPYING), plain_arithmetic():
+        with self._failures.contained(_COPYING), no_grad_no_autocast():
             yield
 
     def _parameters(self) -> Sequence[Tensor]:
-        return self._layers.parameters if self._host.shows_forward_writes else ()
+        return self._layers.parameters if self._adapter.shows_forward_writes else ()
 
     def _find_metrics(self) -> list[Metric]:
-        return metrics_in([*self._layers.modules, *self._host.callbacks()]) if self._host.sees_batches else []
+        return metrics_in([*self._layers.modules, *self._adapter.callbacks()]) if self._adapter.sees_batches else []
 
     def _notice_changes(self) -> bool:
         self._layers.notice_modules()
         before, self._modules = self._modules, self._layers.modules
         if has_changed := before is not self._modules and list(map(id, before)) != list(map(id, self._modules)):
             self._writes.is_trial, self._metrics = True, self._find_metrics()
-            self.savers = savers_among(self._modules, self._host.callbacks())
+            self.savers = savers_among(self._modules, self._adapter.callbacks())
         return has_changed
 
     def _take(self) -> None:
@@ -167,7 +167,7 @@ class Undo:
             parameters, number = self._parameters(), len(self._tensors)
             tensors = self._spare[number] if number < len(self._spare) else None
             if tensors is None or not tensors.take_again(parameters):
-                with plain_arithmetic():
+                with no_grad_no_autocast():
                     tensors = ModelTensors(self._modules, parameters, self._writes, tensors)
             self._tensors.append(tensors)
             if number == 0 or self._writes.is_trial:
@@ -175,7 +175,7 @@ class Undo:
                     reusable = None if self._totals.parts else self._metric_state
                     self._metric_state = Metrics(self._metrics, self._active_metrics, reusable)
                     self._totals.parts.append(self._metric_state)
-                self._totals.parts += *self._host.logged_values(), *map(SavedAttributes, self.savers)
+                self._totals.parts += *self._adapter.logged_values(), *map(SavedAttributes, self.savers)
 
     def _learn(self) -> None:
         for tensors in self._tensors:

@@ -17,7 +17,7 @@ from lightning_gradwatch.runtime.distributed import read
 from lightning_gradwatch.runtime.layers import Layers
 from lightning_gradwatch.runtime.layout import Layout
 from lightning_gradwatch.runtime.modules import optimizer_state
-from lightning_gradwatch.runtime.private import plain_arithmetic
+from lightning_gradwatch.runtime.private import no_grad_no_autocast
 
 ALWAYS_SQUARABLE = 255.0
 """The square of this fits every float that training uses."""
@@ -71,7 +71,7 @@ class SquareCheck:
             if (limit := _limit(holder, group, parameter, states.get(parameter, {})))
         }
         is_suspect = any(limit.largest < bound for limit in limits.values())
-        if not any(self._layout.ranks.share(is_suspect)):
+        if not any(self._layout.ranks.all_gather_object(is_suspect)):
             return []
         names, found = self._layers.parameter_names(), []
         for parameter, peak in zip(parameters, self._peaks(parameters, scale).tolist(), strict=True):
@@ -80,10 +80,12 @@ class SquareCheck:
                 layer = None if slot is None else self._layers.entries[slot].name
                 name, dtype = names.get(id(parameter), "a parameter"), str(limit.dtype).removeprefix("torch.")
                 found.append(TooLarge(name, layer, peak, type(holder).__name__, limit.state, dtype))
-        return sorted((each for own in self._layout.ranks.share(found) for each in own), key=lambda each: -each.peak)
+        return sorted(
+            (each for own in self._layout.ranks.all_gather_object(found) for each in own), key=lambda each: -each.peak
+        )
 
     def _peaks(self, parameters: Sequence[Tensor], scale: Tensor | None) -> np.ndarray:
-        with plain_arithmetic():
+        with no_grad_no_autocast():
             accumulator = Accumulator(len(parameters), Depth.NORM, scale=lambda: scale)
             accumulator.add_all(self._layout.gradients(parameters), range(len(parameters)))
             return read({"peaks": accumulator.merged(self._layout.ranks.device).moments[:, PEAK]})["peaks"]

@@ -15,7 +15,7 @@ from lightning_gradwatch.measure.kernels.spans import contiguous_parts, real_val
 from lightning_gradwatch.measure.kernels.table import PEAK, Depth
 from lightning_gradwatch.runtime import private
 from lightning_gradwatch.runtime.devices import to_device
-from lightning_gradwatch.runtime.distributed import Exchange
+from lightning_gradwatch.runtime.distributed import AllGather
 from lightning_gradwatch.runtime.layers import Layers
 from lightning_gradwatch.runtime.layout import Layout, Shards
 from lightning_gradwatch.runtime.modules import is_checked, is_real, may_be_infinite, optimizer_state, tensor_name
@@ -29,7 +29,7 @@ from lightning_gradwatch.runtime.readable import (
     why_unreadable,
 )
 from lightning_gradwatch.runtime.snapshots.values import is_plain
-from lightning_gradwatch.step import Part, Poison
+from lightning_gradwatch.step import NonFiniteTensor, Part
 
 _MUST_BE_FINITE, _MAY_BE_INFINITE = 0, 1
 
@@ -49,7 +49,11 @@ class _Held(NamedTuple):
 
 
 class StateCheck:
-    """Finds the weights, buffers and optimizer state that are spoiled."""
+    """Finds the weights, buffers and optimizer state that hold non-finite values.
+
+    Some such values are allowed: those that were there from the start, and NaN that the user's code put in a buffer
+    outside a batch, as a placeholder.
+    """
 
     def __init__(self, layers: Layers, layout: Layout, failures: Failures) -> None:
         self._layers, self._layout, self._failures = layers, layout, failures
@@ -58,24 +62,24 @@ class StateCheck:
         self.weights_from_start: list[str] = []
         """The parameters among them with other values than a constraint's -inf."""
         self.arrived_spoiled: list[str] = []
-        """The optimizer state that was not finite then. It freezes or spoils its weights, so it is never excused."""
-        self._excused: dict[tuple[Part, str], Tensor] = {}
+        """The optimizer state that was not finite then. It freezes or spoils its weights, so it is never allowed."""
+        self._allowed: dict[tuple[Part, str], Tensor] = {}
         self._optimized: dict[int, tuple[Sequence[Tensor], list[int]]] = {}
         self._written_elsewhere: set[int] = set()
-        self._exchange = Exchange(layout.ranks, capacity=64)
+        self._all_gather = AllGather(layout.ranks, capacity=64)
 
-    def excuse_present_values(self, optimizers: Sequence[Any]) -> list[str]:
+    def allow_present_values(self, optimizers: Sequence[Any]) -> list[str]:
         """Never count the values that are non-finite now, but for an optimizer's moments. Returns those with NaN."""
         with_nan = []
         with self._contained():
             unsaved = list(self._walk_buffers(saved=False))
             for held in chain(self._walk(optimizers, False) if self.screen(optimizers).item() else (), unsaved):
-                if held.tensor.layout is not torch.strided or not _poison(held):
+                if held.tensor.layout is not torch.strided or not _nonfinite_in(held):
                     continue
                 if held.part == "optimizer" and self._is_moment(held):
                     self.arrived_spoiled.append(held.name)
                     continue
-                self._excused[held.key] = ~real_values(held.tensor).isfinite()
+                self._allowed[held.key] = ~real_values(held.tensor).isfinite()
                 with_nan += [held.name] if held.tensor.isnan().any() else []
                 self.from_start.append(held.name)
                 if held.part == "weight" and not (real_values(held.tensor) < math.inf).all():
@@ -84,29 +88,29 @@ class StateCheck:
 
     def has_placeholder_room(self) -> bool:
         """Whether the model has a buffer that could hold a placeholder. With several ranks, one of them may."""
-        with private.plain_arithmetic():
+        with private.no_grad_no_autocast():
             buffers = self._walk([], buffers_only=True)
             return self._layout.ranks.size > 1 or any(map(self._may_hold_placeholders, buffers))
 
-    def excuse_placeholders(self) -> None:
+    def allow_placeholders(self) -> None:
         """Never count the NaN that is in buffers now, except in running statistics. It may read from the device."""
         with self._contained():
             candidates = list(filter(self._may_hold_placeholders, self._walk_model([], buffers_only=True)))
             if candidates and self.screen([], buffers_only=True).item():
-                self._excused |= {held.key: held.tensor.isnan() for held in candidates if _poison(held)}
+                self._allowed |= {held.key: held.tensor.isnan() for held in candidates if _nonfinite_in(held)}
 
     def forget_filled_placeholders(self) -> None:
-        """After a good step: a placeholder that has been filled in is excused no longer."""
+        """After a good step: a NaN placeholder that has been filled in may not become NaN again."""
         with self._contained():
-            for held in self._walk_model([], buffers_only=False) if self._excused else ():
-                if (excused := self._excused_in(held)) is not None:
-                    self._excused[held.key] = excused & ~real_values(held.tensor).isfinite()
+            for held in self._walk_model([], buffers_only=False) if self._allowed else ():
+                if (allowed := self._allowed_in(held)) is not None:
+                    self._allowed[held.key] = allowed & ~real_values(held.tensor).isfinite()
 
     def screen(self, optimizers: Sequence[Any], buffers_only: bool = False) -> Tensor:
-        """Whether anything on this rank is poisoned, as a flag on its device."""
+        """Whether any of it on this rank is non-finite, as a flag on its device."""
         device = self._layout.ranks.device
         with self._contained():
-            strict, lenient = ([], []) if self._excused or buffers_only else self._all_tensors(optimizers)
+            strict, lenient = ([], []) if self._allowed or buffers_only else self._all_tensors(optimizers)
             if not strict or self._layers.packed or not all_can_be_read(strict + lenient):
                 held = list(self._walk(optimizers, buffers_only))
                 strict, lenient = (
@@ -119,23 +123,27 @@ class StateCheck:
                 return (peaks.isnan().any(1) | peaks[:, _MUST_BE_FINITE].isinf()).any()
         return torch.zeros((), dtype=torch.bool, device=device)
 
-    def local(self, optimizers: Sequence[Any], buffers_only: bool = False) -> list[Poison]:
+    def local(self, optimizers: Sequence[Any], buffers_only: bool = False) -> list[NonFiniteTensor]:
         return self._locate(optimizers, buffers_only) if self.screen(optimizers, buffers_only).item() else []
 
-    def everywhere(self, optimizers: Sequence[Any], buffers_only: bool = False) -> list[Poison]:
-        """What is poisoned on any rank. Every rank must call it."""
+    def everywhere(self, optimizers: Sequence[Any], buffers_only: bool = False) -> list[NonFiniteTensor]:
+        """What is non-finite on any rank. Every rank must call it."""
         ranks = self._layout.ranks
-        if not any(rank["bad"] for rank in self._exchange.gather({"bad": self.screen(optimizers, buffers_only)})):
+        if not any(rank["bad"] for rank in self._all_gather.gather({"bad": self.screen(optimizers, buffers_only)})):
             return []
-        return [poison for found in ranks.share(self._locate(optimizers, buffers_only)) for poison in found]
+        return [
+            nonfinite
+            for found in ranks.all_gather_object(self._locate(optimizers, buffers_only))
+            for nonfinite in found
+        ]
 
     def note_optimizer_done(self, optimizer: int, parameters: Sequence[Tensor]) -> None:
-        self._optimized[optimizer] = parameters, private.write_counts(parameters)
+        self._optimized[optimizer] = parameters, private.tensor_versions(parameters)
 
     def note_other_writes(self) -> None:
         """Remember the weights that changed since their optimizer's step, so that it is not blamed for them."""
         for parameters, counts in self._optimized.values():
-            now = private.write_counts(parameters)
+            now = private.tensor_versions(parameters)
             if now != counts:
                 self._written_elsewhere.update(id(p) for p, a, b in zip(parameters, counts, now, strict=True) if a != b)
         self._optimized.clear()
@@ -143,19 +151,19 @@ class StateCheck:
     @contextmanager
     def _contained(self) -> Iterator[None]:
         task = "read the weights and their state, so the guard does NOT check them"
-        with self._failures.contained(task), private.plain_arithmetic():
+        with self._failures.contained(task), private.no_grad_no_autocast():
             yield
 
-    def _locate(self, optimizers: Sequence[Any], buffers_only: bool) -> list[Poison]:
+    def _locate(self, optimizers: Sequence[Any], buffers_only: bool) -> list[NonFiniteTensor]:
         """It reads each tensor, so it is for after the screen has failed."""
         self.note_other_writes()
         with self._contained():
-            found = ((held, _poison(held)) for held in self._walk(optimizers, buffers_only))
-            return [poison for held, poison in found if poison and not self._excuse_constraint(held)]
+            found = ((held, _nonfinite_in(held)) for held in self._walk(optimizers, buffers_only))
+            return [nonfinite for held, nonfinite in found if nonfinite and not self._allow_constraint(held)]
         return []
 
     def _all_tensors(self, optimizers: Sequence[Any]) -> tuple[list[Tensor], list[Tensor]]:
-        """The tensors of ``_walk`` by their rule, when nothing is excused, without the cost of naming them."""
+        """The tensors of ``_walk`` by their rule, when no value is allowed, without the cost of naming them."""
         modules = self._layers.modules
         parameters = [p for table in map(private.own_parameters, modules) for p in table.values() if p is not None]
         weights = [tensor for tensor in self._layout.weights(parameters).tensors if tensor is not None]
@@ -170,19 +178,19 @@ class StateCheck:
 
     def _walk(self, optimizers: Sequence[Any], buffers_only: bool) -> Iterator[_Held]:
         for held in chain(self._walk_model(optimizers, buffers_only), self._walk_states(optimizers)):
-            excused = self._excused_in(held)
-            yield held if excused is None else held._replace(tensor=held.tensor.masked_fill(excused, 0))
+            allowed = self._allowed_in(held)
+            yield held if allowed is None else held._replace(tensor=held.tensor.masked_fill(allowed, 0))
 
-    def _excused_in(self, held: _Held) -> Tensor | None:
-        excused = self._excused.get(held.key)
-        return None if excused is None or excused.shape != held.tensor.shape else excused.to(held.tensor.device)
+    def _allowed_in(self, held: _Held) -> Tensor | None:
+        allowed = self._allowed.get(held.key)
+        return None if allowed is None or allowed.shape != held.tensor.shape else allowed.to(held.tensor.device)
 
     @staticmethod
     def _may_hold_placeholders(held: _Held) -> bool:
         return held.rule == _MAY_BE_INFINITE and held.tensor.is_floating_point() and is_plain(held.tensor)
 
-    def _excuse_constraint(self, held: _Held) -> bool:
-        """Excuse a weight whose only bad values are -inf that the user's code put there, as a CRF's forbidden moves.
+    def _allow_constraint(self, held: _Held) -> bool:
+        """Allow a weight whose only bad values are -inf that the user's code put there, as a CRF's forbidden moves.
 
         No gradient flows to such a value, and an optimizer overflows only where one does.
         """
@@ -195,8 +203,8 @@ class StateCheck:
         is_comparable = gradient is not None and is_plain(gradient) and gradient.shape == forbidden.shape
         if held.optimizer is not None and is_comparable and (gradient.nan_to_num(0) * forbidden).any():
             return False
-        excused = self._excused_in(held)
-        self._excused[held.key] = forbidden if excused is None else forbidden | excused
+        allowed = self._allowed_in(held)
+        self._allowed[held.key] = forbidden if allowed is None else forbidden | allowed
         return True
 
     def _is_moment(self, held: _Held) -> bool:
@@ -262,7 +270,7 @@ def _state_tensors(optimizer: Any) -> list[Tensor]:
     return list(map(local_part, tensors_in(states)))
 
 
-def _poison(held: _Held) -> Poison | None:
+def _nonfinite_in(held: _Held) -> NonFiniteTensor | None:
     parts = [(real_values(part), repeats) for part, repeats in contiguous_parts(held.tensor.detach(), 1)]
     if all(part.sum().isfinite() for part, _ in parts):
         return None
@@ -272,4 +280,4 @@ def _poison(held: _Held) -> Poison | None:
     if not nan and not (infinite and held.rule == _MUST_BE_FINITE):
         return None
     dtype = str(held.tensor.dtype).removeprefix("torch.")
-    return Poison(held.part, held.name, held.layer, nan, infinite, held.tensor.numel(), dtype, held.optimizer)
+    return NonFiniteTensor(held.part, held.name, held.layer, nan, infinite, held.tensor.numel(), dtype, held.optimizer)

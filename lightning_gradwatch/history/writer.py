@@ -26,7 +26,7 @@ _LONGEST_BACKLOG = 1000
 _MOST_RUNS_AT_ONCE = 256
 
 
-class Errand(threading.Thread, Generic[T]):
+class IOThread(threading.Thread, Generic[T]):
     """Work on the file system. A call into a dead mount cannot be interrupted, only left behind in its thread."""
 
     def __init__(self, work: Callable[[], T]) -> None:
@@ -58,7 +58,7 @@ class Writer:
     def __init__(self, store: Store, failures: Failures) -> None:
         self._store, self._failures = store, failures
         self._backlog: list[Record] = []
-        self._write: Errand[None] | None = None
+        self._write: IOThread[None] | None = None
         self.has_hung = False
 
     def append(self, *records: Record) -> None:
@@ -93,7 +93,7 @@ class Writer:
 
     def _run(self, work: Callable[[], None], waits: bool) -> None:
         with self._failures.contained(WRITING):
-            self._write = Errand(work)
+            self._write = IOThread(work)
             try:
                 self._write.result(waits)
             except TimeoutError:
@@ -126,7 +126,7 @@ def new_version(root: object) -> Path:
         return folder
 
     try:
-        return Errand(claim).result()
+        return IOThread(claim).result()
     except (OSError, ValueError) as error:  # opening the history says so
         pass_on_if_not_ours(error)
         return parent / "version_0"
@@ -136,7 +136,7 @@ def open_store(folder: Path, earlier: Path | None, first_step: int, failures: Fa
     """A store in ``folder`` or, with one warning, in the nearest place that works."""
     try:
         # Only this is timed: copying a long history takes as long as it takes.
-        Errand(lambda: folder.mkdir(parents=True, exist_ok=True)).result()
+        IOThread(lambda: folder.mkdir(parents=True, exist_ok=True)).result()
         store, obstacle = _open_in_or_below(folder, earlier, first_step)
     except Exception as error:
         pass_on_if_not_ours(error)

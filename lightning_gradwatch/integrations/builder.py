@@ -1,4 +1,4 @@
-"""Wires a Watcher to a host, the same way for a Trainer and for a plain loop."""
+"""Wires a Watcher to an adapter, the same way for a Trainer and for a plain loop."""
 
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
@@ -8,7 +8,7 @@ from typing import Any
 from lightning_gradwatch.history.options import Options
 from lightning_gradwatch.integrations.recorder import Earlier, Recorder
 from lightning_gradwatch.integrations.results import Results
-from lightning_gradwatch.runtime.adapter import Host
+from lightning_gradwatch.runtime.adapter import Adapter
 from lightning_gradwatch.runtime.graph import saved_tensors_readable
 from lightning_gradwatch.watcher import Watcher
 
@@ -16,7 +16,7 @@ DEFAULT_INTERVAL = 50
 
 
 def build(
-    host: Host,
+    adapter: Adapter,
     options: Options,
     results: Results,
     loggers: Sequence[Any],
@@ -25,11 +25,11 @@ def build(
     state: Mapping[str, Any] | None = None,
     on_summary: Callable[[dict[str, float]], None] = lambda summary: None,
 ) -> tuple[Watcher, Recorder]:
-    """Make a run's Watcher and Recorder, without a collective. Every rank must go on to ``meet``.
+    """Make a run's Watcher and Recorder, without a collective. Every rank must go on to ``sync_ranks``.
 
     Args:
         results: Is kept up to date. Its folder is where the history goes.
-        log_interval: How often the host logs, and so how often to measure if the options do not say. At 0, the
+        log_interval: How often the trainer logs, and so how often to measure if the options do not say. At 0, the
             history and the diagnosis get steps at the default interval, and the loggers get only incidents.
         undo: Takes what must be closed when the run ends.
         state: What an earlier run left, if this one goes on from there.
@@ -39,14 +39,14 @@ def build(
     every = (log_interval or DEFAULT_INTERVAL) if options.every_n_steps is None else options.every_n_steps
     logs_rows = bool(options.every_n_steps or log_interval)
     earlier = Earlier(Path(state["history"]), state["run"], state["next_step"]) if state.get("history") else None
-    recorder = Recorder(options, results, host.layout.ranks.rank == 0, loggers, earlier, on_summary, logs_rows)
+    recorder = Recorder(options, results, adapter.layout.ranks.rank == 0, loggers, earlier, on_summary, logs_rows)
     undo.callback(recorder.close)
     undo.enter_context(saved_tensors_readable())
-    return Watcher(host, options, every, state, recorder, lambda: results.folder), recorder
+    return Watcher(adapter, options, every, state, recorder, lambda: results.folder), recorder
 
 
-def meet(host: Host, watcher: Watcher, results: Results) -> None:
+def sync_ranks(adapter: Adapter, watcher: Watcher, results: Results) -> None:
     """The first collectives of a run. Every rank learns where rank zero writes, and what it has found there."""
-    shared = host.layout.ranks.share((results.folder, results.file, results.run, results.incidents))[0]
+    shared = adapter.layout.ranks.all_gather_object((results.folder, results.file, results.run, results.incidents))[0]
     results.folder, results.file, results.run, results.incidents = shared
-    watcher.meet()
+    watcher.sync_ranks()

@@ -23,7 +23,7 @@ Histograms = dict[str, tuple[np.ndarray, np.ndarray]]
 """Counts and edges, by key."""
 
 
-class Adapter(NamedTuple):
+class LoggerAdapter(NamedTuple):
     """What is special about one kind of logger."""
 
     key: Callable[[str], str] | None = None
@@ -72,30 +72,30 @@ def _mlflow_key(key: str) -> str:
 
 
 ADAPTERS = {
-    "TensorBoardLogger": Adapter(
+    "TensorBoardLogger": LoggerAdapter(
         histograms=_tensorboard_histograms,
         image=lambda logger, pixels, step: logger.experiment.add_image(FIGURE_KEY, pixels, step, dataformats="HWC"),
         text=_tensorboard_text,
         flush=lambda logger: logger.experiment.flush(),
     ),
-    "WandbLogger": Adapter(
+    "WandbLogger": LoggerAdapter(
         histograms=_wandb_histograms,
         image=lambda logger, pixels, step: logger.log_image(FIGURE_KEY, [pixels], step),
         text=lambda logger, key, text, step: logger.log_text(key, ["step", "message"], [[step, text]], step=step),
     ),
-    "MLFlowLogger": Adapter(
+    "MLFlowLogger": LoggerAdapter(
         key=_mlflow_key,
         image=lambda logger, pixels, step: logger.experiment.log_image(
             logger.run_id, pixels, f"{FIGURE_KEY}_{step}.png"
         ),
         text=lambda logger, key, text, step: logger.experiment.log_text(logger.run_id, text, f"{key}_{step}.txt"),
     ),
-    "CometLogger": Adapter(
+    "CometLogger": LoggerAdapter(
         image=lambda logger, pixels, step: logger.experiment.log_image(pixels, FIGURE_KEY, step=step),
         text=lambda logger, key, text, step: logger.experiment.log_text(text, step=step, metadata={"key": key}),
     ),
     # It drops each non-finite value with a warning of its own. `gradwatch/nonfinite_steps` still tells of them.
-    "LitLogger": Adapter(takes_nonfinite=False),
+    "LitLogger": LoggerAdapter(takes_nonfinite=False),
 }
 
 
@@ -176,8 +176,8 @@ class Loggers:
         }
 
 
-def _adapter_for(logger: Any) -> Adapter:
-    return next((adapter for name, adapter in ADAPTERS.items() if is_a(logger, name)), Adapter())
+def _adapter_for(logger: Any) -> LoggerAdapter:
+    return next((adapter for name, adapter in ADAPTERS.items() if is_a(logger, name)), LoggerAdapter())
 
 
 def _task(logger: Any) -> str:

@@ -11,43 +11,14 @@ from operator import is_
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from lightning_gradwatch.guard.rollback import Rollbacks
+from lightning_gradwatch.integrations.rates import LoweredRates
 from lightning_gradwatch.runtime.devices import is_capturing
 from lightning_gradwatch.runtime.patching import Patches, wrapped
 from lightning_gradwatch.runtime.private import found_overflow, is_unscaled
 
 _SCHEDULED_RATES = nullcontext()
-
-
-class LoweredRates:
-    def __init__(self, optimizer: Any, factor: float) -> None:
-        self._optimizer, self._factor = optimizer, factor
-        self._kept: list[tuple[dict[str, Any], Any]] = []
-
-    def __enter__(self) -> "LoweredRates":
-        self.lower()
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.put_back()
-
-    def lower(self) -> None:
-        for group in (group for group in self._optimizer.param_groups if group.get("lr") is not None):
-            self._kept.append((group, group["lr"].clone() if isinstance(group["lr"], Tensor) else group["lr"]))
-            _set_rate(group, group["lr"] * self._factor)
-
-    def put_back(self) -> None:
-        while self._kept:
-            _set_rate(*self._kept.pop())
-
-
-def _set_rate(group: dict[str, Any], rate: Any) -> None:
-    if isinstance(group["lr"], Tensor):  # a compiled or captured update reads it at its address
-        group["lr"].copy_(rate)
-    else:
-        group["lr"] = rate
 
 
 class _Refused(BaseException):
@@ -57,8 +28,8 @@ class _Refused(BaseException):
         self.loss = loss
 
 
-class Gate:
-    """Asks before each step, and reports after it.
+class OptimizerStepWrapper:
+    """Wraps the optimizers' ``step``. It asks the guard before each, and reports after it.
 
     Args:
         admit: Is given the optimizer's index, whether its gradients are still scaled, and a way to learn whether a

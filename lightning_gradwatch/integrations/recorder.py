@@ -17,7 +17,7 @@ from lightning_gradwatch.history.reader import Diagnosis, HistoryReader, Moment
 from lightning_gradwatch.history.row import Note, Position, Row, StepOutcome
 from lightning_gradwatch.history.schema import FILE_NAME
 from lightning_gradwatch.history.store import Diagnosed, LoneNote, Record
-from lightning_gradwatch.history.writer import LOCK_PATIENCE_S, Errand, Writer, open_store
+from lightning_gradwatch.history.writer import LOCK_PATIENCE_S, IOThread, Writer, open_store
 from lightning_gradwatch.integrations.loggers import Loggers
 from lightning_gradwatch.integrations.results import Results
 from lightning_gradwatch.runtime.snapshots.randomness import OwnDraws
@@ -39,7 +39,7 @@ class Earlier(NamedTuple):
 
 
 class Recorder:
-    """The Watcher's sink.
+    """Receives the outcome of each step from the Watcher.
 
     Only rank zero writes, logs and warns. Every rank keeps the incidents and gets the summary.
 
@@ -218,7 +218,7 @@ class Recorder:
         """Where the checkpoint says it is, or in this run's folder, in case the two were moved together."""
         for file in dict.fromkeys((earlier.file, folder / FILE_NAME)):
             with tolerated(HistoryError, OSError):
-                return Errand(partial(find_run, file, earlier.run)).result()
+                return IOThread(partial(find_run, file, earlier.run)).result()
         warn(f"The history of the resumed run cannot be read at {earlier.file}, so a new one starts at this step.")
         return None
 

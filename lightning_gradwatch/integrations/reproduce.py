@@ -16,8 +16,8 @@ from lightning_gradwatch.history.errors import describe_error, warn
 from lightning_gradwatch.history.events import Origin
 from lightning_gradwatch.history.wording import listing
 from lightning_gradwatch.integrations import internals
-from lightning_gradwatch.integrations.lightning.adapter import TrainerHost
-from lightning_gradwatch.integrations.loop.adapter import LoopHost
+from lightning_gradwatch.integrations.lightning.adapter import TrainerAdapter
+from lightning_gradwatch.integrations.loop.adapter import LoopAdapter
 from lightning_gradwatch.origin import repro
 from lightning_gradwatch.origin.batch_cache import Microbatch
 from lightning_gradwatch.origin.invocation import Invocation, name_of
@@ -52,15 +52,17 @@ def reproduce(
     setting = repro.read_setting(folder)
     module = called_modules(require_module(module))[""][-1]
     with untouched(module, device_of(module)), ExitStack() as undo:
-        host: LoopHost | TrainerHost
+        adapter: LoopAdapter | TrainerAdapter
         if setting.get("loop"):
-            host, microbatches = _step_of_a_loop(folder, setting, module, compute_loss)
+            adapter, microbatches = _step_of_a_loop(folder, setting, module, compute_loss)
         elif compute_loss is not None:
             raise ValueError(f"{folder} holds a step of a Trainer, which runs `training_step`. Omit `compute_loss`.")
         else:
-            host, microbatches = _step_of_a_trainer(folder, setting, module, undo)
+            adapter, microbatches = _step_of_a_trainer(folder, setting, module, undo)
         from_start = setting.get("bad_from_start", [])
-        replayer = Replayer(module, device_of(module), host.replaying, from_start=from_start, transfer=host.transfer)
+        replayer = Replayer(
+            module, device_of(module), adapter.replaying, from_start=from_start, transfer=adapter.transfer
+        )
         try:
             trace = replayer.trace(microbatches)
         except Exception as error:
@@ -71,7 +73,7 @@ def reproduce(
 
 def _step_of_a_loop(
     folder: Path, setting: dict[str, Any], module: nn.Module, compute_loss: Callable[..., Any] | None
-) -> tuple[LoopHost, list[Microbatch]]:
+) -> tuple[LoopAdapter, list[Microbatch]]:
     """If the step called several functions, only the calls of ``compute_loss`` are run."""
     microbatches = repro.load_into(folder, module, setting["weights"])
     with repro.reading(folder):
@@ -88,14 +90,14 @@ def _step_of_a_loop(
         )
     if unsaved:
         warn(f"The arguments of the class {listing(sorted(unsaved))} were not saved, so `compute_loss` gets None.")
-    host = LoopHost(module, [], None)
-    host.losses = setting["accumulate_grad_batches"]
-    return host, [microbatch.with_arguments(microbatch.arguments[0], call) for microbatch, call in calls]
+    adapter = LoopAdapter(module, [], None)
+    adapter.losses = setting["accumulate_grad_batches"]
+    return adapter, [microbatch.with_arguments(microbatch.arguments[0], call) for microbatch, call in calls]
 
 
 def _step_of_a_trainer(
     folder: Path, setting: dict[str, Any], module: nn.Module, undo: ExitStack
-) -> tuple[TrainerHost, list[Microbatch]]:
+) -> tuple[TrainerAdapter, list[Microbatch]]:
     if not is_a(module, "LightningModule"):
         raise TypeError(f"`module` must be a LightningModule, but got a {type(module).__name__}.")
     trainer = _idle_trainer(module, setting)
@@ -103,7 +105,7 @@ def _step_of_a_trainer(
     microbatches = repro.load_into(folder, module, setting["weights"])
     if not setting["weights"]:
         trainer.precision_plugin.convert_module(module)
-    return TrainerHost(trainer, undo), microbatches
+    return TrainerAdapter(trainer, undo), microbatches
 
 
 def _idle_trainer(module: Any, setting: dict[str, Any]) -> Any:

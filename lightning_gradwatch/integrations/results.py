@@ -19,7 +19,7 @@ from lightning_gradwatch.report.history import History
 @pickled_by_name
 @dataclass
 class Results:
-    """Plain values only, so that whatever holds it can be pickled and dumped."""
+    """A run's folder, incidents and findings. They are plain values, so that their holder can be pickled."""
 
     folder: str | None = None
     file: str | None = None

@@ -15,7 +15,7 @@ from lightning_gradwatch.measure.kernels.choice import Kernel, kernel_for
 from lightning_gradwatch.measure.kernels.spans import SMALL, in_memory_order, segment_spans, span_of, spans_of
 from lightning_gradwatch.measure.kernels.table import Depth, Table
 from lightning_gradwatch.runtime.layout import Shards
-from lightning_gradwatch.runtime.private import plain_arithmetic
+from lightning_gradwatch.runtime.private import no_grad_no_autocast
 from lightning_gradwatch.runtime.readable import PLAIN_OR_ABSENT, is_freed
 
 _layout, _form = attrgetter("layout"), attrgetter("dtype", "device")
@@ -96,10 +96,10 @@ class Accumulator:
         histograms: bool = False,
         scale: Tensor | Callable[[], Tensor | None] | None = None,
         limits: Tensor | None = None,
-        marks: int = 0,
+        found_inf: int = 0,
     ) -> None:
-        self._form, self._scale, self._extras = (rows, depth), scale, (histograms, limits, marks)
-        self._has_marks = marks > 0
+        self._form, self._scale, self._extras = (rows, depth), scale, (histograms, limits, found_inf)
+        self._has_found_inf = found_inf > 0
         self._tables: list[Table] = []
         self._open: dict[Hashable, Table] = {}
         self._waiting: dict[Table, list[tuple[Tensor, int]]] = defaultdict(list)
@@ -120,12 +120,12 @@ class Accumulator:
             accumulate((tensor,), (row,), table)
 
     def add_all(self, shards: Shards, rows: Sequence[int], plan: ReadPlan | None = None) -> "Accumulator":
-        """Add many tensors. The marks follow their order. ``plan`` is kept by a caller who adds such a list often."""
+        """Add many tensors, in the order of ``found_inf``. A caller who adds such a list often keeps a ``plan``."""
         places, (tensors, multiplicities) = range(len(rows)), shards
         if plan is not None and (spans := plan.spans(tensors, rows, multiplicities)) is not None:
             plan.kernel.add_many(spans, self._table_on(plan.device))
             return self
-        with plain_arithmetic():
+        with no_grad_no_autocast():
             devices = [None if tensor is None else tensor.device for tensor in tensors]
             for device in filter(None, distinct := dict.fromkeys(devices)):
                 if len(distinct) == 1:
@@ -146,7 +146,7 @@ class Accumulator:
             self.add_all(Shards(flat.split(list(sizes)), multiplicities), rows)
 
     def absorb(self, other: "Accumulator") -> None:
-        """Take over the tables of an accumulator with the same rows. Its marks, of other tensors, stay its own."""
+        """Take over the tables of an accumulator with the same rows. Its ``found_inf`` is of other tensors."""
         self._tables += other.tables()
 
     def close_tables(self) -> None:
@@ -163,13 +163,13 @@ class Accumulator:
         if len(self._tables) == 1 and not self._waiting and self._tables[0].device == device:
             self._open = {}
             return self._tables[0]
-        with plain_arithmetic():
+        with no_grad_no_autocast():
             table = next((table for table in self.tables() if table.device == device), None) or self._new_table(device)
             for other in self._tables:
                 if other is not table:
                     table.add_rows(other)
-                    if self._has_marks and table.marks is not None and other.marks is not None:
-                        table.marks += other.marks.to(device)
+                    if self._has_found_inf and table.found_inf is not None and other.found_inf is not None:
+                        table.found_inf += other.found_inf.to(device)
         self._tables = [table]
         return table
 
@@ -179,9 +179,9 @@ class Accumulator:
         return table
 
     def _new_table(self, device: torch.device) -> Table:
-        histograms, limits, marks = self._extras
+        histograms, limits, found_inf = self._extras
         scale = self._scale() if callable(self._scale) else self._scale
-        return Table(*self._form, device, histograms, scale, limits, marks)
+        return Table(*self._form, device, histograms, scale, limits, found_inf)
 
     def _table_on(self, device: torch.device) -> Table:
         # Kernels on two streams may run at the same time, so they must not share a table.

@@ -72,7 +72,7 @@ class Activations:
         failures: Failures,
     ) -> None:
         self._layers, self._nonlinearities, self._failures = run.layers, run.nonlinearities, failures
-        self._host = run.host
+        self._adapter = run.adapter
         self._sees_batches = self._step_is_a_call = False
         self._outputs, self._gradients, self._observations = outputs, gradients, observations
         self._for_calls, self._for_outputs, self._for_gradients, self._for_returns = (
@@ -94,8 +94,8 @@ class Activations:
     @contextmanager
     def attached(self, is_extra_pass: bool = False) -> Iterator[None]:
         """An extra pass is eager, shows its loss, and goes to the training step past DDP and its like."""
-        self._sees_batches = self._host.sees_batches or is_extra_pass
-        self._step_is_a_call = self._host.step_is_a_call and not is_extra_pass
+        self._sees_batches = self._adapter.sees_batches or is_extra_pass
+        self._step_is_a_call = self._adapter.step_is_a_call and not is_extra_pass
         self._hooks = Hooks() if is_extra_pass else self._usual_hooks
         with ExitStack() as self._undo:
             self._undo.callback(setattr, self, "_undo", None)

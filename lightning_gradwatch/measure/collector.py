@@ -13,14 +13,14 @@ from lightning_gradwatch.history.options import Options
 from lightning_gradwatch.history.row import UNCHECKED, Note, Row
 from lightning_gradwatch.history.wording import listing
 from lightning_gradwatch.measure.accumulator import Accumulator
-from lightning_gradwatch.measure.gradients import GradientCheck
-from lightning_gradwatch.measure.measurement import Measured, Measurement, Meter
-from lightning_gradwatch.measure.summary import Curves, Ledger
+from lightning_gradwatch.measure.gradients import GradientCheck, Gradients, GradNormResult
+from lightning_gradwatch.measure.measurement import Measured, Measurement, MeasurementContext
+from lightning_gradwatch.measure.summary import Curves, PeakNorms
 from lightning_gradwatch.origin.extra_pass import ExtraPass
-from lightning_gradwatch.runtime.adapter import Host
+from lightning_gradwatch.runtime.adapter import Adapter
 from lightning_gradwatch.runtime.layers import Layers
 from lightning_gradwatch.runtime.private import outside_subclasses
-from lightning_gradwatch.step import Gradients, Reading, Step, UpdateRequest
+from lightning_gradwatch.step import Step, UpdateRequest
 
 _NOT_MEASURED = nullcontext()
 
@@ -54,13 +54,15 @@ class Checkups:
         measurement: That of the open step, if it is measured.
     """
 
-    def __init__(self, host: Host, layers: Layers, options: Options, failures: Failures) -> None:
+    def __init__(self, adapter: Adapter, layers: Layers, options: Options, failures: Failures) -> None:
         self.next_step: float = math.inf
         self.measurement: Measurement | None = None
-        self._meter = Meter(host, layers, replace(options, sources=("weight", "act"), histograms=False), failures)
+        self._context = MeasurementContext(
+            adapter, layers, replace(options, sources=("weight", "act"), histograms=False), failures
+        )
 
     def open(self) -> None:
-        self.measurement = Measurement(self._meter, whole=True)
+        self.measurement = Measurement(self._context, whole=True)
 
     def finish(self, step: Step) -> Measured:
         """Of the open step, which must be one that is measured. Every rank must call it."""
@@ -69,8 +71,8 @@ class Checkups:
         return measurement.finish(step.overflowed)
 
 
-class Recording:
-    """The measuring side of a run. An optimizer that does not step when a measurement is due owes it at its next step.
+class StatsCollector:
+    """Collects a run's statistics. An optimizer that does not step in a measured step is measured at its next one.
 
     Attributes:
         is_due: Whether the open step is measured whole.
@@ -80,24 +82,24 @@ class Recording:
     """
 
     def __init__(
-        self, host: Host, layers: Layers, options: Options, every: int, extra: ExtraPass, failures: Failures
+        self, adapter: Adapter, layers: Layers, options: Options, every: int, extra: ExtraPass, failures: Failures
     ) -> None:
-        self.is_due, self.curves = False, Curves(host)
-        self.checkups = Checkups(host, layers, options, failures)
+        self.is_due, self.curves = False, Curves(adapter)
+        self.checkups = Checkups(adapter, layers, options, failures)
         self._extra = extra
         self._hooked_sources = [source for source in ("act", "act_grad") if source in options.sources]
         self._why_unseen: str | None = None
-        self._host, self._layers, self._every, self._failures = host, layers, every, failures
+        self._adapter, self._layers, self._every, self._failures = adapter, layers, every, failures
         self._with_gradients = "grad" in options.sources
-        self._meter = Meter(host, layers, options, failures)
-        self._ledger = Ledger(host, layers, keeps_peaks=self._with_gradients)
+        self._context = MeasurementContext(adapter, layers, options, failures)
+        self._peaks = PeakNorms(adapter, layers, keeps_peaks=self._with_gradients)
         self._hooks = ExitStack()
         self._hooked: list[Measurement] = []
         self.owing: set[int] = set()
         self._measurement: Measurement | None = None
         self._result: Measured | None = None
         self._gradients: dict[int, Accumulator] = {}
-        self._readings: dict[int, Reading] = {}
+        self._readings: dict[int, GradNormResult] = {}
         self._measured: set[int] = set()
 
     def open(self, step: int, is_first: bool) -> None:
@@ -108,8 +110,8 @@ class Recording:
         if needs_checkup:
             self.checkups.open()
         if self.is_due:
-            self._measurement = Measurement(self._meter, whole=True)
-            self.owing = set(range(len(self._host.optimizers())))
+            self._measurement = Measurement(self._context, whole=True)
+            self.owing = set(range(len(self._adapter.optimizers())))
 
     def before_forward(self, arguments: tuple[Any, ...] | None) -> None:
         if self._measurement is not None and self._measurement.has_hooks:
@@ -136,27 +138,27 @@ class Recording:
         """The guard's one read of an optimizer's gradients, made deep enough to record them if that is owed."""
         if not (optimizer in self.owing and self._with_gradients):
             return check.reduce(parameters, scale)
-        gradients = check.reduce(parameters, scale, self._meter.accumulator)
+        gradients = check.reduce(parameters, scale, self._context.accumulator)
         self._gradients[optimizer] = gradients.accumulator
         if self._measurement is not None:
             self._gradients[optimizer] = self._measurement.uncounted(gradients.accumulator, parameters, scale)
         return gradients
 
-    def on_gradients(self, step: Step, request: UpdateRequest, norms: Reading, overflowed: bool) -> None:
+    def on_gradients(self, step: Step, request: UpdateRequest, norms: GradNormResult, overflowed: bool) -> None:
         """An optimizer's gradients have been checked, and it has not stepped yet."""
         optimizer, parameters = request.optimizer, (norms.reduced[2] or norms.reduced[0]).parameters
         self.curves.note_update(step, optimizer)
         if self.checkups.measurement is not None:
-            self.checkups.measurement.before_update(self._host.optimizers()[optimizer], parameters, None)
+            self.checkups.measurement.before_update(self._adapter.optimizers()[optimizer], parameters, None)
         if optimizer in self.owing:
             self.owing.remove(optimizer)
             self._measured.add(optimizer)
-            self._measurement = self._measurement or Measurement(self._meter, whole=False)
+            self._measurement = self._measurement or Measurement(self._context, whole=False)
             gradients = self._gradients.pop(optimizer, None)
-            holder = self._host.optimizers()[optimizer]
+            holder = self._adapter.optimizers()[optimizer]
             self._measurement.before_update(holder, parameters, None if overflowed else gradients)
         if not overflowed and step.updates[optimizer].under_way is None:  # LBFGS comes back many times in one update
-            self._ledger.note(optimizer, norms, request.clipped)
+            self._peaks.note(optimizer, norms, request.clipped)
             self._readings.setdefault(optimizer, norms)
 
     def after_update(self) -> None:
@@ -179,11 +181,11 @@ class Recording:
             self.end_forward()
             self.exchange(step)
         is_reported = self._result is not None or step.incident is not None
-        summary, row = self._ledger.totals(self._readings) | counters() if is_reported else {}, None
+        summary, row = self._peaks.totals(self._readings) | counters() if is_reported else {}, None
         if self._result is not None:
             with self._failures.contained("record a step"):
                 optimizers = sorted(self._measured & self._readings.keys())
-                row = self._ledger.row(step.position, self._result, optimizers, summary, step.loss)
+                row = self._peaks.row(step.position, self._result, optimizers, summary, step.loss)
         self.discard()
         return summary, row
 
@@ -196,7 +198,7 @@ class Recording:
 
     def _hook_or_run_extra_pass(self, measurement: Measurement, arguments: tuple[Any, ...] | None) -> None:
         """Where compiled code hides layers, all activations are taken from an extra pass, if there can be one."""
-        is_hidden = self._meter.unseen or "compiled" in self._layers.opaque.values()
+        is_hidden = self._context.unseen or "compiled" in self._layers.opaque.values()
         if arguments is not None and is_hidden and self._extra.is_ready:
             self._measure_extra_pass(measurement, arguments)
         else:
@@ -217,11 +219,11 @@ class Recording:
 
     def _note_what_is_unseen(self, step: Step) -> None:
         """Tell the diagnosis where its silence means nothing. The user has been told of all but compiled functions."""
-        reason = why_unseen(self._layers, self._meter.unseen, self._extra.why_not)
+        reason = why_unseen(self._layers, self._context.unseen, self._extra.why_not)
         if reason != self._why_unseen:
             self._why_unseen = reason
             facts = {UNCHECKED: reason} if reason else {}
             step.notes += [Note(source, step.position.step, facts) for source in self._hooked_sources]
-            if self._meter.unseen and self._extra.why_not and not self._extra.ran_out_of_memory:
-                cause = f"{listing(self._meter.unseen)}; {self._extra.why_not}"
+            if self._context.unseen and self._extra.why_not and not self._extra.ran_out_of_memory:
+                cause = f"{listing(self._context.unseen)}; {self._extra.why_not}"
                 self._failures.report("see the activations inside a compiled function", cause)

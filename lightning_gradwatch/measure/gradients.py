@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from functools import partial
 from operator import itemgetter
 from typing import NamedTuple
@@ -14,17 +15,59 @@ from lightning_gradwatch.measure.accumulator import Accumulator, ReadPlan
 from lightning_gradwatch.measure.kernels.table import COUNT, PEAK, RMS, Depth
 from lightning_gradwatch.measure.totals import Totals, merged_moments
 from lightning_gradwatch.runtime.devices import to_device, wide_dtype
-from lightning_gradwatch.runtime.distributed import Exchange, Received, read
+from lightning_gradwatch.runtime.distributed import AllGather, Received, read
 from lightning_gradwatch.runtime.layers import Layers
 from lightning_gradwatch.runtime.layout import Layout, Shards
-from lightning_gradwatch.runtime.private import outside_subclasses, plain_arithmetic
+from lightning_gradwatch.runtime.private import no_grad_no_autocast, outside_subclasses
 from lightning_gradwatch.runtime.readable import local_part, why_unreadable
-from lightning_gradwatch.step import Gradients, Reading, SlotNorms
 
 _USUAL = {Tensor, type(None)}
 _MOST_PLANS = 16
 # Below this, no norm overflows float64, and NumPy has nothing to warn of.
 _NO_OVERFLOW = 1e290
+
+
+class Gradients(NamedTuple):
+    """One optimizer's gradients at one moment, reduced on the device and not yet read."""
+
+    accumulator: Accumulator
+    """A row for each slot, with the loss scale removed, and ``found_inf`` for each parameter."""
+    parameters: Sequence[Tensor]
+
+
+class SlotNorms(NamedTuple):
+    """Of each slot's gradients: the L2 norm, the largest magnitude, and whether it has any. Then of all together."""
+
+    norms: np.ndarray
+    peaks: np.ndarray
+    present: np.ndarray
+    total: float
+    peak: float
+    has_gradients: bool
+
+
+@dataclass(slots=True)
+class GradNormResult:
+    """What all ranks saw together. It is the same on each, and begins with the fields of ``SlotNorms``."""
+
+    norms: np.ndarray
+    peaks: np.ndarray
+    present: np.ndarray
+    total: float
+    peak: float
+    has_gradients: bool
+    raw: SlotNorms | None
+    """What the backward left, if the user's hooks ran before the norms were taken."""
+    applied: SlotNorms | None
+    """What the optimizer gets, if that was reduced separately."""
+    loss: float | None
+    bad_loss_ranks: list[int]
+    bad_buffer_ranks: list[int]
+    scale: float | None
+    was_finite: bool
+    """Whether the gradients were, as the backward left them."""
+    reduced: tuple[Gradients, Gradients | None, Gradients | None]
+    """This rank's own part of the norms, of ``raw`` and of ``applied``."""
 
 
 class _Plan(NamedTuple):
@@ -44,7 +87,7 @@ class GradientCheck:
 
     def __init__(self, layers: Layers, layout: Layout, failures: Failures) -> None:
         self._layers, self._layout, self._failures, self._device = layers, layout, failures, layout.ranks.device
-        self._exchange = Exchange(layout.ranks, capacity=3 * 8 * Depth.NORM * layers.slots + 512)
+        self._all_gather = AllGather(layout.ranks, capacity=3 * 8 * Depth.NORM * layers.slots + 512)
         self._plans: dict[int, _Plan] = {}
 
     def add_loss(self, total: Tensor | None, loss: Tensor) -> Tensor | None:
@@ -67,7 +110,7 @@ class GradientCheck:
             shards = self._layout.gradients(parameters)
             if not _USUAL.issuperset(map(type, shards.tensors)):
                 self._note_unread(parameters, shards.tensors)
-            accumulator = new(scale=scale, marks=len(parameters))
+            accumulator = new(scale=scale, found_inf=len(parameters))
             return Gradients(accumulator.add_all(shards, plan.slots, plan.reads), parameters)
         return Gradients(new(), parameters)
 
@@ -87,7 +130,7 @@ class GradientCheck:
         loss: Tensor | None,
         bad_buffers: Tensor | None,
         scale: Tensor | None,
-    ) -> Reading:
+    ) -> GradNormResult:
         """Every rank must call it."""
         parts = {"gradients": gradients.accumulator.merged(self._device).moments}
         if parts["gradients"].shape[1] > Depth.NORM:
@@ -98,14 +141,14 @@ class GradientCheck:
         for name, part in (("loss", loss), ("buffers", bad_buffers), ("scale", scale)):
             if part is not None:
                 parts[name] = part
-        by_rank = self._exchange.gather(parts)
+        by_rank = self._all_gather.gather(parts)
         losses, bad_loss_ranks, bad_buffer_ranks = [], [], []
         for number, rank in enumerate(by_rank):
             losses.append(float(rank.get("loss", 0)))
             bad_loss_ranks += [] if math.isfinite(losses[-1]) else [number]
             bad_buffer_ranks += [number] if rank.get("buffers") else []
         norms, raw_norms = _norms_in(by_rank, "gradients"), raw and _norms_in(by_rank, "raw")
-        return Reading(
+        return GradNormResult(
             *norms,
             raw=raw_norms,
             applied=applied and _norms_in(by_rank, "applied"),
@@ -130,7 +173,7 @@ class GradientCheck:
 
     def is_finite_here(self, losses: Sequence[Tensor]) -> bool:
         """Whether these losses and the gradients on this rank's parameters are. It reads, and takes no collective."""
-        with plain_arithmetic():
+        with no_grad_no_autocast():
             tensors = [*losses, *(p.grad for p in self._layers.root.parameters() if p.grad is not None)]
             total = Accumulator(1, Depth.NORM).add_all(Shards.alike(list(map(local_part, tensors))), [0] * len(tensors))
             return bool(total.merged(self._device).moments[0, PEAK].isfinite())
@@ -142,15 +185,15 @@ class GradientCheck:
             if reason:
                 self._failures.note_unread(f"{names.get(key, 'a parameter')}.grad", reason)
 
-    def culprits(self, reading: Reading) -> tuple[list[str], list[str]]:
+    def culprits(self, reading: GradNormResult) -> tuple[list[str], list[str]]:
         """The layers with bad gradients on any rank, and the parameters with them on this one."""
         slots, gradients = np.zeros(0, int), reading.reduced[0]
         for norms, reduced in zip((reading, reading.raw, reading.applied), reading.reduced, strict=True):
             if not slots.size and norms is not None and reduced is not None:
                 slots, gradients = np.flatnonzero(~np.isfinite(norms.norms)), reduced
         layers = [self._layers.entries[slot].name for slot in slots if slot != self._layers.outside]
-        marks, names = gradients.accumulator.merged(self._device).marks, self._layers.parameter_names()
-        places = [] if marks is None else np.flatnonzero(read({"marks": marks})["marks"]).tolist()
+        found_inf, names = gradients.accumulator.merged(self._device).found_inf, self._layers.parameter_names()
+        places = [] if found_inf is None else np.flatnonzero(read({"marks": found_inf})["marks"]).tolist()
         return layers, [names.get(id(gradients.parameters[at]), f"parameter {at} of the optimizer") for at in places]
 
 

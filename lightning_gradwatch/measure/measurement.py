@@ -20,12 +20,12 @@ from lightning_gradwatch.measure.nonlinearities import Nonlinearities
 from lightning_gradwatch.measure.observations import Observations
 from lightning_gradwatch.measure.probes import PROBES
 from lightning_gradwatch.measure.probes.probe import Run
-from lightning_gradwatch.measure.taps import Tap
+from lightning_gradwatch.measure.pseudo_layers import PseudoLayer
 from lightning_gradwatch.measure.totals import Merger, Totals
-from lightning_gradwatch.runtime.adapter import Host
-from lightning_gradwatch.runtime.distributed import Exchange, Parts, Received
+from lightning_gradwatch.runtime.adapter import Adapter
+from lightning_gradwatch.runtime.distributed import AllGather, Parts, Received
 from lightning_gradwatch.runtime.layers import Layers
-from lightning_gradwatch.runtime.private import outside_modes, plain_arithmetic
+from lightning_gradwatch.runtime.private import no_grad_no_autocast, outside_modes
 
 _HOOKED = ("act", "act_grad")
 
@@ -35,23 +35,23 @@ class Measured(NamedTuple):
 
     stats: dict[str, Column]
     histograms: dict[str, np.ndarray]
-    taps: list[Tap]
+    pseudo_layers: list[PseudoLayer]
     curves: dict[str, float]
     alarm: bool
     """Whether any rank's alarm was set, or could not be read."""
 
 
-class Meter:
+class MeasurementContext:
     """Starts the measurements of a run, and keeps what they share.
 
     Attributes:
         unseen: The layers that a compiled function hid from the hooks of any rank, in the first measured step.
     """
 
-    def __init__(self, host: Host, layers: Layers, options: Options, failures: Failures) -> None:
-        self.run = Run(host, layers, Nonlinearities(layers), {})
+    def __init__(self, adapter: Adapter, layers: Layers, options: Options, failures: Failures) -> None:
+        self.run = Run(adapter, layers, Nonlinearities(layers), {})
         self.options, self.failures = options, failures
-        self.exchange = Exchange(host.layout.ranks)
+        self.exchange = AllGather(adapter.layout.ranks)
         self.knows_order = False
         self.unseen: list[str] = []
 
@@ -64,28 +64,33 @@ class Measurement:
     """Collects one step. A failure in it costs a warning, and never keeps this rank from a collective.
 
     Args:
-        meter: The run's shared state.
+        context: The run's shared state.
         whole: False for a step that only makes up for an optimizer that did not step when it was due.
     """
 
-    def __init__(self, meter: Meter, whole: bool) -> None:
-        self._meter, self._host, self._layers, self._whole = meter, meter.run.host, meter.run.layers, whole
-        sources, nonlinearities = meter.options.sources, meter.run.nonlinearities
+    def __init__(self, context: MeasurementContext, whole: bool) -> None:
+        self._context, self._adapter, self._layers, self._whole = (
+            context,
+            context.run.adapter,
+            context.run.layers,
+            whole,
+        )
+        sources, nonlinearities = context.options.sources, context.run.nonlinearities
         settings: dict[str, Any] = {"act_grad": {"scale": self._gradient_scale}}
         if "act" in sources:
             settings["act"] = {"limits": nonlinearities.limits()}
         wanted = [source for source in sources if whole or source not in _HOOKED]
-        self._sources = {source: meter.accumulator(**settings.get(source, {})) for source in wanted}
-        self._probes = [probe(meter.run) for probe in PROBES if probe.source in (None, *wanted)]
+        self._sources = {source: context.accumulator(**settings.get(source, {})) for source in wanted}
+        self._probes = [probe(context.run) for probe in PROBES if probe.source in (None, *wanted)]
         self._seen: dict[str, set[int]] = {"grad": set(), "weight": set()}
         """The parameters that each source has counted, by ``id``. One that two optimizers share counts once."""
-        self._loss_scale = self._host.loss_scale
+        self._loss_scale = self._adapter.loss_scale
         self._observations = self._new_observations()
         self._activations: Activations | None = None
-        if whole and (not meter.knows_order or self._sources.keys() & _HOOKED):
+        if whole and (not context.knows_order or self._sources.keys() & _HOOKED):
             outputs, gradients = map(self._sources.get, _HOOKED)
             self._activations = Activations(
-                meter.run, self._probes, outputs, gradients, self._observations, meter.failures
+                context.run, self._probes, outputs, gradients, self._observations, context.failures
             )
 
     def hooked(self) -> AbstractContextManager[None]:
@@ -97,7 +102,7 @@ class Measurement:
 
     def hooked_in_extra_pass(self) -> AbstractContextManager[None]:
         assert self._activations is not None
-        scale = self._host.loss_scale()  # the scaler is set aside while the pass runs
+        scale = self._adapter.loss_scale()  # the scaler is set aside while the pass runs
         self._loss_scale = lambda: scale
         return self._activations.attached(is_extra_pass=True)
 
@@ -107,13 +112,13 @@ class Measurement:
         self._sources = {source: own for source, own in self._sources.items() if source not in _HOOKED}
         self._probes = [probe for probe in self._probes if probe.source not in _HOOKED]
         self._observations = self._new_observations()
-        self._meter.run.nonlinearities.learn()
+        self._context.run.nonlinearities.learn()
 
     def backward(self, loss: Tensor) -> AbstractContextManager[None]:
         if self._activations is None:
             return nullcontext()
         with self._contained():
-            self._meter.run.nonlinearities.learn([loss])
+            self._context.run.nonlinearities.learn([loss])
             with outside_modes():
                 for probe in self._probes:
                     probe.on_loss(loss)
@@ -123,8 +128,8 @@ class Measurement:
         """The gradients of these parameters, without those that an earlier optimizer of the step has counted."""
         with self._contained():
             if self._seen["grad"] and len(fresh := self._unseen("grad", parameters)) < len(parameters):
-                shards, slots = self._host.layout.gradients(fresh), self._layers.slots_of(fresh).tolist()
-                return self._meter.accumulator(scale=lambda: scale).add_all(shards, slots)
+                shards, slots = self._adapter.layout.gradients(fresh), self._layers.slots_of(fresh).tolist()
+                return self._context.accumulator(scale=lambda: scale).add_all(shards, slots)
         return gradients
 
     def before_update(self, optimizer: Any, parameters: Sequence[Tensor], gradients: Accumulator | None) -> None:
@@ -147,7 +152,7 @@ class Measurement:
 
     def finish(self, overflowed: bool, alarm: Tensor | None = None) -> Measured:
         """Merge this rank's part with the others'. Every rank must call it. ``alarm`` travels along."""
-        ranks, options = self._host.layout.ranks, self._meter.options
+        ranks, options = self._adapter.layout.ranks, self._context.options
         bytes_per_row = 4 * window.SUMS * window.BINS + options.histograms * 8 * BIN_COUNT
         merger = Merger(ranks, len(options.sources) * self._layers.slots * bytes_per_row, _HOOKED)
         tables: dict[str, Table] = {}
@@ -158,8 +163,8 @@ class Measurement:
         by_rank: list[Received] = []
         totals: dict[str, Totals] = {}
         # A rank that passed over a failed collective would be out of step with the others.
-        with self._contained() if ranks.size == 1 else plain_arithmetic():
-            by_rank = self._meter.exchange.gather({**parts, "alarm": np.False_ if alarm is None else alarm})  # type: ignore[dict-item]
+        with self._contained() if ranks.size == 1 else no_grad_no_autocast():
+            by_rank = self._context.exchange.gather({**parts, "alarm": np.False_ if alarm is None else alarm})  # type: ignore[dict-item]
             totals = merger.totals(tables, by_rank)
         measured = Measured({}, {}, [], {}, alarm=not by_rank or any(rank["alarm"] for rank in by_rank))
         if by_rank and all(len(rank) > 1 for rank in by_rank):
@@ -169,16 +174,16 @@ class Measurement:
 
     @contextmanager
     def _contained(self) -> Iterator[None]:
-        with self._meter.failures.contained("measure a step"), plain_arithmetic():
+        with self._context.failures.contained("measure a step"), no_grad_no_autocast():
             yield
 
     def _new_observations(self) -> Observations:
         sources = [source for source in _HOOKED if source in self._sources]
-        return Observations(self._meter.run, sources, self._meter.options.histograms, self._gradient_scale)
+        return Observations(self._context.run, sources, self._context.options.histograms, self._gradient_scale)
 
     def _gradient_scale(self) -> Tensor | None:
         """Each rank's loss is a mean over its own batch, where one process would divide by the global one."""
-        scale, replicas = self._loss_scale(), self._host.layout.ranks.data_parallel
+        scale, replicas = self._loss_scale(), self._adapter.layout.ranks.data_parallel
         if replicas == 1:
             return scale
         return torch.tensor(float(replicas), device="cpu") if scale is None else scale * replicas
@@ -191,21 +196,21 @@ class Measurement:
         if "weight" in self._sources:
             fresh = self._layers.measured(self._unseen("weight", parameters))
             self._seen["weight"].update(map(id, fresh))
-            self._sources["weight"].add_all(self._host.layout.weights(fresh), self._layers.slots_of(fresh).tolist())
+            self._sources["weight"].add_all(self._adapter.layout.weights(fresh), self._layers.slots_of(fresh).tolist())
 
     def _tables(self, overflowed: bool) -> dict[str, Table]:
-        self._meter.run.nonlinearities.learn()
+        self._context.run.nonlinearities.learn()
         if self._whole and not self._seen["weight"]:  # no optimizer came to its step
             self._layers.refresh()
             self._add_weights(self._layers.parameters)
         accumulators = self._sources | {name: own for probe in self._probes for name, own in probe.tables.items()}
-        device = self._host.layout.ranks.device
+        device = self._adapter.layout.ranks.device
         return {name: own.take(device) for name, own in accumulators.items() if not overflowed or name != "act_grad"}
 
     def _notes(self, overflowed: bool) -> Parts:
         notes = {f"{at}:{name}": note for at, probe in enumerate(self._probes) for name, note in probe.notes().items()}
         notes |= {f"observed:{name}": note for name, note in self._observations.notes(overflowed).items()}
-        if not self._meter.knows_order and self._activations is not None:
+        if not self._context.knows_order and self._activations is not None:
             notes["unseen"] = np.array(self._activations.unseen(), int)
         return notes
 
@@ -213,15 +218,15 @@ class Measurement:
         for at, probe in enumerate(self._probes):
             notes = _under(f"{at}:", by_rank)
             measured.stats.update(probe.columns(totals, notes))
-            measured.taps.extend(probe.taps(notes))
+            measured.pseudo_layers.extend(probe.pseudo_layers(notes))
             measured.curves.update(probe.curves(notes))
-        measured.taps.extend(self._observations.taps(_under("observed:", by_rank)))
+        measured.pseudo_layers.extend(self._observations.pseudo_layers(_under("observed:", by_rank)))
         for source in self._sources.keys() & totals.keys():
             if (counts := totals[source].counts()) is not None:
                 measured.histograms[source] = counts
         unseen = sorted({int(index) for rank in by_rank for index in rank.get("unseen", ())})
-        self._meter.unseen += [self._layers.entries[index].name for index in unseen]
-        self._meter.knows_order |= self._activations is not None
+        self._context.unseen += [self._layers.entries[index].name for index in unseen]
+        self._context.knows_order |= self._activations is not None
 
 
 def _under(prefix: str, by_rank: list[Received]) -> list[Received]:

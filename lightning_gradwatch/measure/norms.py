@@ -28,7 +28,7 @@ from lightning_gradwatch.runtime.modules import (
     named_state,
     require_module,
 )
-from lightning_gradwatch.runtime.private import plain_arithmetic
+from lightning_gradwatch.runtime.private import no_grad_no_autocast
 from lightning_gradwatch.runtime.readable import local_part, packed_weights
 
 _ABSENT = -1.0
@@ -68,7 +68,7 @@ def grad_norms(module: nn.Module, blocks: Blocks = None) -> dict[str, Norms]:
 def layer_norms(layers: Layers) -> tuple[list[str], Tensor]:
     """The names of the layers, and the moments of their gradients over the whole model, left on the device."""
     ranks = (Ranks.of_process_group if is_sharded(layers.root) else Ranks)(compute_device(layers.root))
-    with plain_arithmetic():
+    with no_grad_no_autocast():
         shards = layout_of(layers.root, ranks).gradients(layers.parameters)
         accumulator = Accumulator(layers.slots, Depth.NORM).add_all(shards, list(layers.owners.values()))
         moments = accumulator.merged(ranks.device).moments

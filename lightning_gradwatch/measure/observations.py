@@ -14,7 +14,7 @@ from lightning_gradwatch.measure.accumulator import Accumulator
 from lightning_gradwatch.measure.kernels.table import COUNT, MAGNITUDE, MEAN, PEAK, RMS, STD, Depth, Table
 from lightning_gradwatch.measure.probes.moments import Moments, NearZero
 from lightning_gradwatch.measure.probes.probe import Run
-from lightning_gradwatch.measure.taps import Tap
+from lightning_gradwatch.measure.pseudo_layers import PseudoLayer
 from lightning_gradwatch.measure.totals import Merger, Totals
 from lightning_gradwatch.runtime.distributed import Parts, Received
 from lightning_gradwatch.runtime.hooks import tell_observers
@@ -36,7 +36,7 @@ class Observations:
         self._run, self._histograms = run, histograms
         self._tables: dict[str, dict[str, Accumulator]] = {source: {} for source in sources}
         self._settings: dict[str, Any] = {"act": {}, "act_grad": {"scale": scale}}
-        self._merger = Merger(run.host.layout.ranks, 0, ("act", "act_grad"))
+        self._merger = Merger(run.adapter.layout.ranks, 0, ("act", "act_grad"))
         self._behind: dict[str, int] = {}
         self._masked: dict[str, list[Tensor]] = defaultdict(list)
 
@@ -65,11 +65,11 @@ class Observations:
         notes |= {f"masked {name}": torch.stack(counts) for name, counts in self._masked.items()}
         for source in (source for source in self._tables if not overflowed or source != "act_grad"):
             for name, accumulator in self._tables[source].items():
-                parts = self._merger.parts({source: accumulator.take(self._run.host.layout.ranks.device)})
+                parts = self._merger.parts({source: accumulator.take(self._run.adapter.layout.ranks.device)})
                 notes |= {f"{what} {name}": part for what, part in parts.items()}
         return notes
 
-    def taps(self, notes: Sequence[Received]) -> list[Tap]:
+    def pseudo_layers(self, notes: Sequence[Received]) -> list[PseudoLayer]:
         if not any(notes):
             return []
         blank = dict.fromkeys(self._tables, Table(1, Depth.FULL, torch.device("cpu"), self._histograms))
@@ -80,7 +80,7 @@ class Observations:
                 what, name = key.split(" ", 1)
                 by_name[name][rank][what] = part
         return [
-            self._tap(name, self._merger.totals(blank, list(map(_unmasked, by_rank))), by_rank)
+            self._pseudo_layer(name, self._merger.totals(blank, list(map(_unmasked, by_rank))), by_rank)
             for name, by_rank in by_name.items()
         ]
 
@@ -89,13 +89,13 @@ class Observations:
             self._tables[source][name] = Accumulator(1, Depth.FULL, self._histograms, **self._settings[source])
         self._tables[source][name].add(tensor, 0)
 
-    def _tap(self, name: str, totals: dict[str, Totals], by_rank: list[Received]) -> Tap:
+    def _pseudo_layer(self, name: str, totals: dict[str, Totals], by_rank: list[Received]) -> PseudoLayer:
         columns = Moments(self._run).columns(totals, ()) | NearZero(self._run).columns(totals, ())
         stats = {stat: column.values[0] for stat, column in columns.items() if column.present[0]}
         histograms = {source: counts[0] for source, own in totals.items() if (counts := own.counts()) is not None}
         behind = max(int(parts.get("behind", -1)) for parts in by_rank)
         before = None if behind < 0 else self._run.layers.entries[behind].name
-        return Tap(Layer(name, _TYPE, "nothing"), stats, histograms, before)
+        return PseudoLayer(Layer(name, _TYPE, "nothing"), stats, histograms, before)
 
 
 def _unmasked(parts: Received) -> Received:

@@ -8,12 +8,13 @@ import numpy as np
 
 from lightning_gradwatch.history.row import Column, Position, Row
 from lightning_gradwatch.history.stats import SUMMARY
+from lightning_gradwatch.measure.gradients import GradNormResult
 from lightning_gradwatch.measure.measurement import Measured
-from lightning_gradwatch.measure.taps import Taps
-from lightning_gradwatch.runtime.adapter import Host
+from lightning_gradwatch.measure.pseudo_layers import PseudoLayers
+from lightning_gradwatch.runtime.adapter import Adapter
 from lightning_gradwatch.runtime.layers import Layers
 from lightning_gradwatch.runtime.modules import learning_rate
-from lightning_gradwatch.step import Reading, Step
+from lightning_gradwatch.step import Step
 
 _ABSENT = -1.0
 
@@ -21,8 +22,8 @@ _ABSENT = -1.0
 class Curves:
     """Collects a step's loss, total norm and rate. Each optimizer has the losses since the last update."""
 
-    def __init__(self, host: Host) -> None:
-        self._host = host
+    def __init__(self, adapter: Adapter) -> None:
+        self._adapter = adapter
         self._points: dict[str, float] = {}
         self._rates: dict[str, float] = {}
         self._updated: set[int] = set()
@@ -33,7 +34,7 @@ class Curves:
         """An optimizer's gradients have been checked. Its scheduler may move the rate before the step is over."""
         if optimizer not in self._updated:  # LBFGS comes back many times in one update
             self._updated.add(optimizer)
-            optimizers, readings = self._host.optimizers(), step.readings[self._told :]
+            optimizers, readings = self._adapter.optimizers(), step.readings[self._told :]
             suffix = f"/opt{optimizer}" if len(optimizers) > 1 else ""
             for reading in readings:
                 if reading.loss is not None:
@@ -51,7 +52,7 @@ class Curves:
     def close(self, step: Step, lr_factor: float) -> dict[str, float]:
         """The step's points. Nothing more is noted until ``discard``."""
         # The gradients may wait for a later step, or may have been bad.
-        if step.readings and not self._updated and len(self._host.optimizers()) <= 1:
+        if step.readings and not self._updated and len(self._adapter.optimizers()) <= 1:
             self.note_update(step, 0)
         for name, rate in self._rates.items():
             self._points[name] = rate * lr_factor
@@ -63,17 +64,17 @@ class Curves:
         self._points, self._rates, self._updated, self._told = {}, {}, set(), 0
 
 
-class Ledger:
+class PeakNorms:
     """The gradient norms that the guard has read since the last measured step."""
 
-    def __init__(self, host: Host, layers: Layers, keeps_peaks: bool) -> None:
-        self._host, self._layers, self._keeps_peaks = host, layers, keeps_peaks
+    def __init__(self, adapter: Adapter, layers: Layers, keeps_peaks: bool) -> None:
+        self._adapter, self._layers, self._keeps_peaks = adapter, layers, keeps_peaks
         self._layer_peaks: dict[int, np.ndarray] = {}
         self._total_peaks: dict[int, float] = {}
         self._clipping: set[int] = set()
-        self._taps = Taps()
+        self._pseudo_layers = PseudoLayers()
 
-    def note(self, optimizer: int, reading: Reading, clips: bool) -> None:
+    def note(self, optimizer: int, reading: GradNormResult, clips: bool) -> None:
         """Raise the peaks to this step's norms. A NaN stays a NaN."""
         if not reading.has_gradients:
             return
@@ -86,7 +87,7 @@ class Ledger:
         if reading.applied is not None and (clips or abs(reading.applied.total - total) > 1e-5 * total):
             self._clipping.add(optimizer)
 
-    def totals(self, readings: Mapping[int, Reading]) -> dict[str, float]:
+    def totals(self, readings: Mapping[int, GradNormResult]) -> dict[str, float]:
         totals: dict[str, float] = {}
         for optimizer, reading in readings.items():
             if reading.has_gradients:
@@ -94,7 +95,7 @@ class Ledger:
                 values["grad_inf"] = reading.peak
                 if optimizer in self._clipping and reading.applied is not None:
                     values["grad_l2_clipped"] = reading.applied.total
-                suffix = f"/opt{optimizer}" if len(self._host.optimizers()) > 1 else ""
+                suffix = f"/opt{optimizer}" if len(self._adapter.optimizers()) > 1 else ""
                 totals |= {f"{SUMMARY}{name}{suffix}": value for name, value in values.items()}
         return totals
 
@@ -116,7 +117,7 @@ class Ledger:
         layers, order = self._layers.table()
         values, present = Column.stacked(stats.values(), order)
         columns = zip(stats, map(Column, values, present), strict=True)
-        groups = [group for optimizer in self._host.optimizers() for group in optimizer.param_groups]
+        groups = [group for optimizer in self._adapter.optimizers() for group in optimizer.param_groups]
         row = Row(
             step=position.step,
             epoch=position.epoch,
@@ -127,7 +128,7 @@ class Ledger:
             loss=loss,
             learning_rates=tuple(map(learning_rate, groups)),
         )
-        return self._taps.add_to(row, measured.taps)
+        return self._pseudo_layers.add_to(row, measured.pseudo_layers)
 
     def _padded(self, peaks: np.ndarray | None) -> np.ndarray:
         """Layers can be added in mid-run."""

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from lightning_gradwatch.origin.invocation import used_by
 from lightning_gradwatch.runtime.adapter import Samples
 from lightning_gradwatch.runtime.nested import put_together, take_apart, tensors_in
-from lightning_gradwatch.runtime.private import write_counts
+from lightning_gradwatch.runtime.private import tensor_versions
 from lightning_gradwatch.runtime.snapshots.attributes import refill_dict
 from lightning_gradwatch.runtime.snapshots.randomness import (
     RandomNumbers,
@@ -83,7 +83,7 @@ class Microbatch(NamedTuple):
             parameter.requires_grad_(requires_grad)
 
 
-class Window:
+class BatchCache:
     """The batches of the current step, as they arrived.
 
     Args:
@@ -137,7 +137,7 @@ class Window:
         """Before the batch-transfer hooks. Only the first batch is copied, unless they are seen to write in place."""
         tensors = tensors_in(batch, objects=True)
         arrival = self._microbatch(modules, (batch,), -1, self._copies and self._transfer_writes is not False)
-        self._arrival = arrival, tensors, write_counts(tensors)
+        self._arrival = arrival, tensors, tensor_versions(tensors)
 
     def keep(
         self,
@@ -205,7 +205,10 @@ class Window:
         if self._arrival is None:
             return None
         (arrival, tensors, counts), self._arrival = self._arrival, None
-        was_copied, was_written = self._copies and self._transfer_writes is not False, write_counts(tensors) != counts
+        was_copied, was_written = (
+            self._copies and self._transfer_writes is not False,
+            tensor_versions(tensors) != counts,
+        )
         self._transfer_writes = was_written or bool(self._transfer_writes)
         return arrival if was_copied or not was_written else None
 

@@ -45,7 +45,7 @@ def holds_nonfinite(value: Any, depth: int = 0) -> bool:
 
 
 def _tensor_holds_nonfinite(tensor: Tensor) -> bool:
-    with private.outside_modes(), private.plain_arithmetic():
+    with private.outside_modes(), private.no_grad_no_autocast():
         if not (is_real(tensor) and can_be_read(tensor) and (tensor.is_sparse or private.has_storage(tensor))):
             return False
         if (values := dense(local_part(tensor))) is None or bad_places(values) is None:

@@ -16,8 +16,8 @@ from lightning_gradwatch.history.errors import Failures, describe_error, pass_on
 from lightning_gradwatch.history.options import Options
 from lightning_gradwatch.origin.batch_cache import fresh
 from lightning_gradwatch.origin.invocation import used_by
-from lightning_gradwatch.origin.replay_mode import Lockstep, NeedsOtherRanks, Shield
-from lightning_gradwatch.runtime.adapter import Host, NoReplay
+from lightning_gradwatch.origin.replay_mode import Lockstep, NeedsOtherRanks, ReplayMode
+from lightning_gradwatch.runtime.adapter import Adapter, NoReplay
 from lightning_gradwatch.runtime.graph import leaves_of
 from lightning_gradwatch.runtime.layout import is_sharded
 from lightning_gradwatch.runtime.modules import is_real
@@ -41,16 +41,16 @@ class ExtraPass:
         has_given_up: Whether that reason came up in mid-run, and the user has been told.
     """
 
-    def __init__(self, host: Host, options: Options, failures: Failures) -> None:
-        self._host, self._failures = host, failures
+    def __init__(self, adapter: Adapter, options: Options, failures: Failures) -> None:
+        self._adapter, self._failures = adapter, failures
         self._scale: Tensor | None = None
         self.why_not: str | None = None
         self.has_given_up = False
-        if isinstance(host.replay, NoReplay):
-            self.why_not = host.replay.reason
-        elif is_sharded(host.module):
+        if isinstance(adapter.replay, NoReplay):
+            self.why_not = adapter.replay.reason
+        elif is_sharded(adapter.module):
             self.why_not = "a sharded model cannot have an extra pass"
-        elif not (host.is_dev_run if options.extra_pass is None else options.extra_pass):
+        elif not (adapter.is_dev_run if options.extra_pass is None else options.extra_pass):
             self.why_not = _NOT_ALLOWED
 
     @property
@@ -60,7 +60,7 @@ class ExtraPass:
     @property
     def is_ready(self) -> bool:
         """False also while a lazy module waits for its first forward, which draws its weights."""
-        module = self._host.module
+        module = self._adapter.module
         return self.why_not is None and all(map(is_real, chain(module.parameters(), module.buffers())))
 
     def run(
@@ -80,8 +80,8 @@ class ExtraPass:
         """
         if not self.is_ready:
             return False
-        ranks, problem, is_out_of_memory = self._host.layout.ranks, None, False
-        if reason := next(filter(None, ranks.share(self._why_it_would_leave_a_trace(arguments))), None):
+        ranks, problem, is_out_of_memory = self._adapter.layout.ranks, None, False
+        if reason := next(filter(None, ranks.all_gather_object(self._why_it_would_leave_a_trace(arguments))), None):
             self.why_not, self.has_given_up = f"the extra pass would change the run: {reason}", True
             self._failures.report(task, self.why_not)
             return False
@@ -97,7 +97,7 @@ class ExtraPass:
             lockstep.finish(failed=problem is not None)
         if problem is None and not lockstep.has_broken:
             return True
-        problems, shortages = zip(*ranks.share((problem, is_out_of_memory)), strict=True)
+        problems, shortages = zip(*ranks.all_gather_object((problem, is_out_of_memory)), strict=True)
         if any(shortages):
             self.why_not, self.has_given_up = _OUT_OF_MEMORY, True
             self._failures.report(task, f"{_OUT_OF_MEMORY}, and will not be tried again")
@@ -121,7 +121,7 @@ class ExtraPass:
         scaled = loss if self._scale is None else loss * self._scale
         # A part of the graph may have been made before the step, and must outlive this.
         gradients = torch.autograd.grad(scaled, leaves, gradient, True, create_graph, allow_unused=True)
-        own = set(map(id, self._host.module.parameters()))
+        own = set(map(id, self._adapter.module.parameters()))
         for leaf, found in zip(leaves, gradients, strict=True):
             if found is not None and id(leaf) in own:  # the step's own code may go on to read them
                 found = found if self._scale is None else found / self._scale
@@ -130,7 +130,7 @@ class ExtraPass:
     def _why_it_would_leave_a_trace(self, arguments: tuple[Any, ...]) -> str | None:
         if user_threads_are_running():
             return "another thread of yours is running, so what the step changes cannot be put back"
-        for name, kind in obstacles_in(self._host.module, used_by(arguments)):
+        for name, kind in obstacles_in(self._adapter.module, used_by(arguments)):
             return f"the step uses {name!r}, which holds {kind}, and that cannot be put back"
         return None
 
@@ -141,20 +141,20 @@ class ExtraPass:
         backward: Callable[..., None],
         lockstep: Lockstep,
     ) -> None:
-        host = self._host
-        assert not isinstance(host.replay, NoReplay)
-        self._scale, copies = host.loss_scale(), put_together(take_apart(alias_of, arguments, objects=True), fresh)
+        adapter = self._adapter
+        assert not isinstance(adapter.replay, NoReplay)
+        self._scale, copies = adapter.loss_scale(), put_together(take_apart(alias_of, arguments, objects=True), fresh)
         without_reentry = SimpleNamespace(apply=_checkpoint_without_reentry)
         with (
-            untouched(host.module, host.layout.ranks.device, used_by(arguments)),
+            untouched(adapter.module, adapter.layout.ranks.device, used_by(arguments)),
             self._other_gradients_hidden(),
             torch.compiler.set_stance("force_eager"),
             torch.autograd.set_detect_anomaly(False),  # a NaN is for the real step to meet
             torch.enable_grad(),
             replaced(checkpoint, "torch.utils.checkpoint.CheckpointFunction", without_reentry),
-            Shield(host.module, lockstep).shielding(sys._getframe()),
+            ReplayMode(adapter.module, lockstep).active(sys._getframe()),
             around(),
-            host.replay() as rerun,
+            adapter.replay() as rerun,
         ):
             rerun(copies, backward)
 
@@ -162,7 +162,7 @@ class ExtraPass:
     def _other_gradients_hidden(self) -> Iterator[None]:
         """The step's ``zero_grad`` also reaches what an optimizer holds outside the model."""
         with ExitStack() as undo:
-            for parameter in chain.from_iterable(map(self._host.layout.parameters, self._host.optimizers())):
+            for parameter in chain.from_iterable(map(self._adapter.layout.parameters, self._adapter.optimizers())):
                 if parameter.grad is not None:
                     undo.callback(setattr, parameter, "grad", parameter.grad)
                     parameter.grad = None

@@ -1,8 +1,8 @@
-"""Remembers, for each non-finite value, where it was born.
+"""Remembers, for each non-finite value, which operator call or input is its source.
 
-Each storage that holds such values has a shadow: one label if they share a birth, and otherwise a label for each value.
+Each storage that holds such values has a shadow: one label if they share a source, and else a label for each value.
 So views need no care, and a NaN that spreads costs no memory. To learn which outputs of an
-operator stem from which birth, the operator is run again with only that birth's values left in. That works for any
+operator stem from which source, the operator is run again with only that source's values left in. That works for any
 operator, and keeps a harmless NaN apart from a harmful one in the same tensor.
 """
 
@@ -31,7 +31,7 @@ _MODULES_OWN = frozenset(vars(nn.Module())) | {"_trainer", "_fabric"}
 
 
 @dataclass(frozen=True)
-class Birth:
+class NonFiniteSource:
     """Where and why some values became non-finite.
 
     Attributes:
@@ -39,9 +39,9 @@ class Birth:
         mask: For a constant infinity that is there on purpose, its value.
         spread: For each axis of the tensor, its length and the indices at which there are bad values.
         order: How many operators the replay had run.
-        derivative: For a birth in the backward, 1 in a first derivative and 2 in a second.
+        derivative: For a source in the backward, 1 in a first derivative and 2 in a second.
         unkept: The order of the forward call that the reason would have quoted, had that been kept.
-        path: For a birth in the batch, the keys that lead to its tensor.
+        path: For a source in the batch, the keys that lead to its tensor.
     """
 
     phase: Phase
@@ -57,15 +57,15 @@ class Birth:
     path: Path | None = None
 
     @classmethod
-    def of(cls, values: Tensor, bad: Tensor, phase: Phase, site: Site | None, reason: Reason) -> "Birth":
+    def of(cls, values: Tensor, bad: Tensor, phase: Phase, site: Site | None, reason: Reason) -> "NonFiniteSource":
         return cls(phase, site, reasons.kind_of(values, bad), reason, str(values.dtype).removeprefix("torch."))
 
     @property
     def claim(self) -> tuple[bool, bool, int]:
-        """Sorts the births that meet in one value: the earliest first, then another rank's, and masks last."""
+        """Sorts the sources that meet in one value: the earliest first, then another rank's, and masks last."""
         return self.mask is not None, self.reason.cause is Cause.OTHER_RANK, self.order
 
-    def spread_over(self, bad: Tensor) -> "Birth":
+    def spread_over(self, bad: Tensor) -> "NonFiniteSource":
         spread = []
         for axis, length in enumerate(bad.shape if self.mask is None else ()):
             others = [other for other in range(bad.ndim) if other != axis]
@@ -76,29 +76,30 @@ class Birth:
 
 def in_the_model(
     root: nn.Module, values: Tensor, bad: Tensor, site: Site | None, from_start: Collection[str]
-) -> Birth | None:
-    """The birth of values in a parameter, a buffer or an attribute. ``from_start`` were bad before training too."""
+) -> NonFiniteSource | None:
+    """The source of values in a parameter, a buffer or an attribute. ``from_start`` were bad before training too."""
     storage = values.untyped_storage()
     for name, tensor, is_attribute in _held(root):
         if type(tensor) in (Tensor, nn.Parameter) and dense(tensor) is tensor and tensor.untyped_storage() is storage:
             cause = Cause.WEIGHT if isinstance(tensor, nn.Parameter) else Cause.CARRIED
             holder = f"the attribute {name!r}" if is_attribute else repr(name)
-            birth = before_the_step(holder, cause, values, bad, site)
-            if name in from_start and birth.mask is None:
-                text = f"{holder} held {birth.gave}{reasons.place_of(bad)} before training began"
+            source = before_the_step(holder, cause, values, bad, site)
+            if name in from_start and source.mask is None:
+                text = f"{holder} held {source.gave}{reasons.place_of(bad)} before training began"
                 owner = Site("", clean_name(name.rpartition(".")[0]), None, None, None, False, False)
-                return replace(birth, phase="setup", site=owner, reason=Reason(cause, text))
-            return birth
+                return replace(source, phase="setup", site=owner, reason=Reason(cause, text))
+            return source
     return None
 
 
-def before_the_step(holder: str, cause: Cause, values: Tensor, bad: Tensor, site: Site | None) -> Birth:
+def before_the_step(holder: str, cause: Cause, values: Tensor, bad: Tensor, site: Site | None) -> NonFiniteSource:
     """Its site is the first call that read it. An infinity that is not a weight's counts as a mask."""
     gave = reasons.kind_of(values, bad)
     reason = Reason(cause, f"{holder} held {gave}{reasons.place_of(bad)} before the step began")
     is_mask = gave in ("inf", "-inf") and cause is not Cause.WEIGHT
     return replace(
-        Birth.of(values, bad, "forward", site, reason), mask=math.copysign(math.inf, float(gave)) if is_mask else None
+        NonFiniteSource.of(values, bad, "forward", site, reason),
+        mask=math.copysign(math.inf, float(gave)) if is_mask else None,
     )
 
 
@@ -112,7 +113,7 @@ def _held(root: nn.Module) -> Iterator[tuple[str, Tensor, bool]]:
 
 
 class Taint(NamedTuple):
-    """Where a tensor is not finite, and the number of the birth: one for all of those places, or one for each."""
+    """Where a tensor is not finite, and the number of the source: one for all of those places, or one for each."""
 
     bad: Tensor
     labels: Tensor | int
@@ -127,8 +128,8 @@ class Taint(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Newborn:
-    """Values of an output that no input's birth accounts for."""
+class NewValues:
+    """Values of an output that no input's source accounts for."""
 
     place: int
     output: Tensor
@@ -160,12 +161,12 @@ class Provenance:
     """Labels the values of a replay.
 
     Args:
-        stranger: Gives the birth of non-finite values that no traced operator made, from their tensor and places.
+        preexisting: Gives the source of non-finite values that no traced operator made, from their tensor and places.
     """
 
-    def __init__(self, stranger: Callable[[Tensor, Tensor], Birth]) -> None:
-        self._stranger = stranger
-        self._births: list[Birth] = []
+    def __init__(self, preexisting: Callable[[Tensor, Tensor], NonFiniteSource]) -> None:
+        self._preexisting = preexisting
+        self._sources: list[NonFiniteSource] = []
         self._shadows: Any = WeakIdKeyDictionary()
 
     def taint(self, tensor: Tensor) -> Taint | None:
@@ -175,23 +176,27 @@ class Provenance:
         if not isinstance(shadow := self._shadows.get(values.untyped_storage()), int):
             unknown = bad if shadow is None else bad & (self._shadow(values) == 0)
             if unknown.any():
-                self.adopt(values, self._stranger(values, unknown))
+                self.adopt(values, self._preexisting(values, unknown))
         shadow = self._shadows[values.untyped_storage()]
         return Taint(bad, shadow if isinstance(shadow, int) else self._shadow(values).clone())
 
     def is_labelled(self, tensor: Tensor) -> bool:
         return (values := dense(tensor)) is not None and values.untyped_storage() in self._shadows
 
-    def adopt(self, values: Tensor, birth: Birth) -> None:
-        """Give a birth to the values that have none, in the whole storage, since a view may overlap itself."""
-        storage, number = values.untyped_storage(), self._number(birth)
+    def adopt(self, values: Tensor, source: NonFiniteSource) -> None:
+        """Label the values that have no source yet, in the whole storage, since a view may overlap itself."""
+        storage, number = values.untyped_storage(), self._number(source)
         if not isinstance(self._shadows.setdefault(storage, number), int):
             whole = values.as_strided((storage.nbytes() // values.element_size(),), (1,), 0)
             shadow = self._shadow(whole)
             shadow.masked_fill_(~whole.isfinite() & (shadow == 0), number)
 
     def follow(
-        self, call: Call, taints: dict[int, Taint], outputs: list[Tensor], born: Callable[[Newborn], Birth]
+        self,
+        call: Call,
+        taints: dict[int, Taint],
+        outputs: list[Tensor],
+        source_of: Callable[[NewValues], NonFiniteSource],
     ) -> None:
         """Label the outputs of a call. ``taints`` has those of its inputs, by ``id``."""
         spoiled: dict[int, tuple[Tensor, Tensor, dict[int, Tensor]]] = {}
@@ -211,7 +216,7 @@ class Provenance:
                     claimed = also_bad.logical_and_(bad)
                 else:
                     continue
-                if (mask := self._births[number - 1].mask) is not None and claimed.any():
+                if (mask := self._sources[number - 1].mask) is not None and claimed.any():
                     masked.add(place)
                     claimed &= _still_a_mask(call, values, mask)
                 if claimed.any():
@@ -219,13 +224,13 @@ class Provenance:
                     bad ^= claimed
         for place, (values, bad, claims) in spoiled.items():
             if bad.any():
-                claims[self._number(born(Newborn(place, values, bad, place in masked)))] = bad
+                claims[self._number(source_of(NewValues(place, values, bad, place in masked)))] = bad
             self._label(values, claims)
 
-    def blame(self, taints: Iterable[Taint | None]) -> Birth | None:
-        """The birth with the first claim to these non-finite values."""
+    def blame(self, taints: Iterable[Taint | None]) -> NonFiniteSource | None:
+        """The source with the first claim to these non-finite values."""
         numbers = self._numbers(taint for taint in taints if taint is not None)
-        return self._births[numbers[0] - 1] if numbers else None
+        return self._sources[numbers[0] - 1] if numbers else None
 
     def _label(self, values: Tensor, claims: dict[int, Tensor]) -> None:
         storage, first = values.untyped_storage(), next(iter(claims))
@@ -249,14 +254,14 @@ class Provenance:
         self._shadows[storage] = shadow
         return shadow.as_strided(values.shape, values.stride(), values.storage_offset())
 
-    def _number(self, birth: Birth) -> int:
-        self._births.append(birth)
-        return len(self._births)
+    def _number(self, source: NonFiniteSource) -> int:
+        self._sources.append(source)
+        return len(self._sources)
 
     def _numbers(self, taints: Iterable[Taint]) -> list[int]:
-        """The births that occur, in the order of their claim."""
+        """The sources that occur, in the order of their claim."""
         found = {number for taint in taints for number in taint.numbers()}
-        return sorted(found, key=lambda number: (self._births[number - 1].claim, number))
+        return sorted(found, key=lambda number: (self._sources[number - 1].claim, number))
 
 
 def _only(tensor: Tensor, taint: Taint | None, number: int) -> Tensor:

@@ -15,7 +15,7 @@ from lightning_gradwatch.history.events import Origin
 from lightning_gradwatch.origin.batch_cache import Microbatch
 from lightning_gradwatch.origin.invocation import loss_in
 from lightning_gradwatch.origin.reasons import Cause
-from lightning_gradwatch.origin.replay_mode import Healer, Lockstep, NeedsOtherRanks, Shield
+from lightning_gradwatch.origin.replay_mode import Lockstep, NanToNumMode, NeedsOtherRanks, ReplayMode
 from lightning_gradwatch.origin.sites import Line, failing_line
 from lightning_gradwatch.origin.tracer import Found, Trace, Tracer
 from lightning_gradwatch.runtime.adapter import Replay, Rerun
@@ -48,12 +48,12 @@ def find_origin(compute_loss: Callable[[], Any], module: nn.Module) -> Origin | 
             f"`compute_loss` must be a function that returns the loss, but got a {type(compute_loss).__name__}."
         )
 
-    def run(tracer: Shield) -> None:
+    def run(tracer: ReplayMode) -> None:
         tracer.backward(loss_in(compute_loss()))
 
     def trace(wanted: int | None) -> Trace | None:
         with untouched(module, device_of(module)):
-            _run_under(tracer := Tracer(module, strangers_are_inputs=True, wanted=wanted), run)
+            _run_under(tracer := Tracer(module, outside_tensors_are_inputs=True, wanted=wanted), run)
         return tracer.trace
 
     require_module(module)
@@ -101,7 +101,7 @@ class Replayer:
         original, tracer = _Failure.of(error), Tracer(self.module, from_start=self.from_start)
         again = self._failure_under(tracer, microbatches[-1])
         trace = tracer.trace or (tracer.suspect() if again and again.line == original.line else None)
-        if trace is None or self._failure_under(Healer(self.module), microbatches[-1]) == original:
+        if trace is None or self._failure_under(NanToNumMode(self.module), microbatches[-1]) == original:
             return None
         return self._followed(trace._replace(microbatch=len(microbatches) - 1), microbatches)
 
@@ -116,13 +116,13 @@ class Replayer:
             raise RuntimeError("Reading from it again would take data away from the run.")
         results = []
 
-        def run(_: Shield) -> None:
+        def run(_: ReplayMode) -> None:
             with self.replaying():
                 results.append(function())
 
         with untouched(self.module, self.device, others) as generators:
             start.rewind(generators)
-            _run_under(Shield(self.module), run)
+            _run_under(ReplayMode(self.module), run)
         return results[0]
 
     def _first_trace(self, microbatches: Sequence[Microbatch], wanted: int | None) -> Trace | None:
@@ -138,24 +138,24 @@ class Replayer:
     def _followed(self, trace: Trace | None, microbatches: Sequence[Microbatch]) -> Trace | None:
         """A value that was in the step's batch is followed into the hooks that made the batch."""
         arrival = trace and microbatches[trace.microbatch].arrival
-        if trace is None or arrival is None or trace.birth.path is None or (transfer := self.transfer) is None:
+        if trace is None or arrival is None or trace.source.path is None or (transfer := self.transfer) is None:
             return trace
 
         @contextmanager
         def transferring() -> Iterator[Rerun]:
             def rerun(arguments: tuple[Any, ...], backward: Callable[..., None]) -> None:
                 tensors = dict(find_tensors(transfer(arguments[0]), objects=True))
-                backward(tensors[trace.birth.path or ()].detach())
+                backward(tensors[trace.source.path or ()].detach())
 
             with self.replaying():
                 yield rerun
 
         try:
             if earlier := replace(self, replaying=transferring)._first_trace([arrival], None):
-                is_made = earlier.birth.reason.cause is not Cause.INPUT and earlier.origin.phase != "setup"
+                is_made = earlier.source.reason.cause is not Cause.INPUT and earlier.origin.phase != "setup"
                 origin = replace(earlier.origin, phase="transfer") if is_made else earlier.origin
-                birth = replace(earlier.birth, path=trace.birth.path, spread=trace.birth.spread)
-                return earlier._replace(origin=origin, birth=birth, microbatch=trace.microbatch)
+                source = replace(earlier.source, path=trace.source.path, spread=trace.source.spread)
+                return earlier._replace(origin=origin, source=source, microbatch=trace.microbatch)
         except (Exception, NeedsOtherRanks) as error:
             pass_on_if_not_ours(error)
             warn(
@@ -164,10 +164,10 @@ class Replayer:
             )
         return trace
 
-    def _failure_under(self, shield: Shield, microbatch: Microbatch) -> "_Failure | None":
+    def _failure_under(self, mode: ReplayMode, microbatch: Microbatch) -> "_Failure | None":
         with self._from_the_start([microbatch]) as generators:
             try:
-                self._run(shield, microbatch, generators)
+                self._run(mode, microbatch, generators)
             except Exception as error:
                 pass_on_if_not_ours(error)
                 return _Failure.of(error)
@@ -179,17 +179,17 @@ class Replayer:
         with self.rewound(), untouched(self.module, self.device, others) as generators:
             yield generators
 
-    def _run(self, shield: Shield, microbatch: Microbatch, generators: RandomNumbers) -> None:
+    def _run(self, mode: ReplayMode, microbatch: Microbatch, generators: RandomNumbers) -> None:
         microbatch.rewind(generators)
         arguments = microbatch.fresh_arguments()
 
-        def run(shield: Shield) -> None:
-            shield.note_batch(arguments[0])
+        def run(mode: ReplayMode) -> None:
+            mode.note_batch(arguments[0])
             with self.replaying() as rerun:
-                rerun(arguments, shield.backward)
-            shield.check_gradients()
+                rerun(arguments, mode.backward)
+            mode.check_gradients()
 
-        _run_under(shield, run)
+        _run_under(mode, run)
 
 
 class _Failure(NamedTuple):
@@ -207,16 +207,16 @@ class _Failure(NamedTuple):
 def _in_full(trace: Callable[[int | None], Trace | None]) -> Trace | None:
     """A derivative's reason quotes its forward call. If that was too large to keep, a second pass keeps it alone."""
     first = trace(None)
-    return first if first is None or first.birth.unkept is None else trace(first.birth.unkept) or first
+    return first if first is None or first.source.unkept is None else trace(first.source.unkept) or first
 
 
-def _run_under(shield: Shield, run: Callable[[Shield], None]) -> None:
+def _run_under(mode: ReplayMode, run: Callable[[ReplayMode], None]) -> None:
     with (
         suppress(Found),
         torch.compiler.set_stance("force_eager"),
         torch.autograd.set_detect_anomaly(False),  # it would raise before we have seen where the value goes
         torch.enable_grad(),
         hooks_muted(),
-        shield.shielding(sys._getframe()),
+        mode.active(sys._getframe()),
     ):
-        run(shield)
+        run(mode)

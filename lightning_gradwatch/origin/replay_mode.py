@@ -31,7 +31,7 @@ class NeedsOtherRanks(BaseException):
 
 
 class Lockstep:
-    """The ranks meet before each of the step's collectives and at its end, and all leave as soon as they differ.
+    """Keeps ranks that replay together in step. They meet before each collective, and all leave if they differ.
 
     Attributes:
         has_broken: Whether the replay was left before its end. It is the same on every rank.
@@ -42,20 +42,20 @@ class Lockstep:
         self.has_broken = False
 
     def before_collective(self) -> None:
-        self._meet(_GOING, expected=_GOING)
+        self._sync_ranks(_GOING, expected=_GOING)
         if self.has_broken:
             raise NeedsOtherRanks
 
     def finish(self, failed: bool) -> None:
-        self._meet(_FAILED if failed else _DONE, expected=_DONE)
+        self._sync_ranks(_FAILED if failed else _DONE, expected=_DONE)
 
-    def _meet(self, own: int, expected: int) -> None:
+    def _sync_ranks(self, own: int, expected: int) -> None:
         if not self.has_broken:
             states = self._ranks.gather(torch.tensor([own], device=self._ranks.device))
             self.has_broken = bool((states != expected).any())
 
 
-class Shield(private.TorchDispatchMode):
+class ReplayMode(private.TorchDispatchMode):
     """Keeps a replay's operators from leaving a trace.
 
     Subclasses say what else happens around an operator.
@@ -77,7 +77,7 @@ class Shield(private.TorchDispatchMode):
         self._first_node = private.next_node_number()
 
     @contextmanager
-    def shielding(self, boundary: FrameType) -> Iterator[None]:
+    def active(self, boundary: FrameType) -> Iterator[None]:
         """Whatever the replay writes into tensors that were there before is undone at the end."""
         with self._undo, self.sites.following(boundary), self:
             yield
@@ -163,20 +163,20 @@ class Shield(private.TorchDispatchMode):
             self.made[tensor.untyped_storage()] = site
 
 
-class Healer(Shield):
+class NanToNumMode(ReplayMode):
     """Replaces every non-finite value by a harmless one, to learn whether a failure happens without them too."""
 
     def note_batch(self, batch: Any) -> None:
         with private.outside_modes(), private.outside_function_modes():
-            self.heal([tensor for _, tensor in find_tensors(batch, objects=True)])
+            self.replace_nonfinite([tensor for _, tensor in find_tensors(batch, objects=True)])
 
     def around(self, site: Site, call: Call, before: Call) -> Any:
-        self.heal(call.tensors())
+        self.replace_nonfinite(call.tensors())
         result = super().around(site, call, before)
-        self.heal(call.outputs(result))
+        self.replace_nonfinite(call.outputs(result))
         return result
 
-    def heal(self, tensors: list[Tensor]) -> None:
+    def replace_nonfinite(self, tensors: list[Tensor]) -> None:
         for tensor in tensors:
             if (values := dense(tensor)) is not None and bad_places(values) is not None:
                 whole = values.data.as_strided((values.untyped_storage().nbytes() // values.element_size(),), (1,), 0)

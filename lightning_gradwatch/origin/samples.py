@@ -11,7 +11,7 @@ from torch import Tensor
 
 from lightning_gradwatch.history.errors import pass_on_if_not_ours
 from lightning_gradwatch.origin.batch_cache import Microbatch
-from lightning_gradwatch.origin.provenance import Birth, bad_places, dense
+from lightning_gradwatch.origin.provenance import NonFiniteSource, bad_places, dense
 from lightning_gradwatch.origin.recollate import (
     Recollation,
     WithoutTrace,
@@ -114,17 +114,17 @@ class RowFinder:
 
     def from_trace(self, microbatches: Sequence[Microbatch], trace: Trace, passes: Passes) -> Suspects:
         """A row that was computed counts only if the step ``passes`` once other rows stand in for it."""
-        microbatch, birth = microbatches[trace.microbatch], trace.birth
+        microbatch, source = microbatches[trace.microbatch], trace.source
         (batch, *rest), size = microbatch.arguments, _size(microbatch)
-        rows = _rows_of(birth, size)
-        if birth.path is not None:
+        rows = _rows_of(source, size)
+        if source.path is not None:
             for path, others in self._bad_rows(microbatch).items():
-                if path == birth.path or not (others and others <= rows):
-                    self._is_harmful[path] = path == birth.path or self._is_harmful.get(path, False)
+                if path == source.path or not (others and others <= rows):
+                    self._is_harmful[path] = path == source.path or self._is_harmful.get(path, False)
             if trace.origin.phase != "input" and len(rows) == size:  # a hook spoiled all rows alike
                 found = _no_one(microbatch)
             else:
-                found = self._suspects(microbatch, rows, lambda made: birth.path not in self._bad_rows(made))
+                found = self._suspects(microbatch, rows, lambda made: source.path not in self._bad_rows(made))
             others_of_the_step = [each for each in microbatches if each is not microbatch]
             return found + self.from_batches(others_of_the_step, only_guilty=True)
         for path in self._bad_rows(microbatch):
@@ -220,13 +220,13 @@ def _size(microbatch: Microbatch) -> int:
     return next((len(tensor) for _, tensor in find_tensors(microbatch.arguments[0], objects=True) if tensor.ndim), 0)
 
 
-def _rows_of(birth: Birth, size: int) -> set[int]:
+def _rows_of(source: NonFiniteSource, size: int) -> set[int]:
     if size == 1:
         return {0}
-    if (axis := batch_axis([length for length, _ in birth.spread], size)) is not None:
-        return set(birth.spread[axis][1])
-    if birth.path is None and size and birth.spread and birth.spread[0][0] % size == 0:
-        length, places = birth.spread[0]  # positions or heads that were folded into the first axis
+    if (axis := batch_axis([length for length, _ in source.spread], size)) is not None:
+        return set(source.spread[axis][1])
+    if source.path is None and size and source.spread and source.spread[0][0] % size == 0:
+        length, places = source.spread[0]  # positions or heads that were folded into the first axis
         return {place // (length // size) for place in places}
     return set()
 

@@ -16,9 +16,9 @@ from torch.utils.weak import WeakIdKeyDictionary
 from lightning_gradwatch.history.events import Origin, Phase
 from lightning_gradwatch.origin import provenance, reasons
 from lightning_gradwatch.origin.calls import Call
-from lightning_gradwatch.origin.provenance import Birth, Newborn, Provenance, bad_places, dense
+from lightning_gradwatch.origin.provenance import NewValues, NonFiniteSource, Provenance, bad_places, dense
 from lightning_gradwatch.origin.reasons import Cause, Reason
-from lightning_gradwatch.origin.replay_mode import Lockstep, Shield
+from lightning_gradwatch.origin.replay_mode import Lockstep, ReplayMode
 from lightning_gradwatch.origin.sites import Line, Site, spelling
 from lightning_gradwatch.runtime import private
 from lightning_gradwatch.runtime.nested import find_tensors, map_tensors, spell_path
@@ -45,7 +45,7 @@ class Forward(NamedTuple):
 
 
 class Derivatives:
-    """Marks the nodes of a replay.
+    """Leads from the autograd node that is running back to its forward call, by marking the nodes of a replay.
 
     Under ``torch.func`` and for tensor subclasses the nodes cannot be reached from the outputs. Those are found by
     their numbers, which rise with each call on one thread.
@@ -103,8 +103,8 @@ class Trace(NamedTuple):
     """An origin, with what else its message shows."""
 
     origin: Origin
-    birth: Birth
-    source: str
+    source: NonFiniteSource
+    code: str
     caller: tuple[Line, str] | None
     """If the origin's line is in a library, the user's own line that led there, and its source."""
     layer_type: str
@@ -118,12 +118,12 @@ class Found(BaseException):
     """Ends a replay early. It is no ``Exception``, so that the user's own handlers let it pass."""
 
 
-class Tracer(Shield):
+class Tracer(ReplayMode):
     """Feeds each operator to the provenance.
 
     Args:
         from_start: The parameters and buffers that were not finite when training began.
-        strangers_are_inputs: Whether a tensor that is neither the model's nor made in the replay counts as input.
+        outside_tensors_are_inputs: Whether a tensor that is neither the model's nor made in the replay counts as input.
         wanted: The order of a forward call whose inputs a failing derivative is to quote.
 
     Attributes:
@@ -135,26 +135,26 @@ class Tracer(Shield):
         root: nn.Module,
         lockstep: Lockstep | None = None,
         from_start: Collection[str] = (),
-        strangers_are_inputs: bool = False,
+        outside_tensors_are_inputs: bool = False,
         wanted: int | None = None,
     ) -> None:
         super().__init__(root, lockstep)
         self.trace: Trace | None = None
-        self._root, self._from_start, self._strangers_are_inputs = root, from_start, strangers_are_inputs
-        self._provenance, self._derivatives = Provenance(self._stranger), Derivatives(wanted)
+        self._root, self._from_start, self._outside_tensors_are_inputs = root, from_start, outside_tensors_are_inputs
+        self._provenance, self._derivatives = Provenance(self._preexisting), Derivatives(wanted)
         self._received: Any = WeakIdKeyDictionary()
         self._site: Site | None = None
         self._order = 0
-        self._latest: Birth | None = None
-        self._in_gradients: list[Birth] = []
+        self._latest: NonFiniteSource | None = None
+        self._in_gradients: list[NonFiniteSource] = []
 
     def note_batch(self, batch: Any) -> None:
         with private.outside_modes(), private.outside_function_modes():
             for path, tensor in find_tensors(batch, objects=True):
                 if (values := dense(tensor)) is not None and (bad := bad_places(values)) is not None:
                     text = f"{spell_path('batch', path)} held {reasons.kind_of(values, bad)}{reasons.place_of(bad)}"
-                    birth = Birth.of(values, bad, "input", None, Reason(Cause.INPUT, text))
-                    self._latest = replace(birth, path=path).spread_over(bad)
+                    source = NonFiniteSource.of(values, bad, "input", None, Reason(Cause.INPUT, text))
+                    self._latest = replace(source, path=path).spread_over(bad)
                     self._provenance.adopt(values, self._latest)
 
     def judge(self, value: Tensor | float) -> None:
@@ -167,7 +167,7 @@ class Tracer(Shield):
     def backward(self, loss: Any, *args: Any, **kwargs: Any) -> None:
         self.judge(loss)
         super().backward(loss, *args, **kwargs)
-        self._conclude(min(self._in_gradients, key=lambda birth: birth.claim, default=None), in_loss=False)
+        self._conclude(min(self._in_gradients, key=lambda source: source.claim, default=None), in_loss=False)
 
     def is_the_callers(self, node: Any) -> bool:
         return super().is_the_callers(node) and not self._derivatives.is_marked(node)
@@ -196,7 +196,7 @@ class Tracer(Shield):
         self._note_latest(self._provenance.blame(taints.values()))
         result = super().around(site, call, before)
         outputs = call.outputs(result)
-        self._provenance.follow(before, taints, outputs, lambda newborn: self._born(site, before, newborn))
+        self._provenance.follow(before, taints, outputs, lambda new_values: self._source_of(site, before, new_values))
         self._derivatives.note(site, self._order, before, outputs)
         return result
 
@@ -211,91 +211,97 @@ class Tracer(Shield):
 
     def _take(self, leaf: Tensor) -> None:
         """Judge a gradient before FSDP spreads it over the ranks, and free it unless the step may use it."""
-        if leaf.grad is not None and (birth := self._blame([leaf.grad])) is not None:
-            self._in_gradients.append(birth)
+        if leaf.grad is not None and (source := self._blame([leaf.grad])) is not None:
+            self._in_gradients.append(source)
         if self._lockstep is None and getattr(self._root, "automatic_optimization", True):
             leaf.grad = None
 
-    def _note_latest(self, birth: Birth | None) -> None:
-        if birth is not None and birth.mask is None:
-            self._latest = birth
+    def _note_latest(self, source: NonFiniteSource | None) -> None:
+        if source is not None and source.mask is None:
+            self._latest = source
 
-    def _born(self, site: Site, call: Call, newborn: Newborn) -> Birth:
-        birth = self._birth(site, call, newborn)
-        birth = replace(birth, order=self._order).spread_over(newborn.bad)
-        self._note_latest(birth)
-        return birth
+    def _source_of(self, site: Site, call: Call, new_values: NewValues) -> NonFiniteSource:
+        source = self._describe(site, call, new_values)
+        source = replace(source, order=self._order).spread_over(new_values.bad)
+        self._note_latest(source)
+        return source
 
-    def _birth(self, site: Site, call: Call, newborn: Newborn) -> Birth:
-        values, bad = newborn.output, newborn.bad
-        details = (call, newborn.place, values, bad, newborn.from_mask)
+    def _describe(self, site: Site, call: Call, new_values: NewValues) -> NonFiniteSource:
+        values, bad = new_values.output, new_values.bad
+        details = (call, new_values.place, values, bad, new_values.from_mask)
         node: Any = private.current_node()
         if node is None or not site.in_derivative:
-            birth = Birth.of(values, bad, "forward", site, reasons.why_forward(*details))
-            is_constant = call.fills_with_constant() or (bool(call.constants()) and birth.gave == "-inf")
-            is_mask = is_constant and birth.gave != "NaN" and not values.is_complex()
+            source = NonFiniteSource.of(values, bad, "forward", site, reasons.why_forward(*details))
+            is_constant = call.fills_with_constant() or (bool(call.constants()) and source.gave == "-inf")
+            is_mask = is_constant and source.gave != "NaN" and not values.is_complex()
             return (
-                replace(birth, mask=float(birth.gave))
-                if is_mask and (values.eq(float(birth.gave)) | ~bad).all()
-                else birth
+                replace(source, mask=float(source.gave))
+                if is_mask and (values.eq(float(source.gave)) | ~bad).all()
+                else source
             )
         op = spelling(node.name().rpartition("::")[2].partition("Backward")[0])
         forward = self._derivatives.running() or Forward(site._replace(op=op), -1, None)
         if site.line is None:
-            birth = Birth.of(values, bad, "backward", forward.site, reasons.why_backward(forward.call(), *details))
+            source = NonFiniteSource.of(
+                values, bad, "backward", forward.site, reasons.why_backward(forward.call(), *details)
+            )
             unkept = forward.order if forward.kept is None and forward.order > 0 else None
-            return replace(birth, derivative=forward.derivative, unkept=unkept)
+            return replace(source, derivative=forward.derivative, unkept=unkept)
         # The user's own code is running: the backward of a custom Function, or a hook.
         reason = reasons.why_forward(*details)
         if hasattr(node, "saved_tensors"):
             reason = reason._replace(text=f"in its {site.op} at {site.line.file}:{site.line.number}, {reason.text}")
-            return Birth.of(values, bad, "backward", forward.site._replace(op=op, line=forward.site.outer_line), reason)
-        return Birth.of(values, bad, "backward", site._replace(layer=forward.site.layer), reason)
+            return NonFiniteSource.of(
+                values, bad, "backward", forward.site._replace(op=op, line=forward.site.outer_line), reason
+            )
+        return NonFiniteSource.of(values, bad, "backward", site._replace(layer=forward.site.layer), reason)
 
-    def _stranger(self, values: Tensor, bad: Tensor) -> Birth:
+    def _preexisting(self, values: Tensor, bad: Tensor) -> NonFiniteSource:
         storage, gave, place = values.untyped_storage(), reasons.kind_of(values, bad), reasons.place_of(bad)
         if storage in self.made and storage not in self._received:
             site = self.made[storage]._replace(op="kernel")
             if site.in_derivative and (forward := self._derivatives.running()) is not None and site.layer == "":
                 site = site._replace(layer=forward.site.layer)
             reason = Reason(Cause.KERNEL, f"code that torch cannot see wrote it into a tensor of this line{place}")
-            birth = Birth.of(values, bad, "backward" if site.in_derivative else "forward", site, reason)
+            source = NonFiniteSource.of(values, bad, "backward" if site.in_derivative else "forward", site, reason)
         elif held := provenance.in_the_model(self._root, values, bad, self._site, self._from_start):
             return held
         elif storage in self._received:
-            arrived = Birth.of(values, bad, "forward", self._site, Reason(Cause.OTHER_RANK, "another rank sent it"))
+            arrived = NonFiniteSource.of(
+                values, bad, "forward", self._site, Reason(Cause.OTHER_RANK, "another rank sent it")
+            )
             return self._received[storage] or replace(arrived, order=self._order)
-        elif self._strangers_are_inputs and gave != "-inf":
+        elif self._outside_tensors_are_inputs and gave != "-inf":
             reason = Reason(Cause.INPUT, f"a tensor of shape {list(values.shape)} held {gave}{place}")
-            return Birth.of(values, bad, "input", None, reason)
+            return NonFiniteSource.of(values, bad, "input", None, reason)
         else:
             return provenance.before_the_step("a tensor from outside the model", Cause.CARRIED, values, bad, self._site)
-        return replace(birth, order=self._order).spread_over(bad)
+        return replace(source, order=self._order).spread_over(bad)
 
-    def _blame(self, tensors: Iterable[Tensor]) -> Birth | None:
-        with private.outside_modes(), private.outside_function_modes(), private.plain_arithmetic():
+    def _blame(self, tensors: Iterable[Tensor]) -> NonFiniteSource | None:
+        with private.outside_modes(), private.outside_function_modes(), private.no_grad_no_autocast():
             self._derivatives.mark()
-            births = (self._provenance.blame([self._provenance.taint(local_part(tensor))]) for tensor in tensors)
-            return min(filter(None, births), key=lambda birth: birth.claim, default=None)
+            sources = (self._provenance.blame([self._provenance.taint(local_part(tensor))]) for tensor in tensors)
+            return min(filter(None, sources), key=lambda source: source.claim, default=None)
 
-    def _conclude(self, birth: Birth | None, in_loss: bool) -> None:
+    def _conclude(self, source: NonFiniteSource | None, in_loss: bool) -> None:
         """Ranks that replay together must all reach the end of the step, or FSDP is left in the middle of it."""
-        if birth is not None and (self.trace is None or birth.claim[1] < self.trace.birth.claim[1]):
-            self.trace = self._trace_of(birth, in_loss)
+        if source is not None and (self.trace is None or source.claim[1] < self.trace.source.claim[1]):
+            self.trace = self._trace_of(source, in_loss)
             if self._lockstep is None:
                 raise Found
 
-    def _trace_of(self, birth: Birth, in_loss: bool) -> Trace:
-        only_in_gradient = birth.phase == "forward" and not in_loss
-        phase: Phase = "backward" if only_in_gradient else birth.phase
-        op, layer, line = birth.site[:3] if birth.site else ("", "", None)
+    def _trace_of(self, source: NonFiniteSource, in_loss: bool) -> Trace:
+        only_in_gradient = source.phase == "forward" and not in_loss
+        phase: Phase = "backward" if only_in_gradient else source.phase
+        op, layer, line = source.site[:3] if source.site else ("", "", None)
         file, number = line or (None, None)
-        origin = Origin(phase=phase, op=op, layer=layer, file=file, line=number, reason=birth.reason.text)
-        own = birth.site and birth.site.own_line
-        caller = (own, _source(own)) if own and line and own.file != line.file else None
+        origin = Origin(phase=phase, op=op, layer=layer, file=file, line=number, reason=source.reason.text)
+        own = source.site and source.site.own_line
+        caller = (own, _code_at(own)) if own and line and own.file != line.file else None
         layer_type = type(self.sites.modules.get(layer, [self._root])[-1]).__name__
-        return Trace(origin, birth, _source(line), caller, layer_type, only_in_gradient)
+        return Trace(origin, source, _code_at(line), caller, layer_type, only_in_gradient)
 
 
-def _source(line: Line | None) -> str:
+def _code_at(line: Line | None) -> str:
     return linecache.getline(*line).strip() if line else ""

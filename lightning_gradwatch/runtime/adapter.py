@@ -22,7 +22,7 @@ class Rerun(Protocol):
 
 
 Replay = Callable[[], AbstractContextManager[Rerun]]
-"""Shields the trainer from a step that is run again, for the length of a block."""
+"""Keeps the trainer from noticing a step that is run again, for the length of a block."""
 
 
 class NoReplay(NamedTuple):
@@ -53,13 +53,13 @@ class Plan(NamedTuple):
     schedules: Sequence[tuple[Any, str]]
 
 
-class Host(Protocol):
+class Adapter(Protocol):
     """What runs the training: a Trainer, or a plain loop."""
 
     module: nn.Module
     layout: Layout
     sees_batches: bool
-    """Whether the host says when the training step and its backward run. A plain loop does not."""
+    """Whether the trainer says when the training step and its backward run. A plain loop does not."""
     step_is_a_call: bool
     """Whether the training step runs as a call of the module, which is how DDP and its like get to see it."""
     shows_forward_writes: bool
@@ -69,7 +69,7 @@ class Host(Protocol):
     """
     is_dev_run: bool
     """Whether the run is a check before a long one, as under ``fast_dev_run``."""
-    gathers_by_hand: bool
+    manual_accumulation: bool
     """Whether gradients that no optimizer has applied in a step may be kept for a later one."""
     replay: Replay | NoReplay
     """If the model is sharded, all ranks must use it together."""
@@ -88,7 +88,7 @@ class Host(Protocol):
     def position(self) -> Position: ...
 
     def plan(self) -> Plan | None:
-        """``None`` if the host knows nothing of it."""
+        """``None`` if the trainer knows nothing of it."""
 
     def samples(self) -> Samples | None:
         """Those of the present batch, if they are known."""
@@ -105,7 +105,7 @@ class Host(Protocol):
         """Objects beside the model that take part in a step, and may hold metrics."""
 
     def logged_values(self) -> Sequence["Part"]:
-        """What the host has accumulated of the user's logging, as parts of a snapshot."""
+        """What the trainer has accumulated of the user's logging, as parts of a snapshot."""
 
     def stop(self) -> None:
         """End the run after this step, without an error."""

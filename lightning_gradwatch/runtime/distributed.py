@@ -13,7 +13,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from lightning_gradwatch.runtime.devices import to_device
-from lightning_gradwatch.runtime.private import plain_arithmetic
+from lightning_gradwatch.runtime.private import no_grad_no_autocast
 
 T = TypeVar("T")
 
@@ -71,7 +71,7 @@ class Ranks:
             dist.all_reduce(values)
         return values
 
-    def share(self, value: T) -> list[T]:
+    def all_gather_object(self, value: T) -> list[T]:
         """Every rank's object. It is pickled, and read from the device in several parts, so it is for rare events."""
         if self.size == 1:
             return [value]
@@ -84,7 +84,7 @@ class Ranks:
         return nullcontext() if self.device.type == "cpu" else torch.get_device_module(self.device).device(self.device)
 
 
-class Exchange:
+class AllGather:
     """Gathers every rank's parts in one collective and one host read. Nothing is pickled.
 
     Ranks may give different parts. They all send ``capacity`` bytes, and if one needed more, all raise it alike and
@@ -98,7 +98,7 @@ class Exchange:
         """Every rank must call it."""
         if self._ranks.size == 1:
             return [read(parts)]
-        with plain_arithmetic():
+        with no_grad_no_autocast():
             return self._gather(_message(parts, self._ranks.device))
 
     def _gather(self, message: Tensor) -> list[Received]:

@@ -42,7 +42,8 @@ class Entry:
 class Layers:
     """The layers of a model. A layer keeps its index for good, whatever is added or replaced later.
 
-    Partial sums have one slot for each layer, and a last one for optimized tensors that are not part of the model.
+    A slot is a layer's row in the tables of partial sums, and is the same on all ranks. A last slot is for optimized
+    tensors that are not part of the model.
     """
 
     def __init__(

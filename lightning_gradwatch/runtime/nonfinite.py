@@ -57,7 +57,7 @@ def _found(value: Any, path: Path, opened: dict[int, Any]) -> Iterator[NonFinite
 
 
 def _counts_in(tensor: Tensor) -> Counts:
-    with private.outside_modes(), private.plain_arithmetic():
+    with private.outside_modes(), private.no_grad_no_autocast():
         is_plain = type(tensor) in PLAIN or not private.has_own_operators(type(tensor)) or is_a(tensor, "DTensor")
         if not (is_real(tensor) and is_plain and can_be_read(tensor)):
             return Counts(0, 0)

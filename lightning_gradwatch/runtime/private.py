@@ -77,7 +77,7 @@ def is_zero_tensor(tensor: Tensor) -> bool:
     return tensor._is_zerotensor()
 
 
-def write_counts(tensors: Sequence[Tensor]) -> list[int]:
+def tensor_versions(tensors: Sequence[Tensor]) -> list[int]:
     """How often each tensor has been changed in place. Writes through ``.data`` are not counted."""
     with torch._C.DisableTorchFunctionSubclass():
         try:
@@ -137,7 +137,7 @@ def outside_function_modes() -> AbstractContextManager[Any]:
     return torch._C.DisableTorchFunction()
 
 
-class plain_arithmetic:
+class no_grad_no_autocast:
     """No graph, no autocast and no subclass's code. Hooks enter it often, and it costs a fifth of ``torch.no_grad``.
 
     The garbage collector waits too. Thousands of short-lived tuples would otherwise count as survivors, and bring on

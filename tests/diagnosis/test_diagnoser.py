@@ -8,7 +8,7 @@ from lightning_gradwatch import GradWatch
 from lightning_gradwatch.diagnosis import diagnoser as module
 from lightning_gradwatch.diagnosis.diagnoser import Diagnoser
 from lightning_gradwatch.diagnosis.kinds import RULES
-from lightning_gradwatch.diagnosis.rule import NoteRule, Sign
+from lightning_gradwatch.diagnosis.rule import Detection, NoteRule
 from lightning_gradwatch.history.reader import Moment
 from lightning_gradwatch.history.row import Note
 from tests.support.cases import CASES
@@ -17,7 +17,7 @@ from tests.support.runs import Regressor, data, fit, watched
 
 class Told(NoteRule):
     def judge(self, step, facts):
-        return Sign((), facts["began"], "So it is.")
+        return Detection((), facts["began"], "So it is.")
 
 
 class Cause(Told):

@@ -25,10 +25,14 @@ def decide(policy, gradient=1.0, loss=1.0, weight=1.0, scale=None, can_roll_back
     net, failures = nn.Linear(2, 2), Failures()
     optimizer, layers = torch.optim.Adam(net.parameters()), Layers(net, (), (), ())
     layout = Layout(Ranks(torch.device("cpu")), net)
-    host = SimpleNamespace(module=net, layout=layout, optimizers=lambda: [optimizer], callbacks=list, sees_batches=True)
-    host.gathers_by_hand = False
+    adapter = SimpleNamespace(
+        module=net, layout=layout, optimizers=lambda: [optimizer], callbacks=list, sees_batches=True
+    )
+    adapter.manual_accumulation = False
     state, gradients = StateCheck(layers, layout, failures), GradientCheck(layers, layout, failures)
-    guard = Guard(host, layers, Policy(Options(on_nonfinite=policy), None), state, nullcontext, lambda: can_roll_back)
+    guard = Guard(
+        adapter, layers, Policy(Options(on_nonfinite=policy), None), state, nullcontext, lambda: can_roll_back
+    )
     net.weight.data[0, 0], net.weight.grad = weight, torch.full((2, 2), gradient)
     scale = scale and torch.tensor(scale)
     reduced = gradients.reduce(list(net.parameters()), scale)

@@ -85,7 +85,7 @@ def test_collectives_use_the_device_that_fsdp_computes_on_whichever_is_current(m
     entered = []
     monkeypatch.setattr(torch.standin, "device", lambda device: entered.append(device) or torch.no_grad())
     monkeypatch.setattr(dist, "all_gather_object", lambda values, value: None)
-    Ranks(compute_device(nn.Sequential(FullyShardedDataParallel(1, 1))), size=2).share("anything")
+    Ranks(compute_device(nn.Sequential(FullyShardedDataParallel(1, 1))), size=2).all_gather_object("anything")
     assert entered == [stand_in.device(1)]
 
 

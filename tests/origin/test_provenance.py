@@ -207,7 +207,7 @@ def origin_of(function):
 
 
 @pytest.mark.parametrize("name", FAILURES)
-def test_the_birth_is_named(name):
+def test_the_source_is_named(name):
     function, phase, op = FAILURES[name]
     origin = origin_of(function)
     assert (origin.phase, origin.op) == (phase, op)

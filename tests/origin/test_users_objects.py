@@ -324,9 +324,9 @@ def test_accumulation_keeps_few_batches_and_the_bad_one_among_them(bad, where, m
             return (super().forward(x) * x[:, :1]).abs().sqrt()
 
     monkeypatch.setattr(batch_cache, "MOST_EARLIER_BYTES", 2**18)
-    counts, keep = [], batch_cache.Window.keep
+    counts, keep = [], batch_cache.BatchCache.keep
     monkeypatch.setattr(
-        batch_cache.Window, "keep", lambda w, *args: keep(w, *args) or counts.append(len(w.microbatches))
+        batch_cache.BatchCache, "keep", lambda w, *args: keep(w, *args) or counts.append(len(w.microbatches))
     )
     dataset = rows([4 * bad + 1], {"forward": torch.nan, "backward": 0.0}[where])
     settings = {"accumulate_grad_batches": 40}

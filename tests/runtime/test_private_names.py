@@ -28,7 +28,7 @@ def test_the_tables_of_a_module():
 def test_operations_on_tensors():
     a, b = torch.tensor([3.0, 4.0]), torch.zeros(2)
     private.foreach_copy([([b], [a])])
-    assert private.write_counts([a, b]) == [0, 1]
+    assert private.tensor_versions([a, b]) == [0, 1]
     assert [norm.dtype for norm in private.foreach_norm([b], 2, torch.float64)] == [torch.float64]
     assert private.view_base(a[:1]) is a
     assert private.stored_sparse_values(torch.sparse_coo_tensor([[0, 0]], a)).tolist() == [3, 4]
@@ -58,7 +58,7 @@ def test_the_state_of_autograd():
     assert seen == [(True, False, False), (True, True, True), (False, False, False), (False, False, False)]
     assert torch.func.vmap(lambda x: x * private.in_function_transform())(torch.ones(1)) == 1
     with torch.autocast("cpu"):
-        with private.plain_arithmetic():
+        with private.no_grad_no_autocast():
             assert (torch.ones(1, 1) @ torch.ones(1, 1)).dtype is torch.float32
             assert not torch.is_grad_enabled()
         assert (torch.ones(1, 1) @ torch.ones(1, 1)).dtype is torch.bfloat16

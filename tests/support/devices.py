@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import nn
 
 from lightning_gradwatch import GradWatch, watch_loop
-from lightning_gradwatch.integrations.lightning.deepspeed import DeepSpeedHost
+from lightning_gradwatch.integrations.lightning.deepspeed import DeepSpeedAdapter
 from tests.support.reference import statistics
 from tests.support.runs import Regressor, data, fit
 
@@ -58,5 +58,5 @@ class ZeroCopies(L.Callback):
 
     def on_before_optimizer_step(self, trainer, module, _):
         buffer = trainer.strategy.model.optimizer.grad_partitions_flat_buffer.untyped_storage().data_ptr()
-        gradients = DeepSpeedHost(trainer, ExitStack(), None).layout.gradients(list(module.parameters())).tensors
+        gradients = DeepSpeedAdapter(trainer, ExitStack(), None).layout.gradients(list(module.parameters())).tensors
         self.count = sum(gradient.untyped_storage().data_ptr() != buffer for gradient in gradients)

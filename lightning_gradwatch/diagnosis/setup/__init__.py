@@ -1,1 +1,1 @@
-"""Findings about the set-up. Each file has one's look at the live run, and its words."""
+"""Findings about the set-up. Each has a file, with its check of the live run and its words."""

@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from lightning_gradwatch.diagnosis.rule import NoteRule, Sign, sign_of
-from lightning_gradwatch.diagnosis.setup.check import FIRST_BATCHES, Feed, SetupCheck, excerpt
+from lightning_gradwatch.diagnosis.rule import Detection, NoteRule, detected
+from lightning_gradwatch.diagnosis.setup.check import FIRST_BATCHES, Batch, SetupCheck, excerpt
 from lightning_gradwatch.runtime.hooks import Hooks
 from lightning_gradwatch.runtime.snapshots.values import unexpanded
 
@@ -42,17 +42,17 @@ class RepeatCheck(SetupCheck):
         self._memory: Any = lambda: None
         self._first_step, self._knows_epochs, self._is_on_host = 0, False, False
 
-    def on_batch(self, feed: Feed, hooks: Hooks) -> None:
-        if not (tensors := sorted(map(unexpanded, feed.tensors), key=Tensor.numel, reverse=True)[:_MOST_TENSORS]):
+    def on_batch(self, batch: Batch, hooks: Hooks) -> None:
+        if not (tensors := sorted(map(unexpanded, batch.tensors), key=Tensor.numel, reverse=True)[:_MOST_TENSORS]):
             self.is_done = True
             return self.cannot_judge(self.kinds[0], "the step was given no batch of tensors")
         largest, self._first_step = tensors[0], self._first_step if self._prints else self.step
         parts = [part for tensor in tensors for part in (excerpt(tensor), _total(tensor))]
         varies = (parts[0] != parts[0][0]).any()[None] & (largest.numel() >= _FEWEST_VALUES)
         values = torch.cat([part.to(largest.device) for part in (varies.float(), *parts)])
-        self._prints.append(_Print(values, feed.position.epoch, self._memory() is largest.untyped_storage()))
+        self._prints.append(_Print(values, batch.position.epoch, self._memory() is largest.untyped_storage()))
         self._memory = weakref.ref(largest.untyped_storage())
-        self._knows_epochs, self._is_on_host = feed.position.batch_idx >= 0, largest.is_cpu
+        self._knows_epochs, self._is_on_host = batch.position.batch_idx >= 0, largest.is_cpu
         if len(self._prints) == FIRST_BATCHES:
             self.on_run_end()
 
@@ -90,5 +90,5 @@ class BatchesRepeat(NoteRule):
         "and do not reseed for each batch."
     )
 
-    def judge(self, step: int, facts: dict[str, Any]) -> Sign | None:
-        return sign_of(step, facts, f"{facts['repeats']} of {facts['batches']} batches equalled the one before them.")
+    def judge(self, step: int, facts: dict[str, Any]) -> Detection | None:
+        return detected(step, facts, f"{facts['repeats']} of {facts['batches']} batches equalled the one before them.")

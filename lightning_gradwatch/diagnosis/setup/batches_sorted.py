@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lightning_gradwatch.diagnosis.rule import NoteRule, Sign, sign_of
-from lightning_gradwatch.diagnosis.setup.check import FIRST_BATCHES, Feed, SetupCheck
+from lightning_gradwatch.diagnosis.rule import Detection, NoteRule, detected
+from lightning_gradwatch.diagnosis.setup.check import FIRST_BATCHES, Batch, SetupCheck
 from lightning_gradwatch.diagnosis.setup.loss_graph import LossGraph
 from lightning_gradwatch.runtime.graph import operator_of
 from lightning_gradwatch.runtime.hooks import Hooks
@@ -34,37 +34,37 @@ class OrderCheck(SetupCheck):
     kinds = ("batches_sorted",)
 
     def begin(self) -> None:
-        self._feed: Feed | None = None
+        self._pending_batch: Batch | None = None
         self._place: int | None = None
         self._waiting: list[tuple[int, Tensor]] = []
         self._groups: list[Counter[float]] = []
         self._first_step = self._first_epoch = 0
         self._due = FIRST_BATCHES
 
-    def on_batch(self, feed: Feed, hooks: Hooks) -> None:
+    def on_batch(self, batch: Batch, hooks: Hooks) -> None:
         if self._place is None:
-            self._feed, self._first_step, self._first_epoch = feed, self.step, feed.position.epoch
+            self._pending_batch, self._first_step, self._first_epoch = batch, self.step, batch.position.epoch
             return
-        is_new_epoch = self._groups and feed.position.epoch > self._first_epoch
+        is_new_epoch = self._groups and batch.position.epoch > self._first_epoch
         if not is_new_epoch and self.step % (self._due // FIRST_BATCHES) == 0:
-            self._keep(feed)
-        if is_new_epoch or feed.number >= _MOST_BATCHES:
+            self._keep(batch)
+        if is_new_epoch or batch.number >= _MOST_BATCHES:
             self.on_run_end()
-        elif feed.number + 1 >= self._due:
+        elif batch.number + 1 >= self._due:
             self._due *= 2
             self._read()
             if len(sum(self._groups, Counter())) > 1 and len(self._groups) >= _FEWEST_GROUPS:
                 self.on_run_end()
 
     def on_loss(self, graph: LossGraph) -> None:
-        if self._feed is not None:
-            feed, self._feed = self._feed, None
-            self._place = _place_of_labels(feed.tensors, graph)
+        if self._pending_batch is not None:
+            batch, self._pending_batch = self._pending_batch, None
+            self._place = _place_of_labels(batch.tensors, graph)
             if self._place is not None:
-                self._keep(feed)
+                self._keep(batch)
 
     def on_step_end(self) -> None:
-        if self._place is None and self._feed is None:
+        if self._place is None and self._pending_batch is None:
             self.is_done = True
             self.note(self.kinds[0])
 
@@ -78,9 +78,9 @@ class OrderCheck(SetupCheck):
             self.note(self.kinds[0], self._first_step, within=within, chance=chance)
         self.note(self.kinds[0])
 
-    def _keep(self, feed: Feed) -> None:
-        is_there = self._place is not None and self._place < len(feed.tensors)
-        if is_there and (classes := _classes(feed.tensors[self._place or 0])) is not None:
+    def _keep(self, batch: Batch) -> None:
+        is_there = self._place is not None and self._place < len(batch.tensors)
+        if is_there and (classes := _classes(batch.tensors[self._place or 0])) is not None:
             self._waiting.append((self.step, classes[:_MOST_SAMPLES].to(torch.float32, copy=True)))
 
     def _read(self) -> None:
@@ -145,9 +145,9 @@ class BatchesSorted(NoteRule):
     title = "Batches sorted by class"
     remedy = "pass shuffle=True to the loader, or shuffle a stream through a buffer that spans many classes."
 
-    def judge(self, step: int, facts: dict[str, Any]) -> Sign | None:
+    def judge(self, step: int, facts: dict[str, Any]) -> Detection | None:
         evidence = (
             f"Two samples of one step have the same label {facts['within']:.0%} of the time, where shuffled data "
             f"would give {facts['chance']:.0%}. So each class overwrites the one before."
         )
-        return sign_of(step, facts, evidence)
+        return detected(step, facts, evidence)

@@ -13,7 +13,7 @@ from lightning_gradwatch.history.errors import Failures, pass_on_if_not_ours
 from lightning_gradwatch.history.row import UNCHECKED, Note, Position
 from lightning_gradwatch.history.wording import printable
 from lightning_gradwatch.runtime import private
-from lightning_gradwatch.runtime.adapter import Host
+from lightning_gradwatch.runtime.adapter import Adapter
 from lightning_gradwatch.runtime.distributed import Ranks
 from lightning_gradwatch.runtime.hooks import Hooks
 from lightning_gradwatch.runtime.layers import Layers
@@ -60,7 +60,7 @@ def optimizer_in(facts: dict[str, Any]) -> str:
 
 
 @dataclass
-class Feed:
+class Batch:
     """One batch as the training step gets it.
 
     Attributes:
@@ -90,11 +90,11 @@ class SetupCheck:
     kinds: ClassVar[tuple[str, ...]]
     """The topics of its notes."""
     needs_batches: ClassVar[bool] = True
-    """Whether it waits until the host shows a batch."""
+    """Whether it waits until the adapter shows a batch."""
 
-    def __init__(self, host: Host, layers: Layers, failures: Failures, notes: list[Note]) -> None:
-        self.host, self.layers, self._failures, self._notes = host, layers, failures, notes
-        self.ranks: Ranks = host.layout.ranks
+    def __init__(self, adapter: Adapter, layers: Layers, failures: Failures, notes: list[Note]) -> None:
+        self.adapter, self.layers, self._failures, self._notes = adapter, layers, failures, notes
+        self.ranks: Ranks = adapter.layout.ranks
         self.is_done = False
         self.step = 0
         self._noted: set[str] = set()
@@ -102,7 +102,7 @@ class SetupCheck:
     def begin(self) -> None:
         """Before training."""
 
-    def on_batch(self, feed: Feed, hooks: Hooks) -> None:
+    def on_batch(self, batch: Batch, hooks: Hooks) -> None:
         """Before the forward. The hooks come off after it."""
 
     def on_loss(self, graph: LossGraph) -> None:
@@ -138,7 +138,7 @@ class SetupCheck:
     def attempt(self, method: Callable[..., None], *args: Any) -> None:
         """Call one of its methods. A failure costs one warning and ends the check."""
         try:
-            with private.outside_modes(), private.plain_arithmetic():
+            with private.outside_modes(), private.no_grad_no_autocast():
                 method(*args)
         except Exception as error:
             pass_on_if_not_ours(error)

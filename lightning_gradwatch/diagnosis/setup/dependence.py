@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lightning_gradwatch.diagnosis.setup.check import Feed, SetupCheck
+from lightning_gradwatch.diagnosis.setup.check import Batch, SetupCheck
 from lightning_gradwatch.diagnosis.setup.influence import Influence
 from lightning_gradwatch.diagnosis.setup.loss_graph import LossGraph
 from lightning_gradwatch.diagnosis.setup.node_sites import NodeSites
@@ -34,13 +34,13 @@ class DependenceCheck(SetupCheck):
         self._obstacle = "the first step had no loss"
 
     @contextmanager
-    def following(self, feed: Feed) -> Iterator[None]:
+    def following(self, batch: Batch) -> Iterator[None]:
         """Around the extra pass."""
-        samples, self._influence = self.host.samples(), Influence(self.host.module)
-        self._counts = sample_counts(feed.tensors, samples and len(samples.indices))
-        self._batch = feed.tensors
+        samples, self._influence = self.adapter.samples(), Influence(self.adapter.module)
+        self._counts = sample_counts(batch.tensors, samples and len(samples.indices))
+        self._batch = batch.tensors
         try:
-            with self._influence.following(), NodeSites(self.host.module).recording():
+            with self._influence.following(), NodeSites(self.adapter.module).recording():
                 yield
         except RuntimeError as error:
             if not _REFUSAL.search(str(error)):
@@ -69,7 +69,7 @@ class DependenceCheck(SetupCheck):
 
     def _look_for_mixing(self, graph: LossGraph, influence: Influence) -> None:
         try:
-            facts = find_mixing(graph, influence, self.host.module, self._counts, self._batch)
+            facts = find_mixing(graph, influence, self.adapter.module, self._counts, self._batch)
         except OtherAxis:
             self._obstacle = _OTHER_AXIS
             return

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lightning_gradwatch.diagnosis.rule import NoteRule, Sign, sign_of
+from lightning_gradwatch.diagnosis.rule import Detection, NoteRule, detected
 from lightning_gradwatch.diagnosis.setup.check import SetupCheck, excerpt, optimizer_in, spread_over
 from lightning_gradwatch.diagnosis.setup.loss_graph import LossGraph
 
@@ -57,11 +57,11 @@ class ClearingCheck(SetupCheck):
         if optimizer in self._cleared or not self._has_loss:
             return
         if (applied := self._applied.get(optimizer)) is None:
-            parameters = self.host.layout.parameters(self.host.optimizers()[optimizer])
+            parameters = self.adapter.layout.parameters(self.adapter.optimizers()[optimizer])
             gradients = [(p, id(p.grad)) for p in parameters if p.grad is not None]
             self._applied[optimizer] = _Applied(gradients, self.step, len(gradients))
         elif not (kept := applied.kept()):
-            self._acquit(optimizer)
+            self._rule_out(optimizer)
         elif applied.backwards:
             applied.updates, applied.backwards = applied.updates + 1, 0
             if applied.updates == _UPDATES:
@@ -74,7 +74,7 @@ class ClearingCheck(SetupCheck):
 
     def _before_backward(self, index: int, applied: _Applied) -> None:
         if not (kept := applied.kept()):
-            return self._acquit(index)
+            return self._rule_out(index)
         for parameter in kept:
             if (then := applied.excerpts.get(key := id(parameter))) is not None and parameter.grad is not None:
                 now = excerpt(parameter.grad)
@@ -86,9 +86,9 @@ class ClearingCheck(SetupCheck):
         probes = [p for p in kept if id(p) in applied.is_stale]
         flags = torch.stack([applied.is_stale[id(p)].to(self.ranks.device) for p in probes]).tolist() if probes else []
         if not any(flags):
-            return self._acquit(index)
+            return self._rule_out(index)
         stale = kept if all(flags) else [p for p, flag in zip(probes, flags, strict=True) if flag]
-        optimizers, self.is_done = self.host.optimizers(), True
+        optimizers, self.is_done = self.adapter.optimizers(), True
         self.note(
             self.kinds[0],
             applied.step,
@@ -98,10 +98,10 @@ class ClearingCheck(SetupCheck):
             updates=applied.updates,
         )
 
-    def _acquit(self, index: int) -> None:
+    def _rule_out(self, index: int) -> None:
         del self._applied[index]
         self._cleared.add(index)
-        self.is_done = len(self._cleared) == len(self.host.optimizers())
+        self.is_done = len(self._cleared) == len(self.adapter.optimizers())
         self.note(self.kinds[0])
 
 
@@ -111,9 +111,9 @@ class GradientsNotCleared(NoteRule):
     title = "Gradients that are not cleared"
     remedy = "call optimizer.zero_grad() after each step, or before the next backward pass."
 
-    def judge(self, step: int, facts: dict[str, Any]) -> Sign | None:
+    def judge(self, step: int, facts: dict[str, Any]) -> Detection | None:
         evidence = (
             f"Nothing cleared the gradients between the first {facts['updates']} updates of {optimizer_in(facts)}, "
             "so each applied the sum of all before it."
         )
-        return sign_of(step, facts, evidence)
+        return detected(step, facts, evidence)

@@ -37,7 +37,7 @@ class Vertex(NamedTuple):
         return self.edge.node
 
 
-class Inlet(NamedTuple):
+class ModelInput(NamedTuple):
     """Where data enter the model: a module's input, or the vectors of token ids."""
 
     vertex: Vertex
@@ -62,7 +62,7 @@ class Influence:
     """
 
     def __init__(self, root: nn.Module) -> None:
-        self.inlets: list[Inlet] = []
+        self.inputs: list[ModelInput] = []
         self.outputs: list[Output] = []
         chains = called_modules(root).items()
         self._modules = {name: c[-1] for name, c in chains if not isinstance(c[-1], torch.jit.ScriptModule)}
@@ -101,7 +101,7 @@ class Influence:
             return None
         data = _wanting_gradients(first)
         if not private.in_backward():
-            self.inlets.append(Inlet(Vertex.of(data), first.clone()))
+            self.inputs.append(ModelInput(Vertex.of(data), first.clone()))
         if isinstance(key, int):
             return (*args[:key], data, *args[key + 1 :]), kwargs
         return args, kwargs | {key: data}
@@ -115,7 +115,7 @@ class Influence:
         if first is not None and is_plain(first) and not (first.is_complex() or private.in_backward()):
             self.outputs.append(Output(self._names[id(module)], module, Vertex.of(first)))
             if is_lookup:
-                self.inlets.append(Inlet(Vertex.of(output), args[0].clone()))
+                self.inputs.append(ModelInput(Vertex.of(output), args[0].clone()))
         return output
 
 

@@ -11,9 +11,9 @@ from torch import Tensor, nn
 from torch.nn.utils import parametrize
 from torchmetrics import Metric
 
-from lightning_gradwatch.diagnosis.context import Recollection
-from lightning_gradwatch.diagnosis.rule import Needs, NoteRule, Rule, Sign, sign_of
-from lightning_gradwatch.diagnosis.setup.check import FIRST_BATCHES, Feed, SetupCheck, excerpt
+from lightning_gradwatch.diagnosis.context import RuleContext
+from lightning_gradwatch.diagnosis.rule import Detection, Needs, NoteRule, Rule, detected
+from lightning_gradwatch.diagnosis.setup.check import FIRST_BATCHES, Batch, SetupCheck, excerpt
 from lightning_gradwatch.history.row import Note
 from lightning_gradwatch.runtime.hooks import Hooks
 from lightning_gradwatch.runtime.nested import tensors_in
@@ -71,13 +71,13 @@ class InputCheck(SetupCheck):
         self._batches = self._first_step = 0
         self._lock = threading.Lock()
 
-    def on_batch(self, feed: Feed, hooks: Hooks) -> None:
-        if feed.number + 1 >= FIRST_BATCHES:
+    def on_batch(self, batch: Batch, hooks: Hooks) -> None:
+        if batch.number + 1 >= FIRST_BATCHES:
             return self.on_run_end()
         if self._batches == _BATCHES:
             return
         self._batches, self._batch = self._batches + 1, {}
-        flags = [(tensor.numel(), _is_same(tensor)) for tensor in feed.tensors[:_MOST_TENSORS]]
+        flags = [(tensor.numel(), _is_same(tensor)) for tensor in batch.tensors[:_MOST_TENSORS]]
         for count, flag in flags:
             self._batch[count] = self._batch.get(count, False) | flag.to(self.ranks.device)
         self._varies += [~flag for _, flag in flags]
@@ -193,27 +193,27 @@ class InputsConstant(NoteRule):
     title = "Constant inputs"
     remedy = "look at one batch. An integer division, a cast, or an index that is ignored may have wiped it out."
 
-    def judge(self, step: int, facts: dict[str, Any]) -> Sign | None:
+    def judge(self, step: int, facts: dict[str, Any]) -> Detection | None:
         batches = "the first batch" if facts["batches"] == 1 else f"each of the first {facts['batches']} batches"
-        return sign_of(step, facts, f"In {batches}, the model got the same input for every sample.")
+        return detected(step, facts, f"In {batches}, the model got the same input for every sample.")
 
 
 class InputsNotScaled(Rule):
-    """Large inputs alone are no sign, since many models cope with them. It waits for a symptom."""
+    """Inputs far from a size of 1. Many models cope with them, so it waits for a symptom."""
 
     kind = "inputs_not_scaled"
     title = "Inputs that are not scaled"
     remedy = "scale each input to a mean of about 0 and a deviation of about 1, as by dividing pixels by 255."
     needs = Needs(topics=(kind,))
 
-    def __init__(self, seen: Recollection) -> None:
+    def __init__(self, seen: RuleContext) -> None:
         super().__init__(seen)
         self._step, self._sizes = 0, dict[str, float]()
 
     def on_note(self, note: Note) -> None:
         self._step, self._sizes = note.step, note.facts.get("rms", {})
 
-    def check(self) -> Sign | None:
+    def check(self) -> Detection | None:
         found = self.seen.found.keys()
         sizes = {
             name: rms
@@ -223,7 +223,7 @@ class InputsNotScaled(Rule):
         if not sizes or "inputs_constant" in found:
             return None
         evidence = f"The values that enter have an RMS of {max(sizes.values()):.3g}, where about 1 is expected."
-        return Sign(tuple(sizes), self._step, evidence)
+        return Detection(tuple(sizes), self._step, evidence)
 
     def why_unchecked(self) -> str | None:
         is_usual = all(TINY < rms < LARGE for rms in self._sizes.values())

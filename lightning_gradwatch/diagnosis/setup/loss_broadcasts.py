@@ -1,10 +1,10 @@
-"""A column that meets a row in the loss."""
+"""A loss whose operands broadcast by mistake, as an output of shape (N, 1) does against a target of shape (N,)."""
 
 import math
 from collections.abc import Sequence
 from typing import Any
 
-from lightning_gradwatch.diagnosis.rule import NoteRule, Sign, sign_of
+from lightning_gradwatch.diagnosis.rule import Detection, NoteRule, detected
 from lightning_gradwatch.diagnosis.setup.loss_graph import LossGraph, upstream
 from lightning_gradwatch.diagnosis.setup.node_sites import site_of
 from lightning_gradwatch.runtime.graph import Unreadable, operator_of, parents_of, saved
@@ -95,10 +95,10 @@ class LossBroadcasts(NoteRule):
     title = "A loss that broadcasts"
     remedy = "give both sides the same shape, with squeeze or unsqueeze."
 
-    def judge(self, step: int, facts: dict[str, Any]) -> Sign | None:
+    def judge(self, step: int, facts: dict[str, Any]) -> Detection | None:
         evidence = (
             f"An output of shape {facts['output']} meets a target or weight of another shape, and the result has the "
             f"shape {facts['table']}. So each of the {facts['count']} samples is paired with every sample's target, "
             "and not only with its own."
         )
-        return sign_of(step, facts, evidence)
+        return detected(step, facts, evidence)

@@ -22,7 +22,11 @@ _LOSSES = frozenset(
     | {"mse_loss", "l1_loss", "smooth_l1_loss", "huber_loss"}
 )
 # The forward runs below these, so nothing further out can be its line.
-_HOSTS = ("lightning.pytorch.strategies", "pytorch_lightning.strategies", "lightning_gradwatch.integrations")
+_CALLERS_OF_THE_STEP = (
+    "lightning.pytorch.strategies",
+    "pytorch_lightning.strategies",
+    "lightning_gradwatch.integrations",
+)
 
 
 class _UsersMode:
@@ -132,7 +136,7 @@ class NodeSites:
                 layer = self._names.get(id(frame.f_locals["self"])) if layer is None else layer
             elif frame.f_globals is vars(F) and frame.f_code.co_name in _LOSSES:
                 call = call or self._call_in(frame)
-            elif (frame.f_globals.get("__name__") or "").startswith(_HOSTS):
+            elif (frame.f_globals.get("__name__") or "").startswith(_CALLERS_OF_THE_STEP):
                 break
             elif line is None and is_users(frame):
                 line = Line(frame.f_code.co_filename, frame.f_lineno)

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from lightning_gradwatch.diagnosis.rule import NoteRule, Sign, sign_of
+from lightning_gradwatch.diagnosis.rule import Detection, NoteRule, detected
 from lightning_gradwatch.diagnosis.setup.check import FIRST_BATCHES, SetupCheck, excerpt
 from lightning_gradwatch.history.wording import counted
 from lightning_gradwatch.runtime import private
@@ -37,7 +37,7 @@ class ReplicaCheck(SetupCheck):
         if self.ranks.size == 1:
             self.is_done = True
             return self.note(self.kinds[0])
-        if not self._steps and (is_sharded(self.host.module) or self.host.layout.hides_weights):
+        if not self._steps and (is_sharded(self.adapter.module) or self.adapter.layout.hides_weights):
             self.is_done = True
             return self.cannot_judge(self.kinds[0], "the model is sharded")
         self._steps += 1
@@ -45,7 +45,7 @@ class ReplicaCheck(SetupCheck):
             return
         mine: dict[str, np.ndarray] = {}
         self.attempt(lambda: mine.update(self._excerpts()))
-        shared = self.ranks.share(None if self.is_done else mine)
+        shared = self.ranks.all_gather_object(None if self.is_done else mine)
         if (first := shared[0]) is None or None in shared:
             self.is_done = True
             return
@@ -70,7 +70,7 @@ class ReplicaCheck(SetupCheck):
 
     def _excerpts(self) -> dict[str, np.ndarray]:
         """By layer, in one read."""
-        local, parts = private.left_out_by_ddp(self.host.module), {}
+        local, parts = private.left_out_by_ddp(self.adapter.module), {}
         for entry in self.layers.entries:
             trained = [p for p in entry.parameters if p.requires_grad and is_real(p) and id(p) not in local]
             if trained:
@@ -98,10 +98,10 @@ class ReplicasDiffer(NoteRule):
         "wrapper, and change weights by hand on all ranks alike."
     )
 
-    def judge(self, step: int, facts: dict[str, Any]) -> Sign | None:
+    def judge(self, step: int, facts: dict[str, Any]) -> Detection | None:
         evidence = (
             f"The weights of {len(facts['layers'])} of {counted(facts['of'], 'layer')} have differed between ranks for "
             f"{counted(facts['steps'], 'step')}, now by up to {facts['gap']:.2g} of their size. "
             "So each rank trains a model of its own."
         )
-        return sign_of(step, facts, evidence)
+        return detected(step, facts, evidence)

@@ -8,7 +8,7 @@ from typing import Any
 from torch import Tensor
 
 from lightning_gradwatch.diagnosis.kinds import RULES
-from lightning_gradwatch.diagnosis.setup.check import FIRST_BATCHES, Feed, SetupCheck
+from lightning_gradwatch.diagnosis.setup.check import FIRST_BATCHES, Batch, SetupCheck
 from lightning_gradwatch.diagnosis.setup.dependence import DependenceCheck
 from lightning_gradwatch.diagnosis.setup.loss_broadcasts import Shape, find_broadcast
 from lightning_gradwatch.diagnosis.setup.loss_graph import LossGraph
@@ -21,7 +21,7 @@ from lightning_gradwatch.history.events import Finding
 from lightning_gradwatch.history.options import Options
 from lightning_gradwatch.history.row import UNCHECKED, Note, Position
 from lightning_gradwatch.origin.extra_pass import ExtraPass
-from lightning_gradwatch.runtime.adapter import Host
+from lightning_gradwatch.runtime.adapter import Adapter
 from lightning_gradwatch.runtime.hooks import Hooks, hooks_muted
 from lightning_gradwatch.runtime.layers import Layers
 from lightning_gradwatch.runtime.private import outside_subclasses
@@ -49,9 +49,9 @@ class LossCheck(SetupCheck):
     _shapes: tuple[Shape, ...] = ()
     _has_looked = False
 
-    def on_batch(self, feed: Feed, hooks: Hooks) -> None:
+    def on_batch(self, batch: Batch, hooks: Hooks) -> None:
         self.is_done = self._has_looked
-        self._shapes = tuple(tuple(tensor.shape) for tensor in feed.tensors)
+        self._shapes = tuple(tuple(tensor.shape) for tensor in batch.tensors)
 
     def on_loss(self, graph: LossGraph) -> None:
         self._has_looked |= graph.is_first
@@ -76,7 +76,7 @@ _CHECKS: tuple[type[SetupCheck], ...] = (
 )
 
 
-class Inspection:
+class SetupChecks:
     """Runs the checks of the set-up, and collects their notes.
 
     A check that is done costs nothing more.
@@ -87,20 +87,20 @@ class Inspection:
 
     def __init__(
         self,
-        host: Host,
+        adapter: Adapter,
         layers: Layers,
         options: Options,
         extra: ExtraPass,
         failures: Failures,
         on_note: Callable[[Note], None],
     ) -> None:
-        self._host, self._layers, self._extra, self._on_note = host, layers, extra, on_note
+        self._adapter, self._layers, self._extra, self._on_note = adapter, layers, extra, on_note
         self._notes: list[Note] = []
         self._judged: dict[str, bool] = {}
         self._why_off = None if options.diagnose else "the run had diagnose=False"
         if options.every_n_steps == 0:
             self._why_off = "the run had every_n_steps=0, which leaves only the guard"
-        self._checks = {cls: cls(host, layers, failures, self._notes) for cls in _CHECKS}
+        self._checks = {cls: cls(adapter, layers, failures, self._notes) for cls in _CHECKS}
         self._open: list[SetupCheck] = []
         self._listeners: dict[str, list[SetupCheck]] = {event: [] for event in _EVENTS}
         """For each event, the checks that wait for it."""
@@ -111,7 +111,7 @@ class Inspection:
         self._has_loss = self._has_validated = self._is_compiled = self._has_missed_batches = False
 
     def start(self) -> None:
-        self._step = self._host.position().step
+        self._step = self._adapter.position().step
         if self._why_off:
             self._notes.append(Note("checks", self._step, {UNCHECKED: self._why_off}))
         else:
@@ -126,15 +126,15 @@ class Inspection:
         self._position, self._batches = position, self._batches + 1
         if not (self._listeners["on_batch"] or self._listeners["on_loss"]):
             return
-        feed, hooks = Feed(self._batches - 1, position, arguments), Hooks(self._layers.traced)
+        batch, hooks = Batch(self._batches - 1, position, arguments), Hooks(self._layers.traced)
         self._forward = ExitStack()
-        self._run_extra_pass(feed)
-        self._each("on_batch", feed, hooks)
+        self._run_extra_pass(batch)
+        self._each("on_batch", batch, hooks)
         if hooks:
             self._forward.callback(hooks.close)
             hooks.keep_fast_paths(self._layers.modules)
-        if not self._has_loss and feed.number < FIRST_BATCHES:
-            self._sites = NodeSites(self._host.module)
+        if not self._has_loss and batch.number < FIRST_BATCHES:
+            self._sites = NodeSites(self._adapter.module)
             self._forward.enter_context(self._sites.recording())
         self._pass_on()
 
@@ -198,7 +198,7 @@ class Inspection:
 
     def verdict(self, findings: list[Finding]) -> str | None:
         """The line that ends a check before a long run."""
-        return dev_run_verdict(self._judged, findings) if self._host.is_dev_run and not self._why_off else None
+        return dev_run_verdict(self._judged, findings) if self._adapter.is_dev_run and not self._why_off else None
 
     def _listen(self, checks: Iterable[SetupCheck]) -> None:
         self._open = [check for check in checks if not check.is_done]
@@ -217,7 +217,7 @@ class Inspection:
 
     def _miss_batches(self) -> None:
         """Say once why the checks that need a batch are waiting."""
-        if not (self._batches or self._has_missed_batches or self._why_off or self._host.sees_batches):
+        if not (self._batches or self._has_missed_batches or self._why_off or self._adapter.sees_batches):
             self._has_missed_batches = True
             self._notes.append(Note("checks", self._step, {UNCHECKED: _NO_BATCHES}))
 
@@ -226,7 +226,7 @@ class Inspection:
             for note in self.take_notes():
                 self._on_note(note)
 
-    def _run_extra_pass(self, feed: Feed) -> None:
+    def _run_extra_pass(self, batch: Batch) -> None:
         check: Any = self._checks[DependenceCheck]
         if check.is_done or (self._extra.why_not is None and not self._extra.is_ready):  # lazy modules wait a batch
             return
@@ -240,10 +240,10 @@ class Inspection:
             self._extra.differentiate(loss, *args, **kwargs)
 
         has_run = False
-        if self._extra.why_not is None and feed.arguments is not None:
+        if self._extra.why_not is None and batch.arguments is not None:
             losses.step = self._step
-            losses.attempt(losses.on_batch, feed, Hooks())
+            losses.attempt(losses.on_batch, batch, Hooks())
             with hooks_muted():
                 task = "check how the outputs depend on the inputs"
-                has_run = self._extra.run(task, feed.arguments, lambda: check.following(feed), backward)
+                has_run = self._extra.run(task, batch.arguments, lambda: check.following(batch), backward)
         check.after_pass(None if has_run else self._extra.why_not or "the extra pass failed")

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.autograd.function import BackwardCFunction
 
-from lightning_gradwatch.diagnosis.rule import NoteRule, Sign, sign_of
+from lightning_gradwatch.diagnosis.rule import Detection, NoteRule, detected
 from lightning_gradwatch.diagnosis.setup.influence import Influence, Output, Vertex, downstream, mask_at, sizes_along
 from lightning_gradwatch.diagnosis.setup.loss_graph import LossGraph, upstream
 from lightning_gradwatch.diagnosis.setup.node_sites import site_of
@@ -64,11 +64,11 @@ def find_mixing(
 class _Search:
     def __init__(self, graph: LossGraph, influence: Influence, root: nn.Module, count: int) -> None:
         self._influence, self._root, self._count, nodes = influence, root, count, set(graph.nodes)
-        usable = (i for i in influence.inlets if i.vertex.node in nodes and self._axes(i.vertex.shape))
-        inlet = next(usable, None)
-        self._inlet: Vertex | None = inlet.vertex if inlet else None
-        self._data_shape: tuple[int, ...] = tuple(inlet.data.shape) if inlet else ()
-        self._reached = downstream(self._inlet.node, graph.nodes) if self._inlet else set()
+        usable = (i for i in influence.inputs if i.vertex.node in nodes and self._axes(i.vertex.shape))
+        model_input = next(usable, None)
+        self._input: Vertex | None = model_input.vertex if model_input else None
+        self._data_shape: tuple[int, ...] = tuple(model_input.data.shape) if model_input else ()
+        self._reached = downstream(self._input.node, graph.nodes) if self._input else set()
         self._outputs = [o for o in influence.outputs if o.vertex.node in self._reached and self._axes(o.vertex.shape)]
 
     def run(self, batch: Sequence[Tensor]) -> dict[str, Any] | None:
@@ -93,13 +93,13 @@ class _Search:
 
     def _keeps_own_axis_apart(self, last: Vertex, batch: Sequence[Tensor]) -> bool:
         """A step that cuts windows from all series of a batch has those for samples, and may mix the series."""
-        assert self._inlet is not None
-        leading = self._inlet.shape[:-1][:2]
+        assert self._input is not None
+        leading = self._input.shape[:-1][:2]
         for axis, size in enumerate(leading):
             if size in (1, self._count) or any(_is_time_of(tensor, size, self._data_shape) for tensor in batch):
                 continue
             for other in (at for at, length in enumerate(last.shape[:2]) if length == size):
-                found = self._influence.gradient(last, mask_at(last.shape, other, size // 2), self._inlet)
+                found = self._influence.gradient(last, mask_at(last.shape, other, size // 2), self._input)
                 sizes = None if found is None else sizes_along(found, axis)
                 if sizes is not None and 1 - sizes[size // 2] / sizes.sum() <= _MIXED:
                     return True
@@ -124,12 +124,12 @@ class _Search:
 
     def _share(self, vertex: Vertex) -> float | None:
         """The lowest share of the middle sample's gradient that falls on others, over all ways to read the axes."""
-        assert self._inlet is not None
+        assert self._input is not None
         shares, sample = [], self._count // 2
         for axis in self._axes(vertex.shape):
-            if (found := self._influence.gradient(vertex, mask_at(vertex.shape, axis, sample), self._inlet)) is None:
+            if (found := self._influence.gradient(vertex, mask_at(vertex.shape, axis, sample), self._input)) is None:
                 return None
-            for sizes in (sizes_along(found, other) for other in self._axes(self._inlet.shape)):
+            for sizes in (sizes_along(found, other) for other in self._axes(self._input.shape)):
                 shares.append(float(1 - sizes[sample] / sizes.sum()))
         return min(shares, default=None)
 
@@ -138,11 +138,11 @@ class _Search:
 
     def _is_blend(self, vertex: Vertex) -> bool:
         """Whether one of its values depends on several samples, which needs no knowledge of its axes."""
-        assert self._inlet is not None
+        assert self._input is not None
         chosen = torch.zeros(math.prod(vertex.shape), dtype=torch.bool, device="cpu")
         chosen[len(chosen) * 5 // 8 + len(chosen) // 97] = True  # off any diagonal
-        found = self._influence.gradient(vertex, chosen.view(vertex.shape), self._inlet)
-        axes = self._axes(self._inlet.shape)
+        found = self._influence.gradient(vertex, chosen.view(vertex.shape), self._input)
+        axes = self._axes(self._input.shape)
         return found is not None and all(sizes_along(found, axis).count_nonzero() > 1 for axis in axes)
 
     def _beginning(self, first: int) -> dict[str, Any]:
@@ -217,16 +217,16 @@ class SamplesMixed(NoteRule):
     title = "Samples mixed across the batch"
     remedy = "check the axis of each softmax, mean, attention and reshape there."
 
-    def judge(self, step: int, facts: dict[str, Any]) -> Sign | None:
+    def judge(self, step: int, facts: dict[str, Any]) -> Detection | None:
         evidence = (
             "One sample's output depends on the other samples of its batch: "
             f"{100 * facts['share']:.2g}% of its gradient falls on them."
         ).replace("1e+02", "100")
         if name := facts["time_first"]:
             evidence += f" This {printable(name)} has batch_first=False, so it takes its first axis for time."
-            return sign_of(step, facts, evidence, "pass batch_first=True, or transpose its input.")
+            return detected(step, facts, evidence, "pass batch_first=True, or transpose its input.")
         if facts["is_reshape"]:
             remedy = "swap axes with permute or transpose, which view and reshape do not do."
-            return sign_of(step, facts, f"{evidence} A reshape moves values from one sample to another.", remedy)
+            return detected(step, facts, f"{evidence} A reshape moves values from one sample to another.", remedy)
         begins = f" It begins in the operator {facts['op'].lower()}." if facts["op"] else ""
-        return sign_of(step, facts, evidence + begins)
+        return detected(step, facts, evidence + begins)

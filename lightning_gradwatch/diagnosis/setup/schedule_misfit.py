@@ -6,7 +6,7 @@ from typing import Any
 
 from torch.optim import lr_scheduler
 
-from lightning_gradwatch.diagnosis.rule import NoteRule, Sign, sign_of
+from lightning_gradwatch.diagnosis.rule import Detection, NoteRule, detected
 from lightning_gradwatch.diagnosis.setup.check import SetupCheck
 from lightning_gradwatch.history.wording import counted
 from lightning_gradwatch.runtime import private
@@ -74,14 +74,14 @@ class ScheduleCheck(SetupCheck):
         self._courses: dict[int, _Course] = {}
         self._plan: Plan | None = None
         self._first_step: int | None = None
-        if self.host.is_dev_run:
+        if self.adapter.is_dev_run:
             self.is_done = True
             self.cannot_judge(self.kinds[0], "a fast_dev_run does not show how long the real run is")
         else:
-            self._at_start = [_configured(optimizer) for optimizer in self.host.optimizers()]
+            self._at_start = [_configured(optimizer) for optimizer in self.adapter.optimizers()]
 
     def on_update(self, optimizer: int) -> None:
-        holder = self.host.optimizers()[optimizer]
+        holder = self.adapter.optimizers()[optimizer]
         rates = list(map(learning_rate, holder.param_groups))
         if not rates or math.isnan(rate := max(rates)):
             return
@@ -115,7 +115,7 @@ class ScheduleCheck(SetupCheck):
 
     def _read_plan(self, optimizer: Any, course: _Course) -> None:
         """The schedulers of torch and transformers say how long they are, so their misfit is known at once."""
-        self._first_step, self._plan = _since(self._first_step, self.step), self.host.plan()
+        self._first_step, self._plan = _since(self._first_step, self.step), self.adapter.plan()
         if (plan := self._plan) is None or (plan.steps or 0) < _SHORTEST_RUN:
             return
         for scheduler, interval in plan.schedules:
@@ -160,31 +160,31 @@ class ScheduleMisfit(NoteRule):
     title = "A schedule that does not fit the run"
     remedy = "give the schedule the run's length, as trainer.estimated_stepping_batches, and keep its factor above 0."
 
-    def judge(self, step: int, facts: dict[str, Any]) -> Sign | None:
+    def judge(self, step: int, facts: dict[str, Any]) -> Detection | None:
         how, run = facts["how"], f" The run is planned for {facts['planned']:,} steps." if facts["planned"] else ""
         if how == "negative":
             evidence = f"The learning rate is negative, {facts['rate']:.2g} at step {facts['at']}, so steps climb."
-            return sign_of(step, facts, evidence + run)
+            return detected(step, facts, evidence + run)
         if how == "gone":
             evidence = (
                 f"The learning rate fell from {facts['peak']:.2g} to a hundredth of that or less, "
                 f"and is {facts['rate']:.2g} at step {facts['at']}."
             )
-            return sign_of(step, facts, evidence + run, _BY_EPOCH)
+            return detected(step, facts, evidence + run, _BY_EPOCH)
         if how == "cosine":
             evidence = (
                 f"The cosine is as long as the number of epochs, {facts['length']}, but moves on every step. "
                 "So it is over at once, and the rate then swings up and down."
             )
-            return sign_of(step, facts, evidence + run, _BY_EPOCH)
+            return detected(step, facts, evidence + run, _BY_EPOCH)
         if how == "warm-up":
             evidence = (
                 f"The warm-up takes {facts['length']:,} moves of the scheduler, which moves once each "
                 f"{facts['interval']}, in a run of {counted(facts['moves'], facts['interval'])}. So it never ends."
             )
-            return sign_of(step, facts, evidence, _BY_STEP if facts["interval"] == "epoch" else "shorten the warm-up.")
+            return detected(step, facts, evidence, _BY_STEP if facts["interval"] == "epoch" else "shorten the warm-up.")
         evidence = (
             f"The warm-up never ended: the learning rate rose no higher than {facts['rate']:.2g}, "
             f"where {facts['configured']:.2g} is configured."
         )
-        return sign_of(step, facts, evidence + run, _BY_STEP)
+        return detected(step, facts, evidence + run, _BY_STEP)

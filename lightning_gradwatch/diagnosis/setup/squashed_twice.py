@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from lightning_gradwatch.diagnosis.rule import NoteRule, Sign, sign_of
+from lightning_gradwatch.diagnosis.rule import Detection, NoteRule, detected
 from lightning_gradwatch.diagnosis.setup.loss_graph import REARRANGING, LossGraph, behind
 from lightning_gradwatch.diagnosis.setup.node_sites import NodeSite, site_of
 from lightning_gradwatch.runtime.graph import operator_of, parents_of
@@ -103,9 +103,9 @@ class SquashedTwice(NoteRule):
     title = "Probabilities squashed twice"
     remedy = "give the loss the raw scores, and apply the softmax or sigmoid only where you predict."
 
-    def judge(self, step: int, facts: dict[str, Any]) -> Sign | None:
+    def judge(self, step: int, facts: dict[str, Any]) -> Detection | None:
         given = f"The output of a {facts['maker']} goes" if facts["maker"] else "Values that sum to 1 in each row go"
         evidence = f"{given} into {facts['taker']}, which expects {facts['wanted']}."
         if facts["wanted"] == "logits":
-            return sign_of(step, facts, f"{evidence} Scores between 0 and 1 can never make a confident prediction.")
-        return sign_of(step, facts, evidence, "use log_softmax in place of softmax, or take the logarithm first.")
+            return detected(step, facts, f"{evidence} Scores between 0 and 1 can never make a confident prediction.")
+        return detected(step, facts, evidence, "use log_softmax in place of softmax, or take the logarithm first.")

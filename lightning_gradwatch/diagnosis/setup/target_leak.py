@@ -11,8 +11,15 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from lightning_gradwatch.diagnosis.rule import NoteRule, Sign, sign_of
-from lightning_gradwatch.diagnosis.setup.influence import Influence, Inlet, Vertex, downstream, mask_at, sizes_along
+from lightning_gradwatch.diagnosis.rule import Detection, NoteRule, detected
+from lightning_gradwatch.diagnosis.setup.influence import (
+    Influence,
+    ModelInput,
+    Vertex,
+    downstream,
+    mask_at,
+    sizes_along,
+)
 from lightning_gradwatch.diagnosis.setup.loss_graph import LossGraph
 from lightning_gradwatch.diagnosis.setup.node_sites import site_of
 from lightning_gradwatch.runtime.graph import Unreadable, operator_of, parents_of, saved
@@ -40,7 +47,7 @@ class _Prediction(NamedTuple):
 class _Alignment(NamedTuple):
     """How the labels lie against an input: the label at ``position`` is the input at ``position + shift``."""
 
-    inlet: Inlet
+    model_input: ModelInput
     time_axis: int
     shift: int
     position: int
@@ -71,9 +78,9 @@ def find_leak(graph: LossGraph, influence: Influence) -> dict[str, Any]:
 def _alignments(graph: LossGraph, influence: Influence) -> Iterator[tuple[_Prediction, _Alignment]]:
     """With the last input that fits: where a decoder is given the same text, the encoder may read all of it."""
     nodes = set(graph.nodes)
-    inlets = [inlet for inlet in reversed(influence.inlets) if inlet.vertex.node in nodes]
+    inputs = [model_input for model_input in reversed(influence.inputs) if model_input.vertex.node in nodes]
     for prediction in _predictions(graph):
-        for fit in next(filter(None, (_align(prediction, inlet) for inlet in inlets)), []):
+        for fit in next(filter(None, (_align(prediction, model_input) for model_input in inputs)), []):
             yield prediction, fit
 
 
@@ -97,9 +104,9 @@ def _predictions(graph: LossGraph) -> Iterator[_Prediction]:
                 yield _Prediction(scores_at, index[..., 0], index.ndim - 1, node)
 
 
-def _align(prediction: _Prediction, inlet: Inlet) -> list[_Alignment]:
+def _align(prediction: _Prediction, model_input: ModelInput) -> list[_Alignment]:
     """Nothing unless exactly one shift fits. Labels that are not shifted do not show which axis is time."""
-    data, labels, is_tokens = inlet.data, prediction.labels, prediction.axis is not None
+    data, labels, is_tokens = model_input.data, prediction.labels, prediction.axis is not None
     if data.ndim not in (2, 2 if is_tokens else 3) or data.is_floating_point() == is_tokens:
         return []
     data, shifts, fits = data.reshape(*data.shape[:2], -1), [], []
@@ -118,7 +125,7 @@ def _align(prediction: _Prediction, inlet: Inlet) -> list[_Alignment]:
             if len(is_equal) >= _FEWEST_LABELS and is_equal.float().mean() >= _EQUAL:
                 shifts.append(shift)
                 if choice := _choose_labels(time_axis, wanted[:, :end], counts[:, :end], shape):
-                    fits.append(_Alignment(inlet, time_axis, shift, choice[0], choice[1].view(labels.shape)))
+                    fits.append(_Alignment(model_input, time_axis, shift, choice[0], choice[1].view(labels.shape)))
     return [] if len(shifts) > 1 and any(shifts) else fits
 
 
@@ -137,7 +144,7 @@ def _choose_labels(time_axis: int, wanted: Tensor, counts: Tensor, shape: tuple[
 
 
 def _positions_read(influence: Influence, of: Vertex, chosen: Tensor, fit: _Alignment, along: int | None) -> set[int]:
-    if (gradient := influence.gradient(of, chosen, fit.inlet.vertex, along)) is None:
+    if (gradient := influence.gradient(of, chosen, fit.model_input.vertex, along)) is None:
         return set()
     sizes = sizes_along(gradient, fit.time_axis)
     bound = max(_OF_EARLIER * sizes[: fit.position].mean(), _OF_LARGEST * sizes.max())
@@ -146,7 +153,7 @@ def _positions_read(influence: Influence, of: Vertex, chosen: Tensor, fit: _Alig
 
 def _first_reader(graph: LossGraph, influence: Influence, fit: _Alignment) -> list[str]:
     """The first module whose output at the position depends on the label's."""
-    reached, start = downstream(fit.inlet.vertex.node, graph.nodes), fit.inlet.vertex.shape[:2]
+    reached, start = downstream(fit.model_input.vertex.node, graph.nodes), fit.model_input.vertex.shape[:2]
     outputs = [o for o in influence.outputs if o.vertex.node in reached and o.vertex.shape[:2] == start and o.name]
 
     def reads(vertex: Vertex) -> bool:
@@ -163,19 +170,19 @@ class TargetLeak(NoteRule):
     remedy = "shift the labels by exactly one. A Hugging Face model that is given `labels` shifts them itself."
     follows_from = ("samples_mixed",)
 
-    def judge(self, step: int, facts: dict[str, Any]) -> Sign | None:
+    def judge(self, step: int, facts: dict[str, Any]) -> Detection | None:
         at, shift = facts["position"], facts["shift"]
         if facts["how"] == "future":
             evidence = (
                 f"The label at position {at} is the input at position {at + shift}, and the prediction depends on that "
                 "input. So the model can read its answer, which it will not have when it generates."
             )
-            return sign_of(step, facts, evidence, "mask or pad it causally, so that no position sees a later one.")
+            return detected(step, facts, evidence, "mask or pad it causally, so that no position sees a later one.")
         if facts["how"] == "unshifted":
             evidence = "The model is causal, but each label is a token that it has just read. So it learns to copy."
-            return sign_of(step, facts, evidence)
+            return detected(step, facts, evidence)
         evidence = (
             f"The labels are the input shifted by {shift}: position {at} is trained to predict the token at "
             f"{at + shift}, and nothing predicts the next one."
         )
-        return sign_of(step, facts, evidence)
+        return detected(step, facts, evidence)

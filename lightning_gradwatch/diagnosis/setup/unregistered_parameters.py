@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
-from lightning_gradwatch.diagnosis.rule import NoteRule, Sign, sign_of
-from lightning_gradwatch.diagnosis.setup.check import Baseline, Feed, SetupCheck
+from lightning_gradwatch.diagnosis.rule import Detection, NoteRule, detected
+from lightning_gradwatch.diagnosis.setup.check import Baseline, Batch, SetupCheck
 from lightning_gradwatch.diagnosis.setup.loss_graph import LossGraph
 from lightning_gradwatch.diagnosis.setup.node_sites import NodeSite, site_of
 from lightning_gradwatch.history.wording import counted, listing
@@ -41,7 +41,7 @@ class RegistrationCheck(SetupCheck):
         self._baselines: dict[int, Baseline] = {}
         self._first_step = self._batches = 0
 
-    def on_batch(self, feed: Feed, hooks: Hooks) -> None:
+    def on_batch(self, batch: Batch, hooks: Hooks) -> None:
         self._batches += self._leaves is not None
         if self._batches > 1 or self._leaves == ():
             self.on_run_end()
@@ -49,23 +49,23 @@ class RegistrationCheck(SetupCheck):
     def on_loss(self, graph: LossGraph) -> None:
         if not graph.is_first:
             return
-        if is_sharded(self.host.module) or self.host.layout.hides_weights:
+        if is_sharded(self.adapter.module) or self.adapter.layout.hides_weights:
             self.is_done = True
             return self.cannot_judge(self.kinds[0], "a sharded model computes with stand-ins for its parameters")
         known = self._known()
-        strangers = {key: leaf for key, leaf in graph.leaves.items() if key not in known}
-        if strangers and any(site_of(node).is_derivative for node in graph.nodes):  # they may be inputs
-            strangers = {key: leaf for key, leaf in strangers.items() if isinstance(leaf, nn.Parameter)}
+        unknown = {key: leaf for key, leaf in graph.leaves.items() if key not in known}
+        if unknown and any(site_of(node).is_derivative for node in graph.nodes):  # they may be inputs
+            unknown = {key: leaf for key, leaf in unknown.items() if isinstance(leaf, nn.Parameter)}
         users = {
             id(parent.variable): node
-            for node in (graph.nodes if strangers else ())
+            for node in (graph.nodes if unknown else ())
             for parent in parents_of(node)
             if hasattr(parent, "variable")
         }
-        leaves = [_Leaf(weakref.ref(t), isinstance(t, nn.Parameter), site_of(users[k])) for k, t in strangers.items()]
+        leaves = [_Leaf(weakref.ref(t), isinstance(t, nn.Parameter), site_of(users[k])) for k, t in unknown.items()]
         self._leaves, self._first_step = (*(self._leaves or ()), *leaves), self.step
         held = self._held() if leaves else {}
-        self._baselines |= {k: Baseline([t]) for k, t in strangers.items() if k in held}
+        self._baselines |= {k: Baseline([t]) for k, t in unknown.items() if k in held}
 
     def on_run_end(self) -> None:
         self.is_done = True
@@ -76,7 +76,7 @@ class RegistrationCheck(SetupCheck):
         names: dict[str, NodeSite] = {}
         temporary = []
         # Whoever calls the optimizer themselves may also train a copy for one step, as meta-learning does.
-        is_automatic = self.host.sees_batches and not self.host.gathers_by_hand
+        is_automatic = self.adapter.sees_batches and not self.adapter.manual_accumulation
         for leaf in leaves:
             if (tensor := leaf.tensor()) is None:
                 temporary += [leaf.site] if leaf.is_parameter and is_automatic else []
@@ -92,15 +92,15 @@ class RegistrationCheck(SetupCheck):
 
     def _known(self) -> set[int]:
         """What an optimizer holds is trained, wherever it lives."""
-        optimized = [p for optimizer in self.host.optimizers() for p in self.host.layout.parameters(optimizer)]
-        return set(map(id, (*self.host.module.parameters(), *self.host.module.buffers(), *optimized)))
+        optimized = [p for optimizer in self.adapter.optimizers() for p in self.adapter.layout.parameters(optimizer)]
+        return set(map(id, (*self.adapter.module.parameters(), *self.adapter.module.buffers(), *optimized)))
 
     def _held(self) -> dict[int, str]:
         """The tensors that the modules keep in plain attributes, with the way to each."""
-        opened = set(map(id, self.host.module.modules()))
+        opened = set(map(id, self.adapter.module.modules()))
         return {
             id(tensor): path
-            for name, module in self.host.module.named_modules()
+            for name, module in self.adapter.module.named_modules()
             for key, value in vars(module).items()
             if key not in _OF_EVERY_MODULE
             for path, tensor in _tensors(value, tensor_name(name, key), opened, _DEEPEST)
@@ -135,15 +135,15 @@ class UnregisteredParameters(NoteRule):
         "If they are meant to stay fixed, set requires_grad=False."
     )
 
-    def judge(self, step: int, facts: dict[str, Any]) -> Sign | None:
+    def judge(self, step: int, facts: dict[str, Any]) -> Detection | None:
         if names := facts["names"]:
             evidence = (
                 f"The loss depends on {listing(names)}, which parameters() does not list and no optimizer holds. "
                 "They are neither trained nor saved."
             )
-            return sign_of(step, facts, evidence)
+            return detected(step, facts, evidence)
         evidence = (
             f"The loss depends on {counted(facts['temporary'], 'parameter')} that the step makes and throws away, "
             "so nothing that they learn is kept."
         )
-        return sign_of(step, facts, evidence, "create the layer once, in __init__, and assign it to the module.")
+        return detected(step, facts, evidence, "create the layer once, in __init__, and assign it to the module.")

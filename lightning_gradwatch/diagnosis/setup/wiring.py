@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from lightning_gradwatch.diagnosis.setup.check import Baseline, Feed, SetupCheck
+from lightning_gradwatch.diagnosis.setup.check import Baseline, Batch, SetupCheck
 from lightning_gradwatch.diagnosis.setup.loss_graph import LossGraph, upstream
 from lightning_gradwatch.diagnosis.setup.node_sites import site_of
 from lightning_gradwatch.diagnosis.symptoms.wiring import LIBRARIES, without_spare_layers
@@ -35,8 +35,8 @@ class WiringCheck(SetupCheck):
     kinds = ("no_gradient", "not_in_optimizer")
 
     def begin(self) -> None:
-        self.is_done = not self.host.is_dev_run or type(self.host.layout) is not Layout
-        self._borders = _library_borders(self.host.module)
+        self.is_done = not self.adapter.is_dev_run or type(self.adapter.layout) is not Layout
+        self._borders = _library_borders(self.adapter.module)
         if self._borders:
             self.note(LIBRARIES, borders=self._borders)
         self._ran: dict[int, bool] = {}
@@ -47,7 +47,7 @@ class WiringCheck(SetupCheck):
         self._left_out: dict[str, Baseline] = {}
         self._rounding: dict[str, Any] = {}
 
-    def on_batch(self, feed: Feed, hooks: Hooks) -> None:
+    def on_batch(self, batch: Batch, hooks: Hooks) -> None:
         hooks.before((m for m in map(self._target, self._trainable()) if m is not None), self._before_layer)
 
     def on_loss(self, graph: LossGraph) -> None:
@@ -56,13 +56,13 @@ class WiringCheck(SetupCheck):
         self._blocked |= graph.leaves.keys()
         flat = [node for node in nodes if operator_of(node) in _FLAT]
         self._rounding = site_of(max(flat, key=private.node_number)).facts() if flat else self._rounding
-        held = {id(p) for optimizer in self.host.optimizers() for p in self.host.layout.parameters(optimizer)}
+        held = {id(p) for optimizer in self.adapter.optimizers() for p in self.adapter.layout.parameters(optimizer)}
         for entry in self._trainable():
             if left_out := [p for p in entry.parameters if id(p) in graph.leaves and id(p) not in held]:
                 self._left_out.setdefault(entry.name, Baseline(left_out))
 
     def on_update(self, optimizer: int) -> None:
-        parameters = self.host.layout.parameters(self.host.optimizers()[optimizer])
+        parameters = self.adapter.layout.parameters(self.adapter.optimizers()[optimizer])
         self._stepped.update(map(id, parameters))
         # Reentrant checkpointing, and a backward pass that the step calls itself, show in no loss's graph.
         self._reached.update(id(p) for p in parameters if p.grad is not None and id(p) not in self._blocked)

@@ -11,7 +11,7 @@ import torch
 from torch import nn
 from torch.overrides import TorchFunctionMode
 
-from lightning_gradwatch.diagnosis.rule import NoteRule, Sign, sign_of
+from lightning_gradwatch.diagnosis.rule import Detection, NoteRule, detected
 from lightning_gradwatch.diagnosis.setup.check import SetupCheck
 from lightning_gradwatch.diagnosis.setup.loss_graph import LossGraph
 from lightning_gradwatch.diagnosis.setup.node_sites import NodeSite, NodeSites
@@ -40,7 +40,7 @@ class ModeCheck(SetupCheck):
     _has_looked = False
 
     def on_loss(self, graph: LossGraph) -> None:
-        modules = inner_modules(self.host.module)
+        modules = inner_modules(self.adapter.module)
         idle = [
             name
             for name, module in modules.items()
@@ -61,7 +61,7 @@ class ModeCheck(SetupCheck):
     @contextmanager
     def validating(self) -> Iterator[None]:
         """Around one validation step. Noise of other kinds is left alone, since generative models draw it there."""
-        with keeping_fused_kernels(), (spy := _DropoutSpy(NodeSites(self.host.module), self.attempt)):
+        with keeping_fused_kernels(), (spy := _DropoutSpy(NodeSites(self.adapter.module), self.attempt)):
             yield
         self.attempt(self._judge_dropout, spy)
 
@@ -69,7 +69,7 @@ class ModeCheck(SetupCheck):
         if spy.active and not spy.is_sampling:
             site, rate = spy.active[0]
             layers = list(dict.fromkeys(each.layer for each, _ in spy.active if each.layer))
-            module = called_modules(self.host.module)[site.layer][-1]
+            module = called_modules(self.adapter.module)[site.layer][-1]
             self.note(self.kinds[0], layers=layers, rate=rate, is_training=module.training, **site.facts())
 
 
@@ -127,14 +127,14 @@ class WrongMode(NoteRule):
     title = "The wrong mode"
     remedy = "call train() on it before training, since nothing else will. To keep it fixed, set requires_grad=False."
 
-    def judge(self, step: int, facts: dict[str, Any]) -> Sign | None:
+    def judge(self, step: int, facts: dict[str, Any]) -> Detection | None:
         if "norms" in facts:
             evidence = (
                 f"{counted(facts['norms'], 'norm layer')} in eval mode trained without any running statistics: "
                 "with a mean of 0 and a variance of 1, nothing is normalised."
             )
-            return sign_of(step, facts, evidence)
+            return detected(step, facts, evidence)
         evidence = f"Dropout of {facts['rate']:.2g} is active in validation, which makes its results noisy and worse."
         if facts["is_training"]:
-            return sign_of(step, facts, evidence, "leave the module in eval mode while it validates.")
-        return sign_of(step, facts, evidence, "pass training=self.training, or a rate of 0 in eval mode.")
+            return detected(step, facts, evidence, "leave the module in eval mode while it validates.")
+        return detected(step, facts, evidence, "pass training=self.training, or a rate of 0 in eval mode.")

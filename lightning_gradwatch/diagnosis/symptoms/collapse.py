@@ -5,8 +5,8 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from lightning_gradwatch.diagnosis.context import LOSS, Recent, Recollection
-from lightning_gradwatch.diagnosis.rule import Needs, Rule, Sign
+from lightning_gradwatch.diagnosis.context import LOSS, Recent, RuleContext
+from lightning_gradwatch.diagnosis.rule import Detection, Needs, Rule
 from lightning_gradwatch.diagnosis.trend import TREND_STEPS, Onset, Trend
 from lightning_gradwatch.history import stats
 from lightning_gradwatch.history.row import Row
@@ -43,7 +43,7 @@ class OutputsCollapsed(Rule):
     )
     follows_from = ("inputs_constant", "exploding_gradients", "update_too_large", "dead_units", "saturated_units")
 
-    def __init__(self, seen: Recollection) -> None:
+    def __init__(self, seen: RuleContext) -> None:
         super().__init__(seen)
         self._first, self._first_relative = seen.per_layer(), seen.per_layer()
         self._shrinking, self._aligning = Onset(seen), Onset(seen)
@@ -67,7 +67,7 @@ class OutputsCollapsed(Rule):
                 first.keep_first(values)
                 onset.note(values < first.values / 2)
 
-    def check(self) -> Sign | None:
+    def check(self) -> Detection | None:
         return None if self._why_too_early() else self._sign()
 
     def why_unchecked(self) -> str | None:
@@ -85,7 +85,7 @@ class OutputsCollapsed(Rule):
             return "the outputs are alike, but the loss is still falling"
         return None
 
-    def _sign(self) -> Sign | None:
+    def _sign(self) -> Detection | None:
         seen, first, first_relative = self.seen, self._first.values, self._first_relative.values
         spread, relative = seen.recent(stats.SPREAD), seen.recent(stats.RELATIVE_SPREAD)
         if not (spread and relative) or seen.step - seen.first_step < _LEAST_STEPS or seen.skill >= _FITS:

@@ -4,8 +4,8 @@ import math
 
 import numpy as np
 
-from lightning_gradwatch.diagnosis.context import LOSS, Recollection
-from lightning_gradwatch.diagnosis.rule import Needs, Rule, Sign
+from lightning_gradwatch.diagnosis.context import LOSS, RuleContext
+from lightning_gradwatch.diagnosis.rule import Detection, Needs, Rule
 from lightning_gradwatch.diagnosis.trend import Onset
 from lightning_gradwatch.history import stats
 from lightning_gradwatch.history.row import Row
@@ -35,7 +35,7 @@ class OverflowAhead(Rule):
     needs = Needs(sources=("act",), stats=("act_inf", stats.FLOAT16_FLOOR, "act_grad_rms", "act_grad_abs_mean"))
     is_warning_sign = True
 
-    def __init__(self, seen: Recollection) -> None:
+    def __init__(self, seen: RuleContext) -> None:
         super().__init__(seen)
         self._first, self._high, self._low = seen.per_layer(), Onset(seen), Onset(seen)
 
@@ -47,7 +47,7 @@ class OverflowAhead(Rule):
             if "act_grad_rms" in values:
                 self._low.note(self._over_floor(values["act_grad_rms"], values["act_grad_abs_mean"]) <= FAINT)
 
-    def check(self) -> Sign | None:
+    def check(self) -> Detection | None:
         return self._closing_in() or self._flushing() if stats.FLOAT16_FLOOR in self.seen.current else None
 
     def why_unchecked(self) -> str | None:
@@ -56,7 +56,7 @@ class OverflowAhead(Rule):
             return super().why_unchecked() or "the source 'act_grad' was not measured"
         return super().why_unchecked()
 
-    def _closing_in(self) -> Sign | None:
+    def _closing_in(self) -> Detection | None:
         seen, first = self.seen, self._first.values
         if not (recent := seen.recent("act_inf")):
             return None
@@ -76,7 +76,7 @@ class OverflowAhead(Rule):
         )
         return self._high.sign(closing, evidence)
 
-    def _flushing(self) -> Sign | None:
+    def _flushing(self) -> Detection | None:
         seen = self.seen
         rms, magnitude, losses = map(seen.recent, ("act_grad_rms", "act_grad_abs_mean", LOSS))
         loss = abs(losses.median[0]) if losses else math.nan

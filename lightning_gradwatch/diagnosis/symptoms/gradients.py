@@ -6,8 +6,8 @@ from collections import deque
 import numpy as np
 
 from lightning_gradwatch.diagnosis.checkup import CHECKUP_STATS, TargetSize
-from lightning_gradwatch.diagnosis.context import TOTAL_NORM, WINDOW, Recent, Recollection
-from lightning_gradwatch.diagnosis.rule import Needs, Rule, Sign
+from lightning_gradwatch.diagnosis.context import TOTAL_NORM, WINDOW, Recent, RuleContext
+from lightning_gradwatch.diagnosis.rule import Detection, Needs, Rule
 from lightning_gradwatch.history import stats
 from lightning_gradwatch.history.row import Row
 
@@ -39,7 +39,7 @@ class VanishingGradients(Rule):
     caused_by = ("wrong_mode", "inputs_constant", "inputs_not_scaled", "activations_growing", "attention_collapsed")
     follows_from = ("dead_units", "saturated_units")
 
-    def check(self) -> Sign | None:
+    def check(self) -> Detection | None:
         """Each network is judged on its own, since the gradients of two losses have no common scale."""
         recent = self.seen.recent("grad_rms")
         if recent is None or not self._knows_networks():
@@ -61,7 +61,7 @@ class VanishingGradients(Rule):
     def _knows_networks(self) -> bool:
         return stats.NETWORK in self.seen.current or not self.seen.has_several_optimizers
 
-    def _judge(self, recent: Recent, network: np.ndarray) -> Sign | None:
+    def _judge(self, recent: Recent, network: np.ndarray) -> Detection | None:
         seen, usual = self.seen, np.where(network, recent.median, np.nan)
         chain = np.flatnonzero(seen.matrices & (usual > 0))
         if len(chain) < _SHORTEST_CHAIN:
@@ -77,7 +77,7 @@ class VanishingGradients(Rule):
         is_recovering = np.count_nonzero(latest[chain[:quarter]] > 10 * usual[chain[:quarter]]) > quarter / 2
         if not (fades or first < CUT_OFF * last) or is_recovering:
             return None
-        return Sign(
+        return Detection(
             seen.names(faint),
             recent.first_step(recent.values[:, faint] < FADING * last),
             f"The gradient RMS is {first:.2g} in the first layers and {last:.2g} in the last.",
@@ -92,7 +92,7 @@ class ExplodingGradients(Rule):
     caused_by = ("gradients_not_cleared", "schedule_misfit", "wrong_mode", "inputs_not_scaled")
     is_warning_sign = True
 
-    def __init__(self, seen: Recollection) -> None:
+    def __init__(self, seen: RuleContext) -> None:
         super().__init__(seen)
         self._usual = math.inf
         """The lowest total gradient norm that a whole window has had as its median."""
@@ -106,7 +106,7 @@ class ExplodingGradients(Rule):
         if (norms := self.seen.recent(TOTAL_NORM)) and 0 < norms.median[0] < self._usual:
             self._usual, self._usual_loss = float(norms.median[0]), float(np.median(self._losses))
 
-    def check(self) -> Sign | None:
+    def check(self) -> Detection | None:
         seen = self.seen
         if not (recent := seen.recent(TOTAL_NORM)):
             return None
@@ -123,13 +123,13 @@ class ExplodingGradients(Rule):
             return None
         layers = seen.recent("grad_l2")
         largest = seen.names(layers.median >= norm / 30) if layers else ()
-        return Sign(largest, recent.first_step(recent.values > bound), evidence)
+        return Detection(largest, recent.first_step(recent.values > bound), evidence)
 
     def _room_of_targets(self, bound: float) -> float:
         return max(self._targets.first_loss if self._usual <= bound else 0, self._targets.size**2)
 
 
-def _size_of_loss(seen: Recollection) -> float | None:
+def _size_of_loss(seen: RuleContext) -> float | None:
     """How much larger than a mean of errors near 1 the loss is, from the summed gradient at the model's outputs."""
     l2, rms, magnitude = (seen.recent(f"act_grad_{measure}") for measure in ("l2", "rms", "abs_mean"))
     if not (l2 and rms and magnitude):

@@ -3,8 +3,8 @@
 import numpy as np
 
 from lightning_gradwatch.diagnosis.checkup import CHECKUP_STATS, TargetSize
-from lightning_gradwatch.diagnosis.context import Recollection
-from lightning_gradwatch.diagnosis.rule import Needs, Rule, Sign
+from lightning_gradwatch.diagnosis.context import RuleContext
+from lightning_gradwatch.diagnosis.rule import Detection, Needs, Rule
 from lightning_gradwatch.diagnosis.trend import Onset
 from lightning_gradwatch.history import stats
 from lightning_gradwatch.history.row import Row
@@ -35,7 +35,7 @@ class ActivationsGrowing(Rule):
     is_warning_sign = True
     caused_by = _CAUSES
 
-    def __init__(self, seen: Recollection) -> None:
+    def __init__(self, seen: RuleContext) -> None:
         super().__init__(seen)
         self._first, self._onset = seen.per_layer(), Onset(seen)
         self._targets, self._bound = TargetSize(seen), LARGE
@@ -49,7 +49,7 @@ class ActivationsGrowing(Rule):
         self._bound = max(LARGE, OVER_TARGETS * max(self._targets.first_loss, self._targets.size))
         self._onset.note(sizes >= self._bound / 4)
 
-    def check(self) -> Sign | None:
+    def check(self) -> Detection | None:
         seen, first = self.seen, self._first.values
         if not (recent := seen.recent("act_rms")):
             return None
@@ -72,7 +72,7 @@ class AttentionCollapsed(Rule):
     is_warning_sign = True
     caused_by = _CAUSES
 
-    def __init__(self, seen: Recollection) -> None:
+    def __init__(self, seen: RuleContext) -> None:
         super().__init__(seen)
         self._first, self._onset = seen.per_layer(), Onset(seen)
 
@@ -81,7 +81,7 @@ class AttentionCollapsed(Rule):
             self._first.keep_first(logits)
             self._onset.note(logits >= LARGE_LOGIT / 4)
 
-    def check(self) -> Sign | None:
+    def check(self) -> Detection | None:
         seen, first = self.seen, self._first.values
         logits, focus = seen.recent("attn_logit_max"), seen.recent(stats.FOCUS)
         if not (logits and focus):

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from lightning_gradwatch.diagnosis.rule import NoteRule, Sign, sign_of
+from lightning_gradwatch.diagnosis.rule import Detection, NoteRule, detected
 
 
 class Reported(NoteRule):
@@ -10,14 +10,14 @@ class Reported(NoteRule):
 
     remedy = ""
 
-    def judge(self, step: int, facts: dict[str, Any]) -> Sign | None:
-        return sign_of(step, facts, facts["message"]) if "message" in facts else None
+    def judge(self, step: int, facts: dict[str, Any]) -> Detection | None:
+        return detected(step, facts, facts["message"]) if "message" in facts else None
 
     def why_unchecked(self) -> str | None:
         """The guard is always on, and speaks only when it has something to say."""
         return self.seen.obstacles.get(self.kind)
 
-    def message(self, sign: Sign, advice: str) -> str:
+    def message(self, sign: Detection, advice: str) -> str:
         return sign.evidence
 
 

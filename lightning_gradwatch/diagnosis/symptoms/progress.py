@@ -9,9 +9,9 @@ from collections import deque
 from collections.abc import Mapping
 
 from lightning_gradwatch.diagnosis.checkup import CHECKUP_STATS, Checkup
-from lightning_gradwatch.diagnosis.context import Recollection, has
+from lightning_gradwatch.diagnosis.context import RuleContext, has
 from lightning_gradwatch.diagnosis.divergence import SHORTEST_RISE, DivergenceDetector
-from lightning_gradwatch.diagnosis.rule import SETUP, Needs, Rule, Sign
+from lightning_gradwatch.diagnosis.rule import SETUP, Detection, Needs, Rule
 from lightning_gradwatch.diagnosis.trend import STRETCH_STEPS, TREND_STEPS, Trend, at_rate, mean_and_error
 from lightning_gradwatch.history import stats
 from lightning_gradwatch.history.events import Incident
@@ -44,7 +44,7 @@ class LossStalled(Rule):
         *("no_gradient", "vanishing_gradients", "update_too_small", "loss_diverged"),
     )
 
-    def __init__(self, seen: Recollection) -> None:
+    def __init__(self, seen: RuleContext) -> None:
         super().__init__(seen)
         self._has_learnt = self._rate_has_moved = False
         self._first_rate = math.nan
@@ -66,7 +66,7 @@ class LossStalled(Rule):
             self._first_rate = self.seen.rate
         self._rate_has_moved |= self.seen.rate != self._first_rate
 
-    def check(self) -> Sign | None:
+    def check(self) -> Detection | None:
         if self._has_learnt or self.why_unchecked() or self._beats_chance():
             return None
         level = self._trend.stretches[-1].loss
@@ -74,7 +74,7 @@ class LossStalled(Rule):
             f"Up to step {self.seen.step} the outputs fit their own targets no better than those of other samples, "
             f"and the loss has settled at {level:.3g}{at_rate(self.seen.rate)}."
         )
-        return Sign((), self.seen.curve_spans["loss"][0], evidence)
+        return Detection((), self.seen.curve_spans["loss"][0], evidence)
 
     def why_unchecked(self) -> str | None:
         if self.seen.has_several_optimizers:
@@ -127,7 +127,7 @@ class LossDiverged(Rule):
     )
     is_warning_sign = True
 
-    def __init__(self, seen: Recollection) -> None:
+    def __init__(self, seen: RuleContext) -> None:
         super().__init__(seen)
         self._detector = DivergenceDetector()
         self._high_since: int | None = None
@@ -158,7 +158,7 @@ class LossDiverged(Rule):
                 self._unexplained_rise = None
             self._detector.go_back()
 
-    def check(self) -> Sign | None:
+    def check(self) -> Detection | None:
         """At the end of a run there is no waiting for a recovery."""
         found = self._detector.divergence(SHORTEST_RISE if self.seen.is_over else _LASTS_STEPS)
         if found is None or not self.seen.rows:
@@ -168,7 +168,7 @@ class LossDiverged(Rule):
             f"It began at {found.start:.3g}{fall}, and rose{at_rate(self._rate_at_rise)}. "
             f"After {found.steps} steps it is at {found.latest:.3g}. {found.sign}"
         )
-        return Sign((), found.step, evidence)
+        return Detection((), found.step, evidence)
 
     def why_unchecked(self) -> str | None:
         if self.seen.has_several_optimizers:

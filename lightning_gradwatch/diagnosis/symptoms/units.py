@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from lightning_gradwatch.diagnosis.context import LOSS, Recollection
-from lightning_gradwatch.diagnosis.rule import Needs, Rule, Sign
+from lightning_gradwatch.diagnosis.context import LOSS, RuleContext
+from lightning_gradwatch.diagnosis.rule import Detection, Needs, Rule
 from lightning_gradwatch.history import stats
 from lightning_gradwatch.history.row import Flag, Row
 
@@ -24,7 +24,7 @@ class DeadRelus(Rule):
     needs = Needs(sources=("act",), stats=("act_dead", "act_mean", "act_abs_mean", stats.LONG_DEAD))
     caused_by = _CAUSES
 
-    def check(self) -> Sign | None:
+    def check(self) -> Detection | None:
         seen = self.seen
         if not (recent := seen.recent("act_dead")):
             return None
@@ -37,7 +37,7 @@ class DeadRelus(Rule):
         if not dead.any():
             return None
         evidence = f"Up to {share[dead].max():.0%} of the units were off for every sample of the last measured steps."
-        return Sign(seen.names(dead), recent.first_step(recent.values[:, dead] >= DEAD), evidence)
+        return Detection(seen.names(dead), recent.first_step(recent.values[:, dead] >= DEAD), evidence)
 
 
 class SaturatedUnits(Rule):
@@ -49,7 +49,7 @@ class SaturatedUnits(Rule):
     needs = Needs(sources=("act",), stats=("act_saturated",))
     caused_by = _CAUSES
 
-    def __init__(self, seen: Recollection) -> None:
+    def __init__(self, seen: RuleContext) -> None:
         super().__init__(seen)
         self._first = seen.per_layer()
 
@@ -57,7 +57,7 @@ class SaturatedUnits(Rule):
         if "act_saturated" in self.seen.current:
             self._first.keep_first(self.seen.current["act_saturated"])
 
-    def check(self) -> Sign | None:
+    def check(self) -> Detection | None:
         seen = self.seen
         if not (recent := seen.recent("act_saturated")):
             return None
@@ -77,4 +77,4 @@ class SaturatedUnits(Rule):
         if not flat.any():
             return None
         evidence = f"Up to {share[flat].max():.0%} of the values lie in the flat ends of the activation."
-        return Sign(seen.names(flat), recent.first_step(recent.values[:, flat] >= SATURATED), evidence)
+        return Detection(seen.names(flat), recent.first_step(recent.values[:, flat] >= SATURATED), evidence)

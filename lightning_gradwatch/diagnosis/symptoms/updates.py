@@ -4,8 +4,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from lightning_gradwatch.diagnosis.context import LOSS, Recollection, has
-from lightning_gradwatch.diagnosis.rule import Needs, Rule, Sign
+from lightning_gradwatch.diagnosis.context import LOSS, RuleContext, has
+from lightning_gradwatch.diagnosis.rule import Detection, Needs, Rule
 from lightning_gradwatch.history import stats
 from lightning_gradwatch.history.row import Flag, Row
 
@@ -45,7 +45,7 @@ class UpdateTooLarge(Rule):
     caused_by = ("gradients_not_cleared", "schedule_misfit", "inputs_not_scaled")
     is_warning_sign = True
 
-    def __init__(self, seen: Recollection) -> None:
+    def __init__(self, seen: RuleContext) -> None:
         super().__init__(seen)
         self._jump: Jump | None = None
 
@@ -57,14 +57,14 @@ class UpdateTooLarge(Rule):
             if jumped.any():
                 self._jump = Jump(row.step, seen.names(jumped), float(ratio[jumped].max()), row.loss)
 
-    def check(self) -> Sign | None:
+    def check(self) -> Detection | None:
         seen = self.seen
         if not (recent := seen.recent("weight_update_ratio")):
             return None
         losses, jump = seen.recent(LOSS), self._jump
         # A bold first step that the loss is the better for has done no harm.
         if jump and (jump.loss is None or (losses and (losses.values[losses.steps > jump.step] > jump.loss).any())):
-            return Sign(
+            return Detection(
                 jump.layers, jump.step, f"One step changed the weights by {jump.ratio:.2g} times their own norm."
             )
         ratio = recent.median
@@ -74,7 +74,7 @@ class UpdateTooLarge(Rule):
         evidence = (
             f"Each step changes the weights by up to {ratio[restless].max():.2g} of their norm, where 1e-3 is usual."
         )
-        return Sign(seen.names(restless), recent.first_step(recent.values[:, restless] >= RESTLESS), evidence)
+        return Detection(seen.names(restless), recent.first_step(recent.values[:, restless] >= RESTLESS), evidence)
 
 
 class UpdateTooSmall(Rule):
@@ -91,7 +91,7 @@ class UpdateTooSmall(Rule):
     caused_by = ("optimizer_never_steps", "schedule_misfit", "inputs_constant", "inputs_not_scaled")
     follows_from = ("dead_units", "saturated_units", "vanishing_gradients")
 
-    def __init__(self, seen: Recollection) -> None:
+    def __init__(self, seen: RuleContext) -> None:
         super().__init__(seen)
         self._highest, self._most_moved = seen.per_layer(), seen.per_layer()
 
@@ -101,7 +101,7 @@ class UpdateTooSmall(Rule):
         if stats.MOVED in self.seen.current:
             self._most_moved.keep_highest(self.seen.current[stats.MOVED])
 
-    def check(self) -> Sign | None:
+    def check(self) -> Detection | None:
         if not (recent := self.seen.recent("weight_update_ratio")):
             return None
         trained = self._trained() & ~np.isnan(recent.median)
@@ -123,7 +123,7 @@ class UpdateTooSmall(Rule):
             trained &= ~(warming_up | unknown | frozen_by_rate)
         return trained
 
-    def _rounded_away(self, trained: np.ndarray) -> Sign | None:
+    def _rounded_away(self, trained: np.ndarray) -> Detection | None:
         moved = self._most_moved.values
         # A step moves only those rows of an embedding that its batch has used.
         is_sparse = np.array([layer.holds == "embedding" for layer in self.seen.layers], bool)
@@ -137,7 +137,7 @@ class UpdateTooSmall(Rule):
         )
         return self._sign(stuck, evidence, remedy)
 
-    def _still(self, trained: np.ndarray) -> Sign | None:
+    def _still(self, trained: np.ndarray) -> Detection | None:
         seen, highest = self.seen, self._highest.values
         if not trained.any():
             return None
@@ -152,8 +152,8 @@ class UpdateTooSmall(Rule):
             still, f"No step has changed the weights by more than {most:.2g} of their norm, where 1e-3 is usual."
         )
 
-    def _sign(self, layers: np.ndarray, evidence: str, remedy: str | None = None) -> Sign:
+    def _sign(self, layers: np.ndarray, evidence: str, remedy: str | None = None) -> Detection:
         seen = self.seen
         if rates := seen.recent(stats.LEARNING_RATE):
             evidence += f" The learning rate is {np.fmax.reduce(rates.values[-1][layers]):.2g}."
-        return Sign(seen.names(layers), int(seen.trained_since.values[layers].min()), evidence, remedy=remedy)
+        return Detection(seen.names(layers), int(seen.trained_since.values[layers].min()), evidence, remedy=remedy)

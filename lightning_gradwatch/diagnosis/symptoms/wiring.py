@@ -6,8 +6,8 @@ from collections.abc import Collection, Mapping
 
 import numpy as np
 
-from lightning_gradwatch.diagnosis.context import SHORTEST_SPAN, Recollection, has
-from lightning_gradwatch.diagnosis.rule import Needs, Rule, Sign, sign_of
+from lightning_gradwatch.diagnosis.context import SHORTEST_SPAN, RuleContext, has
+from lightning_gradwatch.diagnosis.rule import Detection, Needs, Rule, detected
 from lightning_gradwatch.history import stats
 from lightning_gradwatch.history.row import Flag, Note, Row
 from lightning_gradwatch.history.wording import listing
@@ -52,7 +52,7 @@ class NoGradient(_AlsoFromOneStep):
     caused_by = ("optimizer_never_steps", "inputs_constant")
     follows_from = ("dead_units", "saturated_units")
 
-    def __init__(self, seen: Recollection) -> None:
+    def __init__(self, seen: RuleContext) -> None:
         super().__init__(seen)
         self._highest = seen.per_layer()
         self._borders: dict[str, bool] = {}
@@ -86,11 +86,11 @@ class NoGradient(_AlsoFromOneStep):
                     waiting |= network & (highest == 0)
         return waiting
 
-    def check(self) -> Sign | None:
+    def check(self) -> Detection | None:
         seen = self.seen
         if self._note and (facts := self._note.facts):
             why = "is rounded on its way to the loss" if facts["is_rounded"] else "is not connected to the loss"
-            return sign_of(self._note.step, facts, f"They run and are trainable, but their output {why}.")
+            return detected(self._note.step, facts, f"They run and are trainable, but their output {why}.")
         highest, since = self._highest.values, seen.trained_since.values
         if not seen.recent("grad_l2"):
             return None
@@ -109,7 +109,7 @@ class NoGradient(_AlsoFromOneStep):
             return None
         step = int(since[starved].min())
         kind = "a gradient of exactly zero" if (highest[starved] == 0).all() else "no gradient"
-        return Sign(
+        return Detection(
             seen.names(starved),
             step,
             f"They run and are trainable, but had {kind} in all {seen.step - step + 1} steps.",
@@ -122,10 +122,10 @@ class NotInOptimizer(_AlsoFromOneStep):
     remedy = "add them in configure_optimizers, or set requires_grad=False if they are meant to stay fixed."
     needs = Needs(stats=(stats.FLAGS, "weight_l2"), topics=(kind,))
 
-    def check(self) -> Sign | None:
+    def check(self) -> Detection | None:
         seen = self.seen
         if self._note and (facts := self._note.facts):
-            return sign_of(self._note.step, facts, "They get gradients, and no optimizer applies them.")
+            return detected(self._note.step, facts, "They get gradients, and no optimizer applies them.")
         if not (recent := seen.recent(stats.FLAGS)):
             return None
         left_out = has(recent.values, Flag.LEFT_OUT)
@@ -136,7 +136,7 @@ class NotInOptimizer(_AlsoFromOneStep):
             return None
         times = left_out[:, forgotten].any(axis=1).sum()
         evidence = f"They had gradients at {times} recent measured steps, and no optimizer to apply them."
-        return Sign(seen.names(forgotten), recent.first_step(left_out[:, forgotten]), evidence)
+        return Detection(seen.names(forgotten), recent.first_step(left_out[:, forgotten]), evidence)
 
 
 def _family(name: str) -> str:

@@ -107,8 +107,8 @@ class LoggedValues:
                 shown.update({name: before[name]} if name in before else {})
 
 
-class TrainerHost:
-    """The host for every strategy that leaves the gradients on the parameters.
+class TrainerAdapter:
+    """The adapter for every strategy that leaves the gradients on the parameters.
 
     Args:
         trainer: A Trainer of either namespace, with its model set up.
@@ -146,19 +146,19 @@ class TrainerHost:
         self.replay: Replay | NoReplay = self.replaying
         if not self.gets_batch:
             self.replay = NoReplay("a training_step that takes `dataloader_iter` has no batch that could be replayed")
-        elif is_sharded(self.module) and self.gathers_by_hand:
+        elif is_sharded(self.module) and self.manual_accumulation:
             self.replay = NoReplay("a sharded model is not replayed under manual optimization")
 
     def begin_batch(self) -> None:
         """Look up what the user may have changed since the last one, once for the whole batch."""
-        self.gathers_by_hand = not self.module.automatic_optimization
+        self.manual_accumulation = not self.module.automatic_optimization
         self.skips_backward = internals.skips_backward(self.trainer)
         self.scaler = next(iter(self._scalers()), None)
 
     def _scalers(self) -> list[Any]:
         scaler = getattr(self._strategy.precision_plugin, "scaler", None)
         found = [] if scaler is None else [scaler]
-        if scaler is None and self.gathers_by_hand:  # then some people bring their own
+        if scaler is None and self.manual_accumulation:  # then some people bring their own
             found = [value for value in vars(self.module).values() if isinstance(value, torch.amp.GradScaler)]
         return list(filter(active_scaler, found))
 
@@ -186,7 +186,7 @@ class TrainerHost:
         steps = trainer.estimated_stepping_batches
         steps = int(steps) if 0 < steps < math.inf else None
         epochs = math.ceil(steps / math.ceil(per_epoch)) if steps and 0 < per_epoch < math.inf else None
-        configs = [] if self.gathers_by_hand else trainer.lr_scheduler_configs  # then the user steps them
+        configs = [] if self.manual_accumulation else trainer.lr_scheduler_configs  # then the user steps them
         return Plan(steps, epochs, [(config.scheduler, config.interval) for config in configs])
 
     def samples(self) -> Samples | None:

@@ -14,7 +14,7 @@ from typing_extensions import override
 from lightning_gradwatch.history.options import Options, check_options, show_options
 from lightning_gradwatch.history.writer import given_folder, new_version
 from lightning_gradwatch.integrations import internals
-from lightning_gradwatch.integrations.lightning.hooks import STATE_FORMAT, Fit
+from lightning_gradwatch.integrations.lightning.hooks import STATE_FORMAT, LightningHooks
 from lightning_gradwatch.integrations.lightning.sampling import SampleListener
 from lightning_gradwatch.integrations.results import HasResults, LastRun, Mailbox, Results
 from lightning_gradwatch.measure.probes import declared_stats
@@ -90,7 +90,7 @@ class GradWatch(HasResults, internals.BothCallbacks):
         self._runs_of_copies: list[LastRun] = []
         self._lineage = [self._runs_of_copies]
         """That list of this callback, and of each one that it was copied from."""
-        self._fit: Fit | None = None
+        self._fit: LightningHooks | None = None
 
     def __getstate__(self) -> dict[str, Any]:
         # Only the copy that is sent to a spawned process reports back to this one.
@@ -146,7 +146,9 @@ class GradWatch(HasResults, internals.BothCallbacks):
     @override
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
         state = self._run.state if self._goes_on(trainer) else {}
-        self._fit = Fit(trainer, self, self._options, self._run.results, state, self._listener, self._post, self._end)
+        self._fit = LightningHooks(
+            trainer, self, self._options, self._run.results, state, self._listener, self._post, self._end
+        )
         self._fit.start()
 
     @override

@@ -11,7 +11,9 @@ from lightning_gradwatch.watcher import Watcher
 
 
 class CheckpointGuard:
-    """During an exception, a spoiled checkpoint is left out with a warning. Raising would replace that exception."""
+    """Checks each checkpoint before it is written.
+
+    During an exception, a spoiled checkpoint is left out with a warning. Raising would replace that exception."""
 
     def __init__(self, trainer: Any, watcher: Watcher, recorder: Recorder, undo: ExitStack) -> None:
         self._trainer, self._watcher, self._recorder = trainer, watcher, recorder
@@ -34,7 +36,7 @@ class CheckpointGuard:
         if not self._trainer.interrupted:
             self._watcher.check_checkpoint(checkpoint)
         elif spoiled := self._watcher.spoiled_in(checkpoint):
-            names = listing(poison.name for poison in spoiled)
+            names = listing(nonfinite.name for nonfinite in spoiled)
             self._recorder.tell(f"The checkpoint was not written, because it holds non-finite values in {names}.")
             return
         write(checkpoint, *args, **kwargs)

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lightning_gradwatch.integrations.lightning.adapter import TrainerHost
+from lightning_gradwatch.integrations.lightning.adapter import TrainerAdapter
 from lightning_gradwatch.integrations.lightning.sampling import SampleListener
 from lightning_gradwatch.runtime.adapter import NoReplay
 from lightning_gradwatch.runtime.layout import Layout, Shards
@@ -72,8 +72,8 @@ class _HiddenGradients(Layout):
         return iter(())
 
 
-class DeepSpeedHost(TrainerHost):
-    """The host for a Trainer whose strategy is DeepSpeed."""
+class DeepSpeedAdapter(TrainerAdapter):
+    """The adapter for a Trainer whose strategy is DeepSpeed."""
 
     cannot_roll_back = "DeepSpeed keeps its own copies of the weights and of the optimizer's state"
     step_unscales_and_clips = True

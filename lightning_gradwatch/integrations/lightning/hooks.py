@@ -13,27 +13,27 @@ from lightning_gradwatch.history.options import Options
 from lightning_gradwatch.history.row import Note, StepStatus
 from lightning_gradwatch.history.stats import SUMMARY
 from lightning_gradwatch.integrations import internals
-from lightning_gradwatch.integrations.builder import build, meet
+from lightning_gradwatch.integrations.builder import build, sync_ranks
 from lightning_gradwatch.integrations.exceptions import UnusedParameters, lost_loss, note_device_assert, survives
-from lightning_gradwatch.integrations.lightning.adapter import TrainerHost, UserHooks
+from lightning_gradwatch.integrations.lightning.adapter import TrainerAdapter, UserHooks
 from lightning_gradwatch.integrations.lightning.checkpoints import CheckpointGuard
-from lightning_gradwatch.integrations.lightning.deepspeed import DeepSpeedHost
+from lightning_gradwatch.integrations.lightning.deepspeed import DeepSpeedAdapter
 from lightning_gradwatch.integrations.lightning.sampling import SampleListener
 from lightning_gradwatch.integrations.lightning.validation import ValidationCheck
-from lightning_gradwatch.integrations.optimizer_step import Gate
+from lightning_gradwatch.integrations.optimizer_step import OptimizerStepWrapper
 from lightning_gradwatch.integrations.results import Results
 from lightning_gradwatch.runtime.devices import is_capturing
 from lightning_gradwatch.runtime.modules import is_a
 from lightning_gradwatch.runtime.nested import tensors_in
 from lightning_gradwatch.runtime.patching import Patches, wrapped
-from lightning_gradwatch.runtime.private import is_unscaled, write_counts
+from lightning_gradwatch.runtime.private import is_unscaled, tensor_versions
 from lightning_gradwatch.runtime.snapshots.untouched import is_untouchable
 from lightning_gradwatch.step import UpdateRequest
 
 STATE_FORMAT = 2
 
 
-class Fit:
+class LightningHooks:
     """Turns one fit of a Trainer into the Watcher's calls.
 
     Lightning has no hooks around the training step, its backward or the update, so this wraps them once. Each batch
@@ -59,22 +59,31 @@ class Fit:
     ) -> None:
         self._trainer, self._callback, self._results = trainer, callback, results
         self._on_news, self._failures, self._undo = on_news, Failures(), ExitStack()
-        host_class = DeepSpeedHost if is_a(trainer.strategy, "DeepSpeedStrategy") else TrainerHost
-        self._host = host_class(trainer, self._undo, listener)
+        adapter_class = DeepSpeedAdapter if is_a(trainer.strategy, "DeepSpeedStrategy") else TrainerAdapter
+        self._adapter = adapter_class(trainer, self._undo, listener)
         self._first_step = state.get("next_step", 0)
         self._watcher, self._recorder = build(
-            self._host, options, results, trainer.loggers, trainer.log_every_n_steps, self._undo, state, self._publish
+            self._adapter,
+            options,
+            results,
+            trainer.loggers,
+            trainer.log_every_n_steps,
+            self._undo,
+            state,
+            self._publish,
         )
         self._hooks = UserHooks.of(trainer, callback)
-        self._gate = Gate(self._before_optimizer_step, self._after_optimizer_step, self._watcher.rollbacks)
+        self._optimizer_wrapper = OptimizerStepWrapper(
+            self._before_optimizer_step, self._after_optimizer_step, self._watcher.rollbacks
+        )
         self._unused = UnusedParameters(trainer)
-        check = ValidationCheck(self._host, options.explain, self._watcher.is_finite, self._on_note)
+        check = ValidationCheck(self._adapter, options.explain, self._watcher.is_finite, self._on_note)
         self._validation = check if options.diagnose else None
         self._transferred: tuple[list[Tensor], list[int]] | None = None
         self._is_in_batch = self._is_over = False
         self._step_wrappers = Patches()
         self._undo.callback(self._step_wrappers.close)
-        self._undo.callback(self._gate.close)
+        self._undo.callback(self._optimizer_wrapper.close)
         CheckpointGuard(trainer, self._watcher, self._recorder, self._undo)
         for patch in self._patches():
             self._undo.enter_context(wrapped(*patch))
@@ -91,11 +100,11 @@ class Fit:
         batch = to_device(*args, **kwargs)
         if self._is_training():
             tensors = tensors_in(batch, objects=True)
-            self._transferred = tensors, write_counts(tensors)
+            self._transferred = tensors, tensor_versions(tensors)
         return batch
 
     def on_train_batch_start(self, batch_idx: int) -> None:
-        self._is_in_batch, self._host.batch_idx = True, batch_idx
+        self._is_in_batch, self._adapter.batch_idx = True, batch_idx
         if not self._step_wrappers.are_in_place():
             strategy = self._trainer.strategy
             self._step_wrappers.close()
@@ -107,28 +116,28 @@ class Fit:
         """The strategy's hook is the last before the step, so the module has had its chance to replace optimizers."""
         hook(*args)
         if self._is_in_batch:
-            self._host.begin_batch()
-            self._gate.open(self._host.optimizers(), self._host.scaler)
+            self._adapter.begin_batch()
+            self._optimizer_wrapper.open(self._adapter.optimizers(), self._adapter.scaler)
 
     def _training_step(self, training_step: Callable[..., Any], *arguments: Any) -> Any:
         if not self._is_in_batch:
             return training_step(*arguments)
-        host, watcher = self._host, self._watcher
+        adapter, watcher = self._adapter, self._watcher
         if self._transferred is not None:
             self._note_changes(arguments[0])
-        watcher.before_forward(arguments if host.gets_batch else None)
+        watcher.before_forward(arguments if adapter.gets_batch else None)
         try:
             output = training_step(*arguments)
         except Exception as error:
             if not survives(error, watcher):
                 self._leave_batch()  # Lightning takes a StopIteration for the end of the epoch, and goes on
                 raise
-            output = None if host.gathers_by_hand else lost_loss(host.module)
-        if host.skips_backward:
+            output = None if adapter.manual_accumulation else lost_loss(adapter.module)
+        if adapter.skips_backward:
             loss = output.get("loss") if isinstance(output, Mapping) else output
             if isinstance(loss, Tensor):
                 watcher.note_loss(loss.detach() / self._trainer.accumulate_grad_batches)
-        if output is None or host.gathers_by_hand:
+        if output is None or adapter.manual_accumulation:
             watcher.end_forward()
         return output
 
@@ -139,53 +148,53 @@ class Fit:
         self._watcher.note_loss(loss)
         with self._watcher.before_backward(loss):
             result = backward(loss, *args, **kwargs)
-        if not self._host.gathers_by_hand:
+        if not self._adapter.manual_accumulation:
             self._watcher.end_forward()
         return result
 
     def _before_backward_hooks(self, post_backward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         """The precision plugin calls ``on_after_backward`` from here."""
-        if self._is_in_batch and self._host.gradients_are_ready() and not is_capturing():
-            self._watcher.note_raw_gradients(self._host.loss_scale())
+        if self._is_in_batch and self._adapter.gradients_are_ready() and not is_capturing():
+            self._watcher.note_raw_gradients(self._adapter.loss_scale())
         return post_backward(*args, **kwargs)
 
     def on_after_backward(self) -> None:
         """Under manual optimization the user clips before the next hook fires, so this is the time to look."""
-        host = self._host
-        if host.gathers_by_hand and host.gradients_are_ready() and not is_capturing():
-            for index, optimizer in enumerate(host.optimizers()):
-                if any(map(attrgetter("requires_grad"), host.layout.parameters(optimizer))):
-                    self._watcher.after_backward(index, host.loss_scale())
+        adapter = self._adapter
+        if adapter.manual_accumulation and adapter.gradients_are_ready() and not is_capturing():
+            for index, optimizer in enumerate(adapter.optimizers()):
+                if any(map(attrgetter("requires_grad"), adapter.layout.parameters(optimizer))):
+                    self._watcher.after_backward(index, adapter.loss_scale())
             self._watcher.before_gradients_are_used()
 
     def on_before_optimizer_step(self, optimizer: Any) -> None:
         """Under automatic optimization, the clipping comes next."""
-        host = self._host
-        if not host.gathers_by_hand and host.gradients_are_ready():
-            is_plain = host.scaler is not None and is_unscaled(host.scaler, optimizer)
-            self._watcher.after_backward(0, None if is_plain else host.loss_scale())
+        adapter = self._adapter
+        if not adapter.manual_accumulation and adapter.gradients_are_ready():
+            is_plain = adapter.scaler is not None and is_unscaled(adapter.scaler, optimizer)
+            self._watcher.after_backward(0, None if is_plain else adapter.loss_scale())
 
     def _before_optimizer_step(self, index: int, scaled: bool, skips_overflow: Callable[[], bool]) -> bool:
         self._unused.look()
         clipped = bool(self._trainer.gradient_clip_val)
-        if self._host.step_unscales_and_clips:
+        if self._adapter.step_unscales_and_clips:
             scaled, clipped, skips_overflow = True, False, lambda: True
-        scale = self._host.loss_scale() if scaled else None
+        scale = self._adapter.loss_scale() if scaled else None
         request = UpdateRequest(index, scale, skips_overflow, clipped, self._hooks.may_alter_gradients)
         may_step = self._watcher.before_optimizer_step(request)
         if not may_step:
-            self._host.after_refusal()
+            self._adapter.after_refusal()
         return may_step
 
     def _after_optimizer_step(self, index: int, asked: bool) -> None:
         if not asked:
-            name = type(self._host.optimizers()[index]).__name__
+            name = type(self._adapter.optimizers()[index]).__name__
             self._failures.report(f"guard the steps of {name}", "its `step` does not call the closure that it is given")
         self._watcher.after_optimizer_step(index)
 
     def on_train_batch_end(self) -> None:
         self._leave_batch()
-        if self._host.step_is_over():
+        if self._adapter.step_is_over():
             self._watcher.on_step_end()
         else:
             self._watcher.keep_good_statistics()
@@ -194,12 +203,12 @@ class Fit:
         status = self._watcher.on_batch_end() if self._callback in self._trainer.callbacks else None
         log()
         if status is not None:
-            self._host.after_logging(was_dropped=status is StepStatus.DROPPED)
+            self._adapter.after_logging(was_dropped=status is StepStatus.DROPPED)
             if self._trainer.is_last_batch:
                 self.pause()
 
     def _leave_batch(self) -> None:
-        self._is_in_batch = self._gate.is_open = False
+        self._is_in_batch = self._optimizer_wrapper.is_open = False
         self._watcher.end_forward()
 
     def _note_changes(self, batch: Any) -> None:
@@ -207,7 +216,7 @@ class Fit:
         assert self._transferred is not None
         (before, counts), self._transferred = self._transferred, None
         is_same = list(map(id, tensors_in(batch, objects=True))) == list(map(id, before))
-        self._host.batch_was_changed = not is_same or write_counts(before) != counts
+        self._adapter.batch_was_changed = not is_same or tensor_versions(before) != counts
 
     def _is_training(self) -> bool:
         """False in validation, in a replay, and while the Tuner runs batches of its own."""
@@ -224,7 +233,7 @@ class Fit:
             (trainer.strategy, "Strategy.on_exception", self._unused.explain),
             (trainer.strategy, "Strategy.teardown", self._teardown),
         ]
-        if self._host.transfer is not None or self._hooks.run_before_the_step:
+        if self._adapter.transfer is not None or self._hooks.run_before_the_step:
             patches.append((trainer.precision_plugin, "Precision.convert_input", self._before_transfer))
         if self._hooks.see_the_batch:
             patches.append((trainer.strategy, "Strategy.batch_to_device", self._to_device))
@@ -236,7 +245,7 @@ class Fit:
         self._announce()
         self._show_skipped_steps(self._watcher.policy.counters.skipped_steps)
         self._watcher.start()
-        meet(self._host, self._watcher, self._results)
+        sync_ranks(self._adapter, self._watcher, self._results)
 
     def state(self) -> dict[str, Any]:
         return {
@@ -251,7 +260,7 @@ class Fit:
     def pause(self) -> None:
         """The user's code between epochs gets its optimizers as they were, and may copy or pickle them."""
         self._is_in_batch = False
-        self._gate.close()
+        self._optimizer_wrapper.close()
         self._watcher.pause()
 
     def finish(self) -> None:
@@ -259,25 +268,25 @@ class Fit:
         self._watcher.finish()
         self._recorder.close()
         self._announce()
-        if verdict := self._watcher.inspection.verdict(self._results.findings):
+        if verdict := self._watcher.setup_checks.verdict(self._results.findings):
             self._trainer.print(verdict)
 
     def interrupt(self, error: BaseException) -> None:
         """The loggers are finalized next. Checkpoints may still be written, so those stay watched until teardown."""
-        note_device_assert(error, self._host.position(), self._watcher)
+        note_device_assert(error, self._adapter.position(), self._watcher)
         self._end()
         self._recorder.close()
 
     def _end(self) -> None:
         self._is_in_batch, self._is_over = False, True
-        self._gate.close()
+        self._optimizer_wrapper.close()
         self._watcher.abandon()
 
     def _validate(self, run: Callable[[], Any]) -> Any:
         if self._callback not in self._trainer.callbacks:
             return run()
         self.pause()
-        with wrapped(self._trainer.strategy, "Strategy.validation_step", self._watcher.inspection.validate):
+        with wrapped(self._trainer.strategy, "Strategy.validation_step", self._watcher.setup_checks.validate):
             return run() if self._validation is None else self._validation.run(run)
 
     def _after_train_end(self, hook: Callable[[], None]) -> None:

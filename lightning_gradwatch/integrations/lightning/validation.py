@@ -14,11 +14,11 @@ from lightning_gradwatch.guard import message
 from lightning_gradwatch.history.errors import Failures
 from lightning_gradwatch.history.row import Note
 from lightning_gradwatch.integrations import internals
-from lightning_gradwatch.integrations.lightning.adapter import TrainerHost
-from lightning_gradwatch.origin.batch_cache import MOST_EARLIER_BYTES, Microbatch, Window
+from lightning_gradwatch.integrations.lightning.adapter import TrainerAdapter
+from lightning_gradwatch.origin.batch_cache import MOST_EARLIER_BYTES, BatchCache, Microbatch
 from lightning_gradwatch.origin.replay import Replayer
 from lightning_gradwatch.origin.samples import RowFinder
-from lightning_gradwatch.origin.search import Account, attempt, first_traced
+from lightning_gradwatch.origin.search import ReplayResult, attempt, first_traced
 from lightning_gradwatch.runtime.adapter import Rerun
 from lightning_gradwatch.runtime.layout import is_sharded
 from lightning_gradwatch.runtime.patching import replaced, wrapped
@@ -49,22 +49,22 @@ class ValidationCheck:
     """
 
     def __init__(
-        self, host: TrainerHost, explains: bool, is_finite: Callable[[], bool], on_note: Callable[[Note], None]
+        self, adapter: TrainerAdapter, explains: bool, is_finite: Callable[[], bool], on_note: Callable[[Note], None]
     ) -> None:
-        self._host, self._trainer, self._explains = host, host.trainer, explains
+        self._adapter, self._trainer, self._explains = adapter, adapter.trainer, explains
         self._is_finite, self._on_note, self._failures = is_finite, on_note, Failures()
-        self._window = Window(host.layout.ranks.device, copies=False)
+        self._batch_cache = BatchCache(adapter.layout.ranks.device, copies=False)
         self._modules: list[torch.nn.Module] = []
         self._unread: list[_Batch] = []
         self._unread_bytes = 0
-        self._found: tuple[str, Account] | None = None
+        self._found: tuple[str, ReplayResult] | None = None
         self._is_done = False
 
     def run(self, validate: Callable[[], Any]) -> Any:
         """Around one run of the validation loop, on every rank."""
         if self._is_done:
             return validate()
-        self._modules, self._found, self._unread = list(self._host.module.modules()), None, []
+        self._modules, self._found, self._unread = list(self._adapter.module.modules()), None, []
         with (
             wrapped(self._trainer.strategy, "Strategy.validation_step", self._step),
             wrapped(internals.validation_loop(self._trainer), "EvaluationLoop.on_run_end", self._before_end_hooks),
@@ -72,32 +72,34 @@ class ValidationCheck:
             result = validate()
         with self._contained():
             self._found = self._found or self._monitored()
-        reports: list[Any] = self._host.layout.ranks.share(self._found and (*self._found, self._is_finite()))
+        reports: list[Any] = self._adapter.layout.ranks.all_gather_object(
+            self._found and (*self._found, self._is_finite())
+        )
         if (found := [report for report in reports if report]) and all(is_finite for *_, is_finite in found):
-            rank = first_traced([report[1] if report else Account() for report in reports])
-            what, account, _ = found[0] if rank is None else reports[rank]
-            position = self._host.position()
+            rank = first_traced([report[1] if report else ReplayResult() for report in reports])
+            what, replayed, _ = found[0] if rank is None else reports[rank]
+            position = self._adapter.position()
             heading = f"Non-finite in validation: {what}, after step {position.step}. The weights are finite."
-            account = replace(account, rank=rank if len(reports) > 1 else None)
+            replayed = replace(replayed, rank=rank if len(reports) > 1 else None)
             self._is_done = True
-            self._on_note(message.note("nonfinite_in_validation", position, heading, account))
+            self._on_note(message.note("nonfinite_in_validation", position, heading, replayed))
         return result
 
     def _step(self, step: Callable[..., Any], *arguments: Any) -> Any:
         if self._found is not None:
             return step(*arguments)
         with self._contained():
-            self._window.close()
-            self._window.keep(self._modules, arguments, batch_idx=-1)
+            self._batch_cache.close()
+            self._batch_cache.keep(self._modules, arguments, batch_idx=-1)
         output = step(*arguments)
         with self._contained():
             values = _loss_in(output) | {f"the logged {n!r}": v for n, v in internals.validation_numbers(self._trainer)}
             values = {name: local_part(value).clone() for name, value in values.items()}
-            window, number = self._window, internals.validation_batch(self._trainer)
-            self._unread.append(_Batch(number, values, window.microbatches, window.incomplete))
-            self._unread_bytes += sum(microbatch.nbytes for microbatch in window.microbatches)
-            may_wait = not window.incomplete and self._unread_bytes <= MOST_EARLIER_BYTES
-            window.close()
+            batch_cache, number = self._batch_cache, internals.validation_batch(self._trainer)
+            self._unread.append(_Batch(number, values, batch_cache.microbatches, batch_cache.incomplete))
+            self._unread_bytes += sum(microbatch.nbytes for microbatch in batch_cache.microbatches)
+            may_wait = not batch_cache.incomplete and self._unread_bytes <= MOST_EARLIER_BYTES
+            batch_cache.close()
             if not may_wait or all(value.is_cpu for value in values.values()):
                 self._read()
         return output
@@ -112,28 +114,30 @@ class ValidationCheck:
         unread, self._unread, self._unread_bytes = self._unread, [], 0
         if not _all_finite([value for batch in unread for value in batch.values.values()]):
             batch, bad = next((batch, bad) for batch in unread if (bad := _first_bad(batch.values)))
-            self._found = f"{bad} in batch {batch.number}", self._account(batch)
+            self._found = f"{bad} in batch {batch.number}", self._result(batch)
 
-    def _account(self, batch: _Batch) -> Account:
-        host, microbatches = self._host, batch.microbatches
+    def _result(self, batch: _Batch) -> ReplayResult:
+        adapter, microbatches = self._adapter, batch.microbatches
         obstacles = {
             "explain=False": not self._explains,
-            "a sharded model's validation is not replayed": is_sharded(host.module) or host.layout.hides_weights,
+            "a sharded model's validation is not replayed": is_sharded(adapter.module) or adapter.layout.hides_weights,
             "a validation_step that takes `dataloader_iter` has no batch": internals.takes_iterator(
-                host.module.validation_step
+                adapter.module.validation_step
             ),
             batch.incomplete: True,
         }
         if obstacle := next((reason for reason, holds in obstacles.items() if reason and holds), None):
-            return Account(why_unknown=obstacle)
-        account = attempt(lambda: Replayer(host.module, self._window.device, self._replaying).trace(microbatches))
-        if account.trace is not None:
-            account.suspects = RowFinder().from_trace(microbatches, account.trace, passes=lambda _: False)
-        return account
+            return ReplayResult(why_unknown=obstacle)
+        result = attempt(
+            lambda: Replayer(adapter.module, self._batch_cache.device, self._replaying).trace(microbatches)
+        )
+        if result.trace is not None:
+            result.suspects = RowFinder().from_trace(microbatches, result.trace, passes=lambda _: False)
+        return result
 
     @contextmanager
     def _replaying(self) -> Iterator[Rerun]:
-        module, logged = self._host.module, list[Any]()
+        module, logged = self._adapter.module, list[Any]()
 
         def log(name: str, value: Any, *_: Any, **__: Any) -> None:
             logged.append(value)
@@ -149,18 +153,20 @@ class ValidationCheck:
                     backward(value.detach() if isinstance(value, Tensor) else value)
 
         with (
-            self._host.replaying(),
+            self._adapter.replaying(),
             replaced(module, "LightningModule.log", log),
             replaced(module, "LightningModule.log_dict", log_dict),
         ):
             yield rerun
 
-    def _monitored(self) -> tuple[str, Account] | None:
+    def _monitored(self) -> tuple[str, ReplayResult] | None:
         watchers = (*self._trainer.callbacks, *self._trainer.lr_scheduler_configs)
         names = [name for watcher in watchers if isinstance(name := getattr(watcher, "monitor", None), str)]
         values = internals.validation_results(self._trainer)
         bad = _first_bad({f"the monitored {name!r}": values[name] for name in names if name in values})
-        return (bad, Account(why_unknown="it was computed after the last batch, from all of them")) if bad else None
+        return (
+            (bad, ReplayResult(why_unknown="it was computed after the last batch, from all of them")) if bad else None
+        )
 
     def _contained(self) -> Any:
         return self._failures.contained("check validation for non-finite values")

@@ -21,8 +21,8 @@ from lightning_gradwatch.runtime.patching import silenced, wrapped
 from lightning_gradwatch.runtime.snapshots.values import Part
 
 
-class LoopHost:
-    """The host for a plain loop.
+class LoopAdapter:
+    """The adapter for a plain loop.
 
     The arguments of its training step are a batch and an ``Invocation``.
 
@@ -32,7 +32,7 @@ class LoopHost:
         is_cut_short: Whether the loss function has just raised, so that a DDP wrapper may be waiting for a backward.
     """
 
-    sees_batches = step_is_a_call = shows_forward_writes = gathers_by_hand = is_dev_run = False
+    sees_batches = step_is_a_call = shows_forward_writes = manual_accumulation = is_dev_run = False
     transfer: Callable[[Any], Any] | None = None
     cannot_roll_back: str | None = None
 

@@ -10,10 +10,10 @@ from torch import Tensor
 
 from lightning_gradwatch.history.events import NonFiniteError
 from lightning_gradwatch.integrations.exceptions import lost_loss, survives
-from lightning_gradwatch.integrations.loop.adapter import LoopHost
+from lightning_gradwatch.integrations.loop.adapter import LoopAdapter
 from lightning_gradwatch.integrations.loop.passes import Backwards, FirstForward
-from lightning_gradwatch.integrations.loop.rendezvous import Attendance
-from lightning_gradwatch.integrations.optimizer_step import Gate
+from lightning_gradwatch.integrations.loop.rendezvous import Rendezvous
+from lightning_gradwatch.integrations.optimizer_step import OptimizerStepWrapper
 from lightning_gradwatch.origin.invocation import Invocation, loss_in
 from lightning_gradwatch.runtime.devices import is_capturing
 from lightning_gradwatch.runtime.private import in_backward, outside_subclasses
@@ -23,7 +23,7 @@ from lightning_gradwatch.step import UpdateRequest
 from lightning_gradwatch.watcher import Watcher
 
 
-class Steps:
+class LoopHooks:
     """Turns a loop into the Watcher's calls.
 
     A step is over when every optimizer has stepped.
@@ -31,17 +31,17 @@ class Steps:
     Once one of them has stepped twice before that, as a critic does, a step is over when no gradients are waiting.
     """
 
-    def __init__(self, host: LoopHost, watcher: Watcher, attendance: Attendance, undo: ExitStack) -> None:
-        self._host, self._watcher, self._attendance = host, watcher, attendance
-        self._thread, self._sees_all_updates = threading.get_ident(), host.sees_all_updates()
-        self._gate = Gate(self._admit, self._after_update, watcher.rollbacks)
-        self._forward = FirstForward(host.module, self._is_the_loops, self._on_forward)
-        self._backwards = Backwards(host, self._is_the_loops, self._backward, self._after_backward, self._adopt)
+    def __init__(self, adapter: LoopAdapter, watcher: Watcher, rendezvous: Rendezvous, undo: ExitStack) -> None:
+        self._adapter, self._watcher, self._rendezvous = adapter, watcher, rendezvous
+        self._thread, self._sees_all_updates = threading.get_ident(), adapter.sees_all_updates()
+        self._optimizer_wrapper = OptimizerStepWrapper(self._admit, self._after_update, watcher.rollbacks)
+        self._forward = FirstForward(adapter.module, self._is_the_loops, self._on_forward)
+        self._backwards = Backwards(adapter, self._is_the_loops, self._backward, self._after_backward, self._adopt)
         self._take_turns = self._is_in_call = self._returns_bare_loss = False
         self._open()
         undo.callback(self._forward.close)
-        undo.callback(self._gate.close)
-        self._gate.open(host.optimizers(), host.scaler)
+        undo.callback(self._optimizer_wrapper.close)
+        self._optimizer_wrapper.open(adapter.optimizers(), adapter.scaler)
         self._backwards.install(undo)
 
     def call(self, compute_loss: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -52,7 +52,7 @@ class Steps:
         except Exception as error:
             if not self._survives(error):
                 raise
-            return lost_loss(self._host.module)
+            return lost_loss(self._adapter.module)
         finally:
             self._is_in_call = False
         self._after_call(result)
@@ -66,22 +66,22 @@ class Steps:
         """The losses that the backward under way has come to."""
         self._losses: list[Tensor] = []
         """The loss of each backward since an optimizer last stepped."""
-        self._new_calls = self._host.losses = 0
-        self._host.shows_forward_writes = False
+        self._new_calls = self._adapter.losses = 0
+        self._adapter.shows_forward_writes = False
         sees_forwards = self._forward.has_come
         self._forward.expect()
         self._watcher.await_forward(will_be_told=sees_forwards)
 
     def _next(self) -> None:
         self._watcher.on_batch_end()
-        self._host.step += 1
+        self._adapter.step += 1
         self._open()
 
     def _is_the_loops(self) -> bool:
         return threading.get_ident() == self._thread and not (in_backward() or is_untouchable() or is_capturing())
 
     def _on_forward(self) -> None:
-        self._host.shows_forward_writes = self._sees_all_updates
+        self._adapter.shows_forward_writes = self._sees_all_updates
         self._watcher.note_first_forward()
 
     @torch.compiler.disable
@@ -89,7 +89,7 @@ class Steps:
         if self._is_in_call or not torch.is_grad_enabled() or not self._is_the_loops():
             return False
         self._forward.announce()
-        arguments = Invocation.split(compute_loss, args, kwargs, self._host.layout.ranks.device)
+        arguments = Invocation.split(compute_loss, args, kwargs, self._adapter.layout.ranks.device)
         self._watcher.before_forward(arguments, self._losses)
         self._new_calls += 1
         self._is_in_call = True
@@ -108,18 +108,18 @@ class Steps:
 
     @torch.compiler.disable
     def _survives(self, error: Exception) -> bool:
-        step, self._host.is_cut_short = self._watcher.next_step, True
+        step, self._adapter.is_cut_short = self._watcher.next_step, True
         try:
-            return survives(error, self._watcher, self._returns_bare_loss and not self._attendance.has_peers)
+            return survives(error, self._watcher, self._returns_bare_loss and not self._rendezvous.has_peers)
         finally:
-            self._host.is_cut_short = False
+            self._adapter.is_cut_short = False
             if self._watcher.next_step != step:  # the loop may catch the error and go on
                 self._next()
 
     def _backward(self, root: Tensor) -> AbstractContextManager[None]:
         if self._waiting and not self._stepped and self._backwards.were_cleared(self._waiting):
             self._watcher.forget_backwards(calls_since=self._new_calls)
-            self._waiting, self._losses, self._host.losses = set(), [], 0
+            self._waiting, self._losses, self._adapter.losses = set(), [], 0
         if self._is_in_call:
             self._watcher.cannot_replay("the function that `watch.call` was given runs a backward pass of its own")
         self._reached, self._new_calls = [], 0
@@ -129,30 +129,30 @@ class Steps:
         if not given:
             self._reached = []
             return
-        self._attendance.after_backward()
+        self._rendezvous.after_backward()
         self._collect_losses()
         self._waiting.update(given)
         for optimizer in given:
-            self._watcher.after_backward(optimizer, self._host.loss_scale())
+            self._watcher.after_backward(optimizer, self._adapter.loss_scale())
 
     def _collect_losses(self) -> None:
         if self._reached:
             self._losses.append(sum(self._reached[1:], self._reached[0]))
-            self._reached, self._host.losses = [], len(self._losses)
+            self._reached, self._adapter.losses = [], len(self._losses)
 
     def _adopt(self, scaler: Any) -> None:
-        self._host.scaler = scaler
-        self._gate.open(self._host.optimizers(), scaler)
+        self._adapter.scaler = scaler
+        self._optimizer_wrapper.open(self._adapter.optimizers(), scaler)
 
     def _admit(self, optimizer: int, scaled: bool, skips_overflow: Callable[[], bool]) -> bool:
-        self._attendance.settle()
+        self._rendezvous.settle()
         self._waiting.discard(optimizer)
         self._collect_losses()  # of a loop that takes its gradients from `autograd.grad`
         losses, self._losses = self._losses, []
         for loss in losses:
             self._watcher.note_loss(loss / len(losses) if losses[1:] else loss)
         with self._going_on_after_an_error():
-            scale = self._host.loss_scale() if scaled else None
+            scale = self._adapter.loss_scale() if scaled else None
             return self._watcher.before_optimizer_step(UpdateRequest(optimizer, scale, skips_overflow, altered=True))
 
     def _after_update(self, optimizer: int, _: bool) -> None:
@@ -160,7 +160,7 @@ class Steps:
         came_again = optimizer in self._stepped
         self._stepped.add(optimizer)
         self._take_turns |= came_again
-        awaited = self._waiting if self._take_turns else set(range(len(self._host.optimizers())))
+        awaited = self._waiting if self._take_turns else set(range(len(self._adapter.optimizers())))
         if came_again or awaited <= self._stepped:
             with self._going_on_after_an_error():
                 self._watcher.on_step_end()

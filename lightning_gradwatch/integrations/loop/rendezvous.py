@@ -6,28 +6,30 @@ from contextlib import ExitStack
 import torch
 
 from lightning_gradwatch.history.options import Options
-from lightning_gradwatch.integrations.loop.adapter import LoopHost
+from lightning_gradwatch.integrations.loop.adapter import LoopAdapter
 from lightning_gradwatch.runtime import private
 
 
-class Attendance:
+class Rendezvous:
     """Each rank signs in at the process group's store, and works alone until it knows that all the others have.
 
     It knows after the first backward that exchanged gradients, since every rank has come into the loop by then.
 
     Args:
-        meet: Is called once, when it is known who is there. It may use collectives.
+        sync_ranks: Is called once, when it is known who is there. It may use collectives.
         tell: Warns the user.
     """
 
     _open = 0
     """How many watches this process is in. One that is inside another has keys of its own."""
 
-    def __init__(self, host: LoopHost, options: Options, meet: Callable[[], None], tell: Callable[[str], None]) -> None:
-        self._host, self._options, self._meet, self._tell = host, options, meet, tell
-        self._ranks = host.layout.ranks
+    def __init__(
+        self, adapter: LoopAdapter, options: Options, sync_ranks: Callable[[], None], tell: Callable[[str], None]
+    ) -> None:
+        self._adapter, self._options, self._sync_ranks, self._tell = adapter, options, sync_ranks, tell
+        self._ranks = adapter.layout.ranks
         self._rank, self._size = self._ranks.rank, self._ranks.size
-        self._all, self._lead = (f"gradwatch/{Attendance._open}/{who}" for who in ("all", "lead"))
+        self._all, self._lead = (f"gradwatch/{Rendezvous._open}/{who}" for who in ("all", "lead"))
         self._has_met, self._sign_out = False, ExitStack()
 
     @property
@@ -37,8 +39,8 @@ class Attendance:
     def sign_in(self, undo: ExitStack) -> None:
         if self.has_peers:
             self._ranks.go_alone()
-            Attendance._open += 1
-            undo.callback(lambda: setattr(Attendance, "_open", Attendance._open - 1))
+            Rendezvous._open += 1
+            undo.callback(lambda: setattr(Rendezvous, "_open", Rendezvous._open - 1))
             undo.push(self._sign_out)
             store = private.process_group_store()
             for key in [self._lead] * (self._rank == 0) + [self._all]:
@@ -46,7 +48,7 @@ class Attendance:
                 self._sign_out.callback(_take_back, store, key)
 
     def after_backward(self) -> None:
-        if all(wrapper.require_backward_grad_sync for wrapper in self._host.replicas):
+        if all(wrapper.require_backward_grad_sync for wrapper in self._adapter.replicas):
             self.settle()
 
     def settle(self) -> None:
@@ -57,7 +59,7 @@ class Attendance:
         if (self._ranks.size > 1 or (self.has_peers and not has_met)) and self._is_uneven():
             self._work_alone("DDP's `join` lets the ranks take different numbers of steps", "Give them equal inputs")
         if not has_met:
-            self._meet()
+            self._sync_ranks()
 
     def before_leaving(self) -> None:
         """A rank that had no batch in this ``join`` has not yet seen it."""
@@ -65,7 +67,7 @@ class Attendance:
             self._ranks.go_alone()
 
     def _is_uneven(self) -> bool:
-        return any(map(private.is_in_join, self._host.replicas))
+        return any(map(private.is_in_join, self._adapter.replicas))
 
     def _count(self) -> None:
         torch.zeros((), device=self._ranks.device).item()  # an accelerator's all-reduce has only been launched
@@ -85,7 +87,7 @@ class Attendance:
         self._ranks.go_alone()
         options = self._options
         obstacles = {
-            "the model is sharded": self._host.is_sharded,
+            "the model is sharded": self._adapter.is_sharded,
             'on_nonfinite="skip" on one rank would make the replicas differ': options.on_nonfinite == "skip",
             "`spike_threshold` on one rank would make the replicas differ": options.spike_threshold is not None,
         }

@@ -8,12 +8,12 @@ from torch import nn
 
 from lightning_gradwatch.history.options import Options, as_tuple, check_choice, check_options, show_options, wrong
 from lightning_gradwatch.history.writer import given_folder, new_version
-from lightning_gradwatch.integrations.builder import DEFAULT_INTERVAL, build, meet
+from lightning_gradwatch.integrations.builder import DEFAULT_INTERVAL, build, sync_ranks
 from lightning_gradwatch.integrations.exceptions import note_device_assert
 from lightning_gradwatch.integrations.loggers import WriterLogger
-from lightning_gradwatch.integrations.loop.adapter import LoopHost
-from lightning_gradwatch.integrations.loop.hooks import Steps
-from lightning_gradwatch.integrations.loop.rendezvous import Attendance
+from lightning_gradwatch.integrations.loop.adapter import LoopAdapter
+from lightning_gradwatch.integrations.loop.hooks import LoopHooks
+from lightning_gradwatch.integrations.loop.rendezvous import Rendezvous
 from lightning_gradwatch.integrations.results import HasResults, Results
 from lightning_gradwatch.measure.probes import declared_stats
 from lightning_gradwatch.pickles import pickled_by_name
@@ -27,29 +27,29 @@ R = TypeVar("R")
 class LoopWatch(HasResults):
     """What ``watch_loop`` returns. Its results stay readable after the ``with`` block."""
 
-    def __init__(self, host: LoopHost, options: Options, loggers: Sequence[Any]) -> None:
-        self._host: LoopHost | None = host
+    def __init__(self, adapter: LoopAdapter, options: Options, loggers: Sequence[Any]) -> None:
+        self._adapter: LoopAdapter | None = adapter
         self._options, self._loggers = options, loggers
         self._results = Results()
-        self._steps: Steps | None = None
+        self._steps: LoopHooks | None = None
         self._undo = ExitStack()
 
     def __enter__(self) -> "LoopWatch":
-        host, options, results, self._host = self._host, self._options, self._results, None
-        if host is None:
+        adapter, options, results, self._adapter = self._adapter, self._options, self._results, None
+        if adapter is None:
             raise RuntimeError("What `watch_loop` returns is entered once. Call it again for another loop.")
-        if host.layout.ranks.rank == 0:
+        if adapter.layout.ranks.rank == 0:
             results.folder = str(given_folder(options.dirpath, self._loggers) or new_version(None))
         with ExitStack() as undo:
-            watcher, recorder = build(host, options, results, self._loggers, DEFAULT_INTERVAL, undo)
+            watcher, recorder = build(adapter, options, results, self._loggers, DEFAULT_INTERVAL, undo)
             watcher.start()
-            attendance = Attendance(host, options, lambda: meet(host, watcher, results), recorder.tell)
-            attendance.sign_in(undo)
+            rendezvous = Rendezvous(adapter, options, lambda: sync_ranks(adapter, watcher, results), recorder.tell)
+            rendezvous.sign_in(undo)
             undo.push(lambda error, *_: None if error else watcher.finish())
             undo.callback(watcher.abandon)
-            undo.callback(attendance.before_leaving)
-            undo.push(lambda _, error, __: note_device_assert(error, host.position(), watcher))
-            self._steps = Steps(host, watcher, attendance, undo)
+            undo.callback(rendezvous.before_leaving)
+            undo.push(lambda _, error, __: note_device_assert(error, adapter.position(), watcher))
+            self._steps = LoopHooks(adapter, watcher, rendezvous, undo)
             self._undo = undo.pop_all()
         return self
 
@@ -134,5 +134,5 @@ def watch_loop(module: nn.Module, optimizer: Any, logger: Any = None, scaler: An
     loggers = [WriterLogger(each) if is_a(each, "SummaryWriter") else each for each in as_tuple(logger or None)]
     if not all(hasattr(each, "log_metrics") for each in loggers):
         raise wrong("logger", logger, "None, a Lightning logger or a SummaryWriter, or a list of them")
-    host = LoopHost(require_module(module), list({id(each): each for each in optimizers}.values()), scaler)
-    return LoopWatch(host, checked, loggers)
+    adapter = LoopAdapter(require_module(module), list({id(each): each for each in optimizers}.values()), scaler)
+    return LoopWatch(adapter, checked, loggers)

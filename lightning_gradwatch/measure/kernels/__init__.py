@@ -9,7 +9,7 @@ from lightning_gradwatch.measure.kernels import reference
 from lightning_gradwatch.measure.kernels.choice import kernel_for
 from lightning_gradwatch.measure.kernels.spans import SPAN, contiguous_parts, span_of, spans_of
 from lightning_gradwatch.measure.kernels.table import Table
-from lightning_gradwatch.runtime.private import plain_arithmetic
+from lightning_gradwatch.runtime.private import no_grad_no_autocast
 from lightning_gradwatch.runtime.readable import local_part
 
 
@@ -28,7 +28,7 @@ def accumulate(
         rows: The row of each tensor. Several may share one.
         table: What is added to.
         multiplicities: How many values each value of a tensor stands for. By default, 1.
-        places: The mark of each tensor. By default, its place in the list.
+        places: Each tensor's index in ``table.found_inf``. By default, its place in the list.
     """
     kernel = kernel_for(table.device)
     if kernel is not None and len(tensors) == 1:
@@ -37,7 +37,7 @@ def accumulate(
             kernel.add_one(span, table)
             return
     multiplicities, places = multiplicities or [1.0] * len(tensors), places or range(len(tensors))
-    with plain_arithmetic():
+    with no_grad_no_autocast():
         spans, left = (
             spans_of(tensors, rows, places, multiplicities) if kernel else (np.empty(0, SPAN), range(len(tensors)))
         )

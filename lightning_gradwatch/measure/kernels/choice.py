@@ -14,7 +14,7 @@ from lightning_gradwatch.history.errors import describe_error, pass_on_if_not_ou
 from lightning_gradwatch.measure.kernels import reference
 from lightning_gradwatch.measure.kernels.spans import Span, spans_of
 from lightning_gradwatch.measure.kernels.table import Depth, Table
-from lightning_gradwatch.runtime.private import outside_modes, plain_arithmetic
+from lightning_gradwatch.runtime.private import no_grad_no_autocast, outside_modes
 
 
 class Kernel(Protocol):
@@ -49,7 +49,7 @@ def _choose(device: torch.device) -> None:
     if package is not None and find_spec(package) is not None:
         try:
             kernel = import_module(f"lightning_gradwatch.measure.kernels.{module}")
-            with outside_modes(), plain_arithmetic():
+            with outside_modes(), no_grad_no_autocast():
                 _check(kernel, device)
         except Exception as error:  # a compiler can fail in any way, and the reference is always there
             pass_on_if_not_ours(error)
@@ -76,9 +76,9 @@ def _check(kernel: Kernel, device: torch.device) -> None:
             for span in spans.tolist():
                 kernel.add_one(span, found)
         reference.add(items, expected)
-        assert found.marks is not None and expected.marks is not None
+        assert found.found_inf is not None and expected.found_inf is not None
         pairs = [(found.moments[:2], expected.moments[:2], 1e-5), (found.moments[2, :3], expected.moments[2, :3], 0)]
-        pairs.append((found.marks.sign(), expected.marks.sign(), 0))
+        pairs.append((found.found_inf.sign(), expected.found_inf.sign(), 0))
         for ours, theirs in ((found.window, expected.window), (found.histograms, expected.histograms)):
             if ours is not None and theirs is not None:
                 pairs.append((ours[:2] + 1, theirs[:2] + 1, 1e-2))  # a kernel may round the positions in a bin

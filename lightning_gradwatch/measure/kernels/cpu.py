@@ -61,7 +61,7 @@ def add_many(spans: np.ndarray, table: Table) -> None:
     tables = [
         Table(len(rows), table.depth, table.device, table.histograms is not None, table.scale, limits) for _ in shares
     ]
-    addresses = [own.addresses._replace(marks=table.addresses.marks) for own in tables]
+    addresses = [own.addresses._replace(found_inf=table.addresses.found_inf) for own in tables]
     with ThreadPoolExecutor(threads) as pool:  # numba's own threads would not survive a DataLoader's fork
         list(pool.map(lambda share, where: _add_spans(share, *where), shares, addresses))
     for own in tables:
@@ -191,7 +191,7 @@ def _histogram_bin(value: float) -> int:
 @_entry
 def _add_span(
     address: int, size: int, code: int, stride: int, row: int, place: int, multiplicity: float,
-    moments: int, window: int, histograms: int, scale: int, limits: int, marks: int,
+    moments: int, window: int, histograms: int, scale: int, limits: int, found_inf: int,
 ) -> None:  # fmt: skip
     """The arguments are a ``Span``, and then the ``Addresses`` of a table."""
     full, factor = window != 0, 1 / f8(_pointer(scale, f4)[0]) if scale else 1.0
@@ -201,8 +201,8 @@ def _add_span(
     total, squares, magnitudes, peak = _sums(address, code, size, full, pivot)
     mean = (pivot + total / size) * factor
     variance = abs(squares / size - (total / size) * (total / size)) * factor * factor
-    if marks and not peak < math.inf:
-        _pointer(marks, f4)[place] = 1
+    if found_inf and not peak < math.inf:
+        _pointer(found_inf, f4)[place] = 1
 
     out, count = _pointer(moments + 8 * row * (_FULL if full else _NORM), f8), multiplicity * size
     rest, share = out[COUNT] / (out[COUNT] + count), count / (out[COUNT] + count)
@@ -237,10 +237,10 @@ def _add_span(
 
 
 @_entry
-def _add_spans(spans: Any, moments: int, window: int, histograms: int, scale: int, limits: int, marks: int) -> None:
+def _add_spans(spans: Any, moments: int, window: int, histograms: int, scale: int, limits: int, found_inf: int) -> None:
     for at in range(len(spans)):
         span = spans[at]
         _add_span(
             span.address, span.size, span.code, span.stride, span.row, span.place, span.multiplicity,
-            moments, window, histograms, scale, limits, marks,
+            moments, window, histograms, scale, limits, found_inf,
         )  # fmt: skip

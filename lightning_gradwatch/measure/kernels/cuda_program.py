@@ -45,7 +45,7 @@ def add_one(
     histograms: tl.int64,
     scale: tl.int64,
     limits: tl.int64,
-    marks: tl.int64,
+    found_inf: tl.int64,
     FULL: tl.constexpr,
 ) -> None:
     start = tl.program_id(0).to(tl.int64) * length
@@ -67,7 +67,7 @@ def add_one(
         histograms,
         scale,
         limits,
-        marks,
+        found_inf,
         FULL,
     )
 
@@ -82,7 +82,7 @@ def add_many(
     histograms: tl.int64,
     scale: tl.int64,
     limits: tl.int64,
-    marks: tl.int64,
+    found_inf: tl.int64,
     FULL: tl.constexpr,
 ) -> None:
     """A line of the plan is a ``SPAN``, then the first program of its row and their number."""
@@ -104,7 +104,7 @@ def add_many(
         histograms,
         scale,
         limits,
-        marks,
+        found_inf,
         FULL,
     )
 
@@ -127,7 +127,7 @@ def _add_chunk(
     histograms: tensor,
     scale: tensor,
     limits: tensor,
-    marks: tensor,
+    found_inf: tensor,
     FULL: tl.constexpr,
 ) -> None:
     WIDTH: tl.constexpr = WINDOW + SUMS * BINS * FULL
@@ -140,7 +140,7 @@ def _add_chunk(
     else:
         peak = _reduce(address, size, factor, own, tl.float16, 2, FULL)
     tl.store(own + COUNT, multiplicity * size)
-    tl.store(_pointer(marks, tl.float32) + place, 1.0, (marks != 0) & ~_is_finite(peak))
+    tl.store(_pointer(found_inf, tl.float32) + place, 1.0, (found_inf != 0) & ~_is_finite(peak))
     if FULL:
         _sample(address, size, code, stride, row, multiplicity, factor, peak, own, histograms, limits)
     tl.debug_barrier()  # every thread's part of the partial is written before the arrival says so

@@ -45,8 +45,8 @@ def add(items: Sequence[Item], table: Table) -> None:
     own, lengths = Table(len(owners), table.depth, device, table.histograms is not None), list(map(len, groups))
     for group, out in zip(groups, moments.split(lengths), strict=True):
         out[:, RMS:BEYOND] = _norms(group) if _suits_foreach(group[0].tensor, table) else _moments(group, table)
-    if table.marks is not None:
-        table.marks.index_add_(0, marked, (~moments[:, RMS].isfinite()).float())
+    if table.found_inf is not None:
+        table.found_inf.index_add_(0, marked, (~moments[:, RMS].isfinite()).float())
     if table.scale is not None:
         moments[:, RMS : MAGNITUDE + 1] /= table.scale
     if table.depth is Depth.FULL:

@@ -31,7 +31,7 @@ SPAN = np.dtype(
         ("multiplicity", np.float64),
     ]
 )
-"""A ``Span`` as a record. ``stride`` is that of the sample, and ``place`` that of the tensor's mark."""
+"""A ``Span`` as a record. ``stride`` is that of the sample, and ``place`` the tensor's index in ``found_inf``."""
 
 
 def contiguous_parts(tensor: Tensor, multiplicity: float) -> Iterator[tuple[Tensor, float]]:

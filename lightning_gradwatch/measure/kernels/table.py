@@ -35,7 +35,7 @@ class Addresses(NamedTuple):
     histograms: int
     scale: int
     limits: int
-    marks: int
+    found_inf: int
 
 
 class Table:
@@ -48,7 +48,7 @@ class Table:
         histograms: Whether to count values into the stored histogram bins. It needs ``FULL``.
         scale: A tensor of one value, by which everything that is added is divided.
         limits: A low and a high limit for each row, or two NaNs. Only ``FULL`` looks at them.
-        marks: How many tensors of a call to keep a mark for. A mark becomes non-zero if its tensor is not finite.
+        found_inf: How many tensors of a call to keep a flag for, which becomes non-zero if that one is not finite.
     """
 
     def __init__(
@@ -59,17 +59,17 @@ class Table:
         histograms: bool = False,
         scale: Tensor | None = None,
         limits: Tensor | None = None,
-        marks: int = 0,
+        found_inf: int = 0,
     ) -> None:
         self.depth, self.device, wide = depth, device, wide_dtype(device)
         with inference_mode(False):  # a hook may be the first to need the table, under any mode
             self.moments = torch.zeros(rows, depth, dtype=wide, device=device)
             self.window = window.empty(rows, device) if depth is Depth.FULL else None
             self.histograms = torch.zeros(rows, BIN_COUNT, dtype=wide, device=device) if histograms else None
-            self.marks = torch.zeros(marks, dtype=torch.float32, device=device) if marks else None
+            self.found_inf = torch.zeros(found_inf, dtype=torch.float32, device=device) if found_inf else None
             self.scale = None if scale is None else to_device(scale, device, torch.float32)
             self.limits = None if limits is None else to_device(limits, device, torch.float32)
-        parts = self.moments, self.window, self.histograms, self.scale, self.limits, self.marks
+        parts = self.moments, self.window, self.histograms, self.scale, self.limits, self.found_inf
         self.addresses = Addresses(*[0 if part is None else part.data_ptr() for part in parts])
 
     def add_rows(self, other: "Table", rows: Tensor | None = None) -> None:

@@ -22,10 +22,10 @@ from typing_extensions import override
 from lightning_gradwatch.history.row import Layer
 from lightning_gradwatch.history.stats import ATTENDS, FOCUS
 from lightning_gradwatch.measure.probes.probe import Probe, Run
-from lightning_gradwatch.measure.taps import Tap
+from lightning_gradwatch.measure.pseudo_layers import PseudoLayer
 from lightning_gradwatch.runtime.distributed import Parts, Received
 from lightning_gradwatch.runtime.graph import VIEWS, Unreadable, nodes_behind, operator_of, parents_of, saved
-from lightning_gradwatch.runtime.private import next_node_number, node_number, node_shape, plain_arithmetic
+from lightning_gradwatch.runtime.private import next_node_number, no_grad_no_autocast, node_number, node_shape
 
 # The sample of one call has at most this many logits and this many values of keys, unless one sequence needs more.
 _MOST_LOGITS, _MOST_KEY_VALUES = 2**18, 2**20
@@ -174,7 +174,7 @@ class Attention(Probe):
                 self._claimed.add(key)
                 self._known.places.setdefault(name, {}).setdefault(made, set()).add(place)
                 values = self._values.setdefault(self.run.layers.layer_of(name), [])
-                with suppress(Unreadable), plain_arithmetic():
+                with suppress(Unreadable), no_grad_no_autocast():
                     values.append(read())
 
     @override
@@ -183,19 +183,19 @@ class Attention(Probe):
         return {name: torch.stack(values) if values else np.zeros((0, 2)) for name, values in chosen.items()}
 
     @override
-    def taps(self, notes: Sequence[Received]) -> list[Tap]:
+    def pseudo_layers(self, notes: Sequence[Received]) -> list[PseudoLayer]:
         by_name = defaultdict(list)
         for rank in notes:
             for name, values in rank.items():
                 by_name[name].append(values)
-        taps = []
+        pseudo_layers = []
         for name, by_rank in by_name.items():
             logits, focus = np.concatenate(by_rank).T
             stats = {"attn_logit_max": logits.max(), FOCUS: focus.mean()} if logits.size else {}
             layers = self.run.layers
             type_name = type(layers.module_named(name)).__name__ if name in layers.targets else ""
-            taps.append(Tap(Layer(name, type_name, "nothing"), stats | {ATTENDS: 1}, {}))
-        return taps
+            pseudo_layers.append(PseudoLayer(Layer(name, type_name, "nothing"), stats | {ATTENDS: 1}, {}))
+        return pseudo_layers
 
 
 def _may_attend(module: nn.Module) -> bool:

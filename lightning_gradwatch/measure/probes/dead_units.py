@@ -67,7 +67,7 @@ class DeadUnits(Probe):
         calls = [(key, *call) for key, calls in self._calls.items() for call in calls]
         if not calls:
             return {}
-        device, by_kind = self.run.host.layout.ranks.device, defaultdict(list)
+        device, by_kind = self.run.adapter.layout.ranks.device, defaultdict(list)
         for call in calls:  # joining tensors of two dtypes would take a launch for each
             by_kind[call[1].dtype, call[1].device].append(call)
         joined = [
@@ -97,7 +97,7 @@ class DeadUnits(Probe):
         for rank, seen in enumerate(notes):
             end = 0
             for layer, units, is_gradient, samples in seen["heads"].tolist() if seen else ():
-                key, end = (layer, units, rank % self.run.host.layout.ranks.tensor_parallel), end + units
+                key, end = (layer, units, rank % self.run.adapter.layout.ranks.tensor_parallel), end + units
                 if with_gradients or not is_gradient:
                     on, count = pooled.get(key, (np.False_, 0))
                     pooled[key] = on | seen["on"][end - units : end], count + samples

@@ -37,5 +37,5 @@ class Float16(Probe):
     @override
     def columns(self, totals: Mapping[str, Totals], notes: Sequence[Received]) -> dict[str, Column]:
         is_half = np.any([rank["is_half"] for rank in notes], axis=0)
-        floor = _SMALLEST / self.run.host.layout.ranks.data_parallel
+        floor = _SMALLEST / self.run.adapter.layout.ranks.data_parallel
         return {FLOAT16_FLOOR: Column.where(is_half, np.full(len(is_half), floor))}

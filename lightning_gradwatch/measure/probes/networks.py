@@ -70,7 +70,7 @@ class Networks(Probe):
 
     @override
     def on_loss(self, loss: Tensor) -> None:
-        if not self._is_due or self.run.host.layout.ranks.rank != 0:
+        if not self._is_due or self.run.adapter.layout.ranks.rank != 0:
             return
         wiring = self._wiring
         ends = [node for node in _up_to_matrices([loss.grad_fn]) if _applies_matrix(node)]

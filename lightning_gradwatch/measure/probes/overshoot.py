@@ -36,7 +36,7 @@ class Overshoot(Probe):
 
     @override
     def before_update(self, optimizer: Any, parameters: Sequence[Tensor]) -> None:
-        layout, held = self.run.host.layout, set(map(id, parameters))
+        layout, held = self.run.adapter.layout, set(map(id, parameters))
         for slot in self._output_layers():
             own = [p for p in self.run.layers.entries[slot].parameters if id(p) in held and p.requires_grad]
             weights, gradients = layout.weights(own).tensors, layout.gradients(own).tensors

@@ -8,9 +8,9 @@ from torch import Tensor
 from lightning_gradwatch.history.row import Column
 from lightning_gradwatch.measure.accumulator import Accumulator
 from lightning_gradwatch.measure.nonlinearities import Nonlinearities
-from lightning_gradwatch.measure.taps import Tap
+from lightning_gradwatch.measure.pseudo_layers import PseudoLayer
 from lightning_gradwatch.measure.totals import Totals
-from lightning_gradwatch.runtime.adapter import Host
+from lightning_gradwatch.runtime.adapter import Adapter
 from lightning_gradwatch.runtime.distributed import Parts, Received
 from lightning_gradwatch.runtime.layers import Layers
 
@@ -18,7 +18,7 @@ from lightning_gradwatch.runtime.layers import Layers
 class Run(NamedTuple):
     """What the measured steps of a run share."""
 
-    host: Host
+    adapter: Adapter
     layers: Layers
     nonlinearities: Nonlinearities
     memory: dict[Any, Any]
@@ -28,7 +28,7 @@ class Run(NamedTuple):
 class Probe:
     """One thing that is measured, for the length of one step.
 
-    It is told what happens on this rank, gives what it noted to the exchange, and then turns the notes of all ranks
+    It is told what happens on this rank, gives what it noted to the other ranks, and then turns the notes of all ranks
     and the totals of all tables into statistics. A layer is known by its slot. The hooks call the ``on_`` methods one
     at a time, from any thread, and those must not read from the device.
 
@@ -85,7 +85,7 @@ class Probe:
         """The statistics, with a value for each slot. ``totals`` is by source or table, and ``notes`` by rank."""
         return {}
 
-    def taps(self, notes: Sequence[Received]) -> list[Tap]:
+    def pseudo_layers(self, notes: Sequence[Received]) -> list[PseudoLayer]:
         """The statistics of places that have no slot."""
         return []
 

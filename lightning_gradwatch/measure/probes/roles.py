@@ -37,8 +37,8 @@ class Roles(Probe):
     @override
     def before_update(self, optimizer: Any, parameters: Sequence[Tensor]) -> None:
         """Look while the gradients are there, since a module may clear them all right after its step."""
-        layers, host = self.run.layers, self.run.host
-        groups = [(holder, *group) for holder in host.optimizers() for group in host.layout.groups(holder)]
+        layers, adapter = self.run.layers, self.run.adapter
+        groups = [(holder, *group) for holder in adapter.optimizers() for group in adapter.layout.groups(holder)]
         for holder, group, members in groups:
             slots = layers.slots_of(members)
             self._mark(slots, Flag.IN_OPTIMIZER)

@@ -54,7 +54,7 @@ class Skill(Probe):
     @override
     def on_loss(self, loss: Tensor) -> None:
         # Each rank's batch is like the others', so one speaks for all.
-        if not self._samples and self.run.host.layout.ranks.rank == 0:
+        if not self._samples and self.run.adapter.layout.ranks.rank == 0:
             with suppress(Unreadable):
                 self._samples = {f"{operator_of(term)} {at}": _sample(term) for at, term in enumerate(_terms(loss))}
 

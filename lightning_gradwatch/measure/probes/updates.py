@@ -71,7 +71,7 @@ class Updates(Probe):
         # Other optimizers may keep float32 copies of the weights, or carry what was rounded off to the next step.
         is_plain = type(optimizer).__module__.startswith("torch.optim.")
         self._can_round = [is_plain and p.dtype in _SIXTEEN_BITS and p.grad is not None for p in self._parameters]
-        weights = self.run.host.layout.weights(self._parameters)
+        weights = self.run.adapter.layout.weights(self._parameters)
         self._addresses = _addresses(weights)
         self._bundles = self._sampled(weights, are_dense=self._addresses is not None)
         self._before = [torch.cat(bundle.samples) for bundle in self._bundles]
@@ -79,7 +79,7 @@ class Updates(Probe):
     @override
     def after_update(self) -> None:
         bundles, copies, self._bundles, self._before = self._bundles, self._before, [], []
-        weights = self.run.host.layout.weights(self._parameters)
+        weights = self.run.adapter.layout.weights(self._parameters)
         if bundles and (self._addresses is None or self._addresses != _addresses(weights)):
             bundles = self._sampled(weights, are_dense=False)  # an optimizer may swap a parameter's storage
         for bundle, before in zip(bundles, copies, strict=True):
@@ -92,15 +92,17 @@ class Updates(Probe):
 
     @override
     def notes(self) -> Parts:
-        layers, host = self.run.layers, self.run.host
+        layers, adapter = self.run.layers, self.run.adapter
         waiting = np.zeros(layers.slots, bool)
-        if len(host.optimizers()) > 1 or not self._parameters:
-            held = [p for optimizer in host.optimizers() for p in host.layout.parameters(optimizer) if p.requires_grad]
+        if len(adapter.optimizers()) > 1 or not self._parameters:
+            held = [
+                p for optimizer in adapter.optimizers() for p in adapter.layout.parameters(optimizer) if p.requires_grad
+            ]
             waiting[layers.slots_of(held)] = True
         notes: dict[str, Any] = {"stepped": self._stepped, "waiting": waiting}
         if self._moved:
             notes["rounding"] = np.concatenate([slots for slots, _ in self._moved])
-            notes["signs"] = torch.cat([moved.take(host.layout.ranks.device).moments for _, moved in self._moved])
+            notes["signs"] = torch.cat([moved.take(adapter.layout.ranks.device).moments for _, moved in self._moved])
         return notes
 
     @override

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from lightning_gradwatch.runtime import private
 from lightning_gradwatch.runtime.modules import is_real
-from lightning_gradwatch.runtime.private import write_counts
+from lightning_gradwatch.runtime.private import tensor_versions
 from lightning_gradwatch.runtime.readable import stored_tensors
 from lightning_gradwatch.runtime.snapshots.values import Snapshot, Values, bytes_to_copy, is_plain
 
@@ -166,7 +166,7 @@ class ModelTensors:
 
     def is_untouched(self) -> bool:
         """Whether nothing that was copied has been replaced or written to since. Only a trial compares the values."""
-        if not self._tables.still_hold() or write_counts(self._copied) != self._copied_counts:
+        if not self._tables.still_hold() or tensor_versions(self._copied) != self._copied_counts:
             return False
         return not (self._writes.is_trial and (self._buffer_values.changed() or self._parameter_values.changed()))
 
@@ -203,9 +203,9 @@ class ModelTensors:
         return Snapshot(self._tables.again(), Values(self._copied))
 
     def _count_writes(self) -> None:
-        buffers = write_counts(self._watched_buffers) if self._watched_buffers else []
-        self._counts = buffers, write_counts(self._watched_parameters)
-        self._copied_counts = write_counts(self._copied) if self._copied else []
+        buffers = tensor_versions(self._watched_buffers) if self._watched_buffers else []
+        self._counts = buffers, tensor_versions(self._watched_parameters)
+        self._copied_counts = tensor_versions(self._copied) if self._copied else []
         self._updated: list[Sequence[Tensor]] = []
 
     def _fits(self, buffers: Sequence[Tensor], parameters: Sequence[Tensor], knowledge: tuple[int, int, bool]) -> bool:
@@ -236,7 +236,7 @@ def _fitting(tensors: Sequence[Tensor], room: int) -> list[Tensor]:
 
 
 def _recounted(tensors: Sequence[Tensor], counts: list[int]) -> list[Tensor]:
-    now = write_counts(tensors)
+    now = tensor_versions(tensors)
     return [] if now == counts else [tensor for tensor, a, b in zip(tensors, counts, now, strict=True) if a != b]
 
 

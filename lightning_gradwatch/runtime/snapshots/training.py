@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 from torchmetrics import Metric
 
-from lightning_gradwatch.runtime.adapter import Host
+from lightning_gradwatch.runtime.adapter import Adapter
 from lightning_gradwatch.runtime.modules import is_a, is_real, named_state, optimizer_state
 from lightning_gradwatch.runtime.nested import Path, attributes_of, find_tensors, map_tensors, tensors_in
 from lightning_gradwatch.runtime.readable import local_part
@@ -102,12 +102,12 @@ class TrainingState:
         earlier: A state that is no longer needed, whose memory is used again if it fits.
     """
 
-    def __init__(self, modules: Sequence[nn.Module], host: Host, earlier: "TrainingState | None") -> None:
-        optimizers, scaler = host.optimizers(), host.scaler
+    def __init__(self, modules: Sequence[nn.Module], adapter: Adapter, earlier: "TrainingState | None") -> None:
+        optimizers, scaler = adapter.optimizers(), adapter.scaler
         self._modules, self._tables = modules, Buffers(modules)
         self._extra_states = [SavedAttributes(s) for s in savers_among(modules, ()) if s.method == EXTRA_STATE]
         spare = earlier._averages if earlier else None
-        self._averages: WeightAverages = WeightAverages(modules[0], host.callbacks(), spare)
+        self._averages: WeightAverages = WeightAverages(modules[0], adapter.callbacks(), spare)
         self._states = {id(own): (own, _structure(optimizer_state(own))) for own in optimizers}
         states = tensors_in([list(state.values()) for _, state in self._states.values()])
         tensors = [*_weights(modules[0], optimizers), *self._tables.tensors, *states]
@@ -133,11 +133,11 @@ class TrainingState:
         return id(optimizer) in self._states
 
 
-def bytes_of_state(host: Host) -> int:
+def bytes_of_state(adapter: Adapter) -> int:
     """What one ``TrainingState`` will take on this rank, if the optimizers keep two values for each weight."""
-    tensors = (*_weights(host.module, host.optimizers()), *filter(is_real, host.module.buffers()))
+    tensors = (*_weights(adapter.module, adapter.optimizers()), *filter(is_real, adapter.module.buffers()))
     own = sum(bytes_to_copy(tensor) * (3 if tensor.requires_grad else 1) for tensor in tensors)
-    return own + bytes_of_averages(host.module, host.callbacks())
+    return own + bytes_of_averages(adapter.module, adapter.callbacks())
 
 
 def _weights(root: nn.Module, optimizers: Sequence[Any]) -> list[Tensor]:

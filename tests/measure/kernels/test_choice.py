@@ -63,14 +63,14 @@ def test_large_tensors_are_shared_among_torchs_threads(monkeypatch):
     monkeypatch.setattr(
         cpu, "_add_spans", lambda spans, *rest: (calls.append(spans["size"].sum()), add_spans(spans, *rest))
     )
-    tensors, table = [randn(200_001), randn(5), randn(70_000) / 0], Table(4, Depth.FULL, CPU, True, marks=3)
+    tensors, table = [randn(200_001), randn(5), randn(70_000) / 0], Table(4, Depth.FULL, CPU, True, found_inf=3)
     choice.kernel_for(CPU)
     calls.clear()
     accumulate(tensors, [3, 3, 1], table)
     assert calls == pytest.approx([90_000] * 3, rel=0.1)
     assert_true_row(table.moments[3], tensors[:2])
     assert table.histograms.sum(1).tolist() == pytest.approx([0, 70_000, 0, 200_006])
-    assert table.marks.tolist() == [0, 0, 1]
+    assert table.found_inf.tolist() == [0, 0, 1]
 
 
 @pytest.mark.parametrize("architecture", [pytest.param(80, marks=pytest.mark.heavy), 90])

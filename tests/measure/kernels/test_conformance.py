@@ -81,11 +81,11 @@ def test_nan_and_infinity_in_head_body_and_tail(device, dtype, depth):
     tensors = [torch.ones(4200, dtype=dtype, device=device)[1:] for _ in range(len(cases) + 1)]
     for tensor, (bad, place) in zip(tensors, cases, strict=False):
         tensor[place] = bad
-    table = Table(len(tensors), depth, device, marks=len(tensors))
+    table = Table(len(tensors), depth, device, found_inf=len(tensors))
     accumulate(tensors, range(len(tensors)), table)
     expected = [[abs(bad)] * 2 for bad, _ in cases] + [[1, 1]]
     np.testing.assert_allclose(table.moments[:, [RMS, PEAK]].cpu(), expected)
-    assert table.marks.bool().tolist() == [True] * len(cases) + [False]
+    assert table.found_inf.bool().tolist() == [True] * len(cases) + [False]
 
 
 @pytest.mark.parametrize("depth", Depth)

@@ -1,4 +1,4 @@
-"""What is known of a non-finite step, before and after it is looked into."""
+"""What is known of a non-finite step before it is replayed."""
 
 import math
 from dataclasses import dataclass, field
@@ -8,10 +8,10 @@ from lightning_gradwatch.guard.policy import Past
 from lightning_gradwatch.guard.squares import TooLarge
 from lightning_gradwatch.history.events import Action
 from lightning_gradwatch.history.row import Position
-from lightning_gradwatch.step import Poison
+from lightning_gradwatch.step import NonFiniteTensor
 
 
-class Return(NamedTuple):
+class RollbackTarget(NamedTuple):
     """Where a rollback goes, and with which rate."""
 
     step: int
@@ -22,7 +22,7 @@ class Return(NamedTuple):
 
 
 @dataclass
-class Symptoms:
+class BadStep:
     """What the guard knows of a non-finite step before it is looked into."""
 
     position: Position
@@ -42,9 +42,9 @@ class Symptoms:
     """The finite gradients that the optimizer could not have squared, the largest first."""
     spoiled_after_backward: bool = False
     """The gradients were finite at first, and were not when the optimizer got them."""
-    spoiled_buffers: list[Poison] = field(default_factory=list)
+    spoiled_buffers: list[NonFiniteTensor] = field(default_factory=list)
     """Spoiled by this step, and put back."""
-    poison: list[Poison] = field(default_factory=list)
+    nonfinite: list[NonFiniteTensor] = field(default_factory=list)
     """Beyond repair."""
     bad_from_start: list[str] = field(default_factory=list)
     """The weights that held NaN or inf when training began."""
@@ -58,7 +58,7 @@ class Symptoms:
     """Set if it is raised because no more may be skipped."""
     earlier_steps_stand: bool = False
     update_under_way: bool = False
-    goes_back: Return | None = None
+    goes_back: RollbackTarget | None = None
     why_no_rollback: str | None = None
     weights_put_back: list[str] = field(default_factory=list)
     """Moved in this step by something other than an admitted update, and put back."""

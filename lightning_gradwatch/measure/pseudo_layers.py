@@ -10,7 +10,7 @@ from lightning_gradwatch.history.bins import BIN_COUNT
 from lightning_gradwatch.history.row import Column, Layer, Row
 
 
-class Tap(NamedTuple):
+class PseudoLayer(NamedTuple):
     """One such place in one step. If a layer has its name, the numbers go to that layer.
 
     Attributes:
@@ -23,16 +23,20 @@ class Tap(NamedTuple):
     behind: str | None = None
 
 
-class Taps:
-    """Gives each tap a place among the layers of a row. It has no slot, since the ranks meet it at different times."""
+class PseudoLayers:
+    """Places each among the layers of a row. None has a slot in the tables, since ranks meet it at different times."""
 
     def __init__(self) -> None:
-        self._known: dict[str, Tap] = {}
+        self._known: dict[str, PseudoLayer] = {}
         self._own: tuple[Layer, ...] | None = None
         self._all: tuple[Layer, ...] = ()
 
-    def add_to(self, row: Row, taps: Sequence[Tap]) -> Row:
-        news = {tap.layer.name: tap for tap in taps if tap.layer.name not in self._known}
+    def add_to(self, row: Row, pseudo_layers: Sequence[PseudoLayer]) -> Row:
+        news = {
+            pseudo_layer.layer.name: pseudo_layer
+            for pseudo_layer in pseudo_layers
+            if pseudo_layer.layer.name not in self._known
+        }
         self._known |= news
         if not self._known:
             return row
@@ -40,18 +44,21 @@ class Taps:
             self._own, self._all = row.layers, self._among(row.layers)
         places = {layer.name: place for place, layer in enumerate(self._all)}
         own = np.array([places[layer.name] for layer in row.layers], int)
-        stats = {stat: self._column() for stat in (*row.stats, *(stat for tap in taps for stat in tap.stats))}
-        sources = (*row.histograms, *(source for tap in taps for source in tap.histograms))
+        stats = {
+            stat: self._column()
+            for stat in (*row.stats, *(stat for pseudo_layer in pseudo_layers for stat in pseudo_layer.stats))
+        }
+        sources = (*row.histograms, *(source for pseudo_layer in pseudo_layers for source in pseudo_layer.histograms))
         histograms = {source: np.zeros((len(places), BIN_COUNT), np.float32) for source in sources}
         for stat, column in row.stats.items():
             stats[stat].values[own], stats[stat].present[own] = column
         for source, counts in row.histograms.items():
             histograms[source][own] = counts
-        for tap in taps:
-            place = places[tap.layer.name]
-            for stat, value in tap.stats.items():
+        for pseudo_layer in pseudo_layers:
+            place = places[pseudo_layer.layer.name]
+            for stat, value in pseudo_layer.stats.items():
                 stats[stat].values[place], stats[stat].present[place] = value, True
-            for source, counts in tap.histograms.items():
+            for source, counts in pseudo_layer.histograms.items():
                 histograms[source][place] = counts
         return replace(row, layers=self._all, stats=stats, histograms=histograms)
 
@@ -61,10 +68,13 @@ class Taps:
     def _among(self, layers: tuple[Layer, ...]) -> tuple[Layer, ...]:
         places = {layer.name: place for place, layer in enumerate(layers)}
         ranked = [(place, layer) for place, layer in enumerate(layers)]
-        for name, tap in self._known.items():
+        for name, pseudo_layer in self._known.items():
             if name not in places:
                 inside = (place for other, place in places.items() if other.startswith(f"{name}.") or not name)
                 ranked.append(
-                    (max(inside, default=-1) if tap.behind is None else places.get(tap.behind, -1), tap.layer)
+                    (
+                        max(inside, default=-1) if pseudo_layer.behind is None else places.get(pseudo_layer.behind, -1),
+                        pseudo_layer.layer,
+                    )
                 )
         return tuple(layer for _, layer in sorted(ranked, key=lambda pair: pair[0]))
