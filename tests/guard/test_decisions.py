@@ -58,3 +58,13 @@ def decide(policy, gradient=1.0, loss=1.0, weight=1.0, scale=None, can_roll_back
 )
 def test_the_verdict_and_the_action(policy, facts, verdict, action):
     assert decide(policy, **facts) == (verdict, action)
+
+
+@pytest.mark.parametrize(("sigmas", "is_spike"), [(5.9, False), (6.1, True)])
+def test_a_spike_begins_at_its_threshold(sigmas, is_spike):
+    """The logarithms are -1 and 1 in turn, so their median is 0 and their median deviation is 1."""
+    policy = Policy(Options(spike_threshold=6))
+    assert not any(policy.note_norm(0, math.exp((-1) ** at)) for at in range(40))
+    assert policy.note_norm(0, math.exp(1.4826 * sigmas)) == (
+        pytest.approx((math.exp(1.4826 * sigmas), 1, sigmas)) if is_spike else None
+    )

@@ -13,7 +13,7 @@ from lightning_gradwatch import History, diagnose, reproduce
 from lightning_gradwatch.history.reader import Moment
 from lightning_gradwatch.history.store import Store
 from tests.samples.make_samples import MAKERS, SAMPLES
-from tests.support.runs import Regressor
+from tests.support.runs import ROOT, Regressor, python
 
 HISTORY = SAMPLES / "history-2.db"
 
@@ -62,3 +62,19 @@ def test_a_reproduction_reproduces(name):
     origin = reproduce(SAMPLES / name, Regressor())
     assert origin.phase == "input"
     assert origin.reason == "batch[0] held NaN (1 of 48 values, first at row 2, index [2, 1])"
+
+
+@pytest.mark.parametrize("version", [1, 2])
+def test_a_history_is_diagnosed_and_drawn_without_torch(version):
+    """The first format stores no diagnosis, and the rules of the set-up import torch."""
+    program = f"""if True:
+        import sys
+        from lightning_gradwatch import History, plot, write_report
+
+        history = History.load({str(ROOT / f"tests/samples/history-{version}.db")!r})
+        write_report(history, "report.html")
+        plot.overview(history)
+        print("torch" in sys.modules)
+    """
+    result = python("-c", program)
+    assert result.stdout == "False\n", result.stderr

@@ -83,6 +83,11 @@ def test_the_numbers_are_those_of_the_whole_model_on_the_global_batch(results, n
         )
 
 
+def test_the_loss_is_that_of_the_global_batch(results):
+    loss = Net().training_step(data(1).dataset[0], 0).item()
+    assert results("ddp")[0]["history"].curves["loss"].values[0] == pytest.approx(loss, rel=1e-5)
+
+
 @pytest.mark.parametrize("name", ALL)
 def test_one_ranks_bad_batch_is_skipped_by_both(results, name):
     first, second = results(name)

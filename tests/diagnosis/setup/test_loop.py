@@ -209,6 +209,7 @@ def without_gradients(layer, x):
 CUTS = {
     "detach": lambda m, x: m.first(x).detach(),
     "round": lambda m, x: m.first(x).round(),
+    "sign": lambda m, x: m.first(x).sign(),
     "no_grad": lambda m, x: without_gradients(m.first, x),
     "healthy: a straight-through rounding": lambda m, x: (h := m.first(x)) + (h.round() - h).detach(),
     "healthy: a gate at zero": lambda m, x: x + 0 * m.first(x),
