@@ -32,14 +32,25 @@ class Call(NamedTuple):
 
     @classmethod
     def of(cls, operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> "Call":
+        if private.is_higher_order(operator):
+            numbered = {f"argument {at}": argument for at, argument in enumerate(args, 1)}
+            return cls(operator, numbered | kwargs, len(args), frozenset())
         schema = private.operator_arguments(operator)
         arguments = {argument.name: value for argument, value in zip(schema, args, strict=False)} | kwargs
         written = frozenset(a.name for a in schema if a.alias_info is not None and a.alias_info.is_write)
         return cls(operator, arguments, len(args), written)
 
     @property
+    def name(self) -> str:
+        return operator_name(self.operator)
+
+    @property
     def is_pointwise(self) -> bool:
-        return torch.Tag.pointwise in self.operator.tags
+        return torch.Tag.pointwise in getattr(self.operator, "tags", ())
+
+    @property
+    def is_random(self) -> bool:
+        return torch.Tag.nondeterministic_seeded in getattr(self.operator, "tags", ())
 
     @property
     def is_literal(self) -> bool:
@@ -101,13 +112,16 @@ class Call(NamedTuple):
         call = self._replace(arguments=arguments)
         try:
             place = next((tensor.device for tensor in call.tensors()), torch.device("cpu"))
-            is_random = torch.Tag.nondeterministic_seeded in self.operator.tags
-            with Snapshot(RandomNumbers(place, leave=("python", "numpy"))) if is_random else nullcontext():
+            with Snapshot(RandomNumbers(place, leave=("python", "numpy"))) if self.is_random else nullcontext():
                 result = call.make()
         except (RuntimeError, TypeError, ValueError) as error:
             pass_on_if_not_ours(error)
             return None
         return call.outputs(result)
+
+
+def operator_name(operator: Any) -> str:
+    return getattr(operator, "overloadpacket", operator).__name__
 
 
 def _laid_out_as(model: Tensor, values: Tensor) -> Tensor:

@@ -127,7 +127,7 @@ def _operand_values(call: Call, bad: Tensor) -> str:
 
 def _facts(call: Call) -> str:
     tensors = [(name, value) for name, value in call.operands().items() if isinstance(value, Tensor)]
-    if call.operator.overloadpacket is torch.ops.aten.addmm:
+    if call.name == "addmm":
         tensors = [(name, call.arguments[key]) for name, key in (("input", "mat1"), ("weight", "mat2"))]
     facts = [_fact("input" if name in _PLAIN_INPUTS else name, tensor) for name, tensor in tensors[:4]]
     return "; ".join(facts) or "it takes no tensor"

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
-from lightning_gradwatch.origin.calls import HARMLESS, Call
+from lightning_gradwatch.origin.calls import HARMLESS, Call, operator_name
 from lightning_gradwatch.origin.provenance import bad_places, dense
 from lightning_gradwatch.origin.sites import Site, Sites
 from lightning_gradwatch.runtime import private
@@ -19,8 +19,7 @@ from lightning_gradwatch.runtime.nested import find_tensors, tensors_in
 
 _GOING, _DONE, _FAILED = range(3)
 
-_aten = torch.ops.aten
-_UNINITIALISED = (_aten.empty, _aten.empty_like, _aten.empty_strided, _aten.new_empty, _aten.new_empty_strided)
+_UNINITIALISED = ("empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided")
 _COLLECTIVES = ("c10d", "_c10d_functional", "c10d_functional", "_dtensor")
 # These share the collectives' namespace, and send nothing.
 _LOCAL = ("wait_tensor", "_wrap_tensor_autograd")
@@ -68,6 +67,8 @@ class ReplayMode(private.TorchDispatchMode):
         made: For each storage that the replay made, the site that made it or last handed it to foreign code.
     """
 
+    supports_higher_order_operators = True  # each passes as one opaque call
+
     def __init__(self, root: nn.Module, lockstep: Lockstep | None = None) -> None:
         super().__init__()
         self.made: Any = WeakIdKeyDictionary()
@@ -106,10 +107,15 @@ class ReplayMode(private.TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
+        if private.has_fake_tensors():
+            return func(*args, **kwargs)
         if any(kind not in (Tensor, nn.Parameter) for kind in types):
             return NotImplemented  # a subclass takes itself apart into plain operators, which come back here
-        is_view = (func.is_view and func is not _aten.lift_fresh.default) or torch.Tag.inplace_view in func.tags
-        if is_view or func.namespace == "profiler" or func.overloadpacket.__name__ in _LOCAL:
+        if _is_view(func):
+            with self:  # under `inference_mode`, `contiguous`, `reshape` and `to` come whole, and they may copy
+                result = func.decompose(*args, **kwargs)
+            return func(*args, **kwargs) if result is NotImplemented else result
+        if func.namespace == "profiler" or operator_name(func) in _LOCAL:
             return func(*args, **kwargs)
         with private.outside_function_modes():
             site = self.sites.here(func)
@@ -118,7 +124,7 @@ class ReplayMode(private.TorchDispatchMode):
                     raise NeedsOtherRanks
                 self._lockstep.before_collective()
             # FSDP's writes must stand, and its buffers are still being filled. Its casts of the batch are the model's.
-            if is_collective or (site.is_sharding and func is not _aten._to_copy.default):
+            if is_collective or (site.is_sharding and operator_name(func) != "_to_copy"):
                 result = func(*args, **kwargs)
                 self.note_exchange(tensors_in([args, kwargs, result]))
                 return result
@@ -132,7 +138,7 @@ class ReplayMode(private.TorchDispatchMode):
         """Make the call. ``before`` has the values that it overwrites."""
         result = call.make()
         for output in () if call.written or call.is_literal else call.outputs(result):
-            if call.operator.overloadpacket in _UNINITIALISED and dense(output) is not None:
+            if call.name in _UNINITIALISED and dense(output) is not None:
                 output.zero_()  # what happened to be in that memory is never to blame
             if output.layout is torch.strided and not output.is_nested:
                 self.made[output.untyped_storage()] = site
@@ -182,6 +188,12 @@ class NanToNumMode(ReplayMode):
                 whole = values.data.as_strided((values.untyped_storage().nbytes() // values.element_size(),), (1,), 0)
                 self._undo_later(whole, whole.clone())
                 whole.masked_fill_(~whole.isfinite(), HARMLESS)
+
+
+def _is_view(operator: Any) -> bool:
+    if private.is_higher_order(operator) or operator_name(operator) == "lift_fresh":
+        return False
+    return operator.is_view or torch.Tag.inplace_view in operator.tags
 
 
 def _write_back(target: Tensor, old: Tensor) -> None:

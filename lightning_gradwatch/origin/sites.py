@@ -14,6 +14,7 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+from lightning_gradwatch.origin.calls import operator_name
 from lightning_gradwatch.runtime import private
 from lightning_gradwatch.runtime.modules import called_modules
 from lightning_gradwatch.runtime.patching import replaced
@@ -104,7 +105,7 @@ class Sites(TorchFunctionMode):
     def here(self, operator: Any) -> Site:
         # A function such as `multi_head_attention_forward` is a whole layer, and the operator inside it says more.
         is_whole_pass = self._function in ("", "backward", "grad") or self._function.endswith("_forward")
-        name = operator.overloadpacket.__name__ if is_whole_pass else self._function.partition(".")[0]
+        name = operator_name(operator) if is_whole_pass else self._function.partition(".")[0]
         is_private = not is_whole_pass and name[0] == "_" and hasattr(torch, name) and not _has_public_twin(name)
         return self._site(name if is_private else spelling(name))
 

@@ -234,6 +234,16 @@ def operator_arguments(operator: Any) -> list[Any]:
     return list(operator._schema.arguments)
 
 
+def is_higher_order(operator: Any) -> bool:
+    """Whether it takes functions as arguments, as FlexAttention and ``torch.cond`` do. It then has no schema."""
+    return isinstance(operator, torch._ops.HigherOrderOperator)
+
+
+def has_fake_tensors() -> bool:
+    """True while torch traces a function, as a higher-order operator does with those that it is given."""
+    return torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE) is not None
+
+
 def next_node_number() -> int:
     """What this thread's next autograd node will be numbered."""
     return torch._C._autograd._get_sequence_nr()

@@ -135,6 +135,23 @@ def test_an_origin_with_deterministic_algorithms():
     assert culprit_of(partial(around, "convolution and batch norm", after=Root), deterministic=True).op == "sqrt"
 
 
+@pytest.mark.filterwarnings("ignore:.*inside (a )?compiled")
+@pytest.mark.parametrize("side", ["before", "after"])
+def test_a_derivative_is_traced_through_compiled_flex_attention(side):
+    from torch.nn.attention.flex_attention import flex_attention
+
+    class Flex(nn.Module):
+        def forward(self, x):
+            return compiled(x[:, None], x[:, None], x[:, None])[:, 0]
+
+    def make():
+        torch.manual_seed(0)
+        return Regressor(nn.Sequential(nn.Linear(WIDTH, WIDTH), *[Root(), Flex()][:: 1 if side == "before" else -1]))
+
+    compiled = torch.compile(flex_attention)
+    assert culprit_of(make).op == "sqrt"
+
+
 def test_a_nan_from_a_triton_kernel_is_put_down_to_its_line():
     import triton
     import triton.language as tl

@@ -314,3 +314,46 @@ def test_a_kernel_that_pads_with_infinities_and_needs_aligned_rows_is_not_blamed
         library.impl("_scaled_dot_product_efficient_attention", forward, "CPU")
         library.impl("_scaled_dot_product_efficient_attention_backward", backward, "CPU")
         assert find_origin(loss, net).op == "sqrt"
+
+
+@pytest.mark.parametrize(
+    "copy", [lambda t: t.T.contiguous().T, lambda t: t.T.reshape(4, 4), lambda t: t.to(torch.float64)]
+)
+def test_a_teacher_under_inference_mode_is_traced(copy):
+    """There these three reach a dispatch mode whole. They count as views, and they may copy."""
+
+    def loss():
+        with torch.inference_mode():
+            target = copy(x.log())
+        return (net(x) - target.clone()).square().mean()
+
+    net, x = nn.Linear(4, 4), torch.randn(4, 4, generator=torch.Generator().manual_seed(0))
+    assert find_origin(loss, net).op == "log"
+
+
+def root_of_zero(h):
+    return h + (h - h.detach()).square().sum().sqrt()
+
+
+@pytest.mark.skipif(torch.__version__ < "2.8", reason="a dispatch mode cannot take a higher-order operator")
+@pytest.mark.parametrize(
+    ("before", "after", "score", "op"),
+    [
+        (torch.log, torch.clone, torch.clone, "log"),
+        (torch.clone, torch.log, torch.clone, "log"),
+        (root_of_zero, torch.clone, torch.clone, "sqrt"),
+        (torch.clone, root_of_zero, torch.clone, "sqrt"),
+        (torch.clone, torch.clone, torch.log, "flex_attention"),
+    ],
+)
+def test_flex_attention_passes_as_one_call(before, after, score, op, monkeypatch):
+    def loss():
+        h = before(net(x))
+        return after(flex.flex_attention(h, h, h, lambda scores, batch, head, query, key: score(scores), causal)).mean()
+
+    flex = pytest.importorskip("torch.nn.attention.flex_attention")
+    monkeypatch.setattr(flex, "_validate_device", lambda *_: None)  # which refuses a backward on the CPU
+    torch.manual_seed(0)
+    net, x = nn.Linear(16, 16), torch.randn(1, 2, 8, 16)
+    causal = flex.create_block_mask(lambda batch, head, query, key: query >= key, None, None, 8, 8, device="cpu")
+    assert find_origin(loss, net).op == op
