@@ -1,48 +1,58 @@
 """Remedies, chosen by what is known of a failure. They never decide an origin; they only follow one."""
 
 from lightning_gradwatch.guard.bad_step import BadStep
+from lightning_gradwatch.origin.lineage import Ancestry, Operand
 from lightning_gradwatch.origin.reasons import Cause
 from lightning_gradwatch.origin.search import ReplayResult
-from lightning_gradwatch.origin.tracer import Trace
 
 _EPSILON = "add a small epsilon to the divisor, or leave out the cases where it is 0."
 _AWAY_FROM_ZERO = "clamp its input to a small positive minimum."
 _INSIDE_UNIT = "clamp its input to just inside -1 and 1."
 _MASKED_ROW = "make sure that the mask leaves at least one position open in every row."
-_NO_LABELS = "skip batches in which every label is ignored, or use reduction='sum' and divide by at least 1."
-_NO_SPREAD = "compute it from at least two values, as (var + epsilon).sqrt()."
+_CLIP = "clip the gradients, and look for an outlier in the data."
 _FAST_PATH = "turn off the kernel that attention takes in eval mode: torch.backends.mha.set_fastpath_enabled(False)."
 
-_BY_OPERATOR = {
+# How to keep an operator's argument where it has a finite value and derivative.
+_GUARDS = {
     "sqrt": "keep its input above 0, with a small epsilon or a clamp inside the square root.",
     "rsqrt": "add a small epsilon to its input.",
-    "log": _AWAY_FROM_ZERO + " After a softmax or a sigmoid, use log_softmax or logsigmoid.",
+    "log": _AWAY_FROM_ZERO,
     "log2": _AWAY_FROM_ZERO,
     "log10": _AWAY_FROM_ZERO,
     "log1p": "clamp its input to just above -1.",
     "exp": "clamp its input, or use a stable form such as softplus or logsumexp.",
     "div": _EPSILON,
     "reciprocal": _EPSILON,
-    "pow": "a fractional or negative power needs a base above 0, so clamp the base.",
+    "pow": "clamp the base to a small positive minimum, as a fractional or negative power needs.",
     "acos": _INSIDE_UNIT,
     "asin": _INSIDE_UNIT,
     "atanh": _INSIDE_UNIT,
     "logit": "pass `eps`, which keeps its input away from 0 and 1.",
-    "softmax": _MASKED_ROW,
-    "log_softmax": _MASKED_ROW,
-    "logsumexp": _MASKED_ROW,
-    "cross_entropy": _NO_LABELS,
-    "nll_loss": _NO_LABELS,
     "ctc_loss": "drop samples whose input is shorter than their target, or pass zero_infinity=True.",
-    "mean": "check that the selection is not empty before you average it.",
-    "std": _NO_SPREAD,
-    "var": "compute it from at least two values, or pass correction=0.",
     "norm": "add a small epsilon under the root, as (x.square().sum() + epsilon).sqrt().",
     "_transformer_encoder_layer_fwd": _FAST_PATH,
     "_native_multi_head_attention": _FAST_PATH,
     "normalize": "pass an `eps` that the dtype can hold, such as 1e-4 for float16.",
 }
-_OVERFLOW_HAS_A_REMEDY = ("exp",)
+# A logarithm of these underflows where the fused function does not.
+_FUSED_LOGARITHMS = {"softmax": "log_softmax", "sigmoid": "logsigmoid"}
+_WITH_A_MASK = {
+    "softmax": _MASKED_ROW,
+    "log_softmax": _MASKED_ROW,
+    "logsumexp": _MASKED_ROW,
+    "cross_entropy": "make sure that no label points at a class that the mask shuts out.",
+    "nll_loss": "make sure that no label points at a class that the mask shuts out.",
+    "_transformer_encoder_layer_fwd": _FAST_PATH,
+    "_native_multi_head_attention": _FAST_PATH,
+}
+_BY_CAUSE = {
+    Cause.INPUT: "clean or drop that sample in the data set. Select a missing label away before any arithmetic.",
+    Cause.NUMPY: "run the NumPy code that made the array under np.errstate(all='raise'), which stops at its line.",
+    Cause.CARRIED: "look at the code that updates it, and at the batch before this one. Skipping does not repair it.",
+    Cause.EMPTY: "check that the selection is not empty before you average it.",
+    Cause.ALL_IGNORED: "skip batches in which every label is ignored, or use reduction='sum' and divide by at least 1.",
+    Cause.SINGLE_VALUE: "pass correction=0, or give it two values or more. drop_last=True drops a last batch of one.",
+}
 
 
 def hint_for(step_facts: BadStep, result: ReplayResult) -> str | None:
@@ -52,29 +62,67 @@ def hint_for(step_facts: BadStep, result: ReplayResult) -> str | None:
     if any(nonfinite.part == "checkpoint" for nonfinite in step_facts.nonfinite):
         return "update that state only from finite values, or keep it in a buffer, which is put back after a bad step."
     if step_facts.too_large and not step_facts.nonfinite:
-        return "clip the gradients, and look for an outlier in the data."
+        return _CLIP
     if phase == "setup" and result.trace is None:
         return "resume from an earlier checkpoint, or load only the weights of this one and start a new optimizer."
     if phase == "optimizer":
         return _optimizer_hint(step_facts)
-    return result.trace and trace_hint(result.trace)
+    if blames_the_rate(step_facts, result):
+        return "lower the learning rate."
+    return origin_hint(result)
 
 
-def trace_hint(trace: Trace) -> str | None:
-    op, cause = trace.origin.op, trace.source.reason.cause
-    if trace.origin.phase == "setup":
+def blames_the_rate(step_facts: BadStep, result: ReplayResult) -> bool:
+    """For an overflow in a run that was diverging, which a wider dtype would only put off."""
+    trend = step_facts.past.trend
+    return (
+        trend is not None
+        and trend.shape == "climbing"
+        and result.cause is Cause.OVERFLOW
+        and not result.suspects.guilty
+    )
+
+
+def origin_hint(result: ReplayResult) -> str | None:
+    """The remedy that the replay alone supports."""
+    if result.trace is None:
+        return None
+    op, source = result.trace.origin.op, result.trace.source
+    if source.reason.cause is Cause.WEIGHT and source.gave == "-inf":
+        return "give the forbidden entries a large finite value, such as -1e4."
+    if result.trace.origin.phase == "setup":
         return "initialise it. A tensor from torch.empty keeps what was in its memory, unless a checkpoint fills it."
-    if cause is Cause.INPUT:
-        return "clean or drop that sample in the dataset. A missing label must be selected away before any arithmetic."
-    if cause is Cause.CARRIED:
-        return "look at the code that updates it, and at the batch before this one. Skipping does not repair it."
-    if cause is Cause.OVERFLOW and trace.source.dtype == "float16":
-        return "scale the inputs down, or use bfloat16, which has the range of float32."
-    if cause is Cause.MASK and op in ("cross_entropy", "nll_loss"):
-        return "make sure that no label points at a class that the mask shuts out."
-    if cause in (Cause.UNDEFINED, Cause.MASK) or (cause is Cause.OVERFLOW and op in _OVERFLOW_HAS_A_REMEDY):
-        return _BY_OPERATOR.get(op)
-    return None
+    match source.reason.cause:
+        case Cause.OVERFLOW if source.dtype == "float16":
+            mend = "mend or drop that sample in the data set. If it is legitimate, " * bool(result.suspects.guilty)
+            return f"{mend}use bfloat16, which has the range of float32, or compute this part in float32."
+        case Cause.OVERFLOW if op == "exp":
+            return _GUARDS[op]
+        case Cause.MASK | Cause.UNDEFINED if op == "mul" and source.gave == "NaN":  # 0 times an infinity
+            lowest = f"torch.finfo(torch.{source.dtype}).min"
+            return f"use masked_fill, or a mask value that is finite in this dtype, such as {lowest}."
+        case Cause.MASK:
+            return _WITH_A_MASK.get(op)
+        case Cause.UNDEFINED:
+            return _operand_hint(op, source.operand)
+    return _BY_CAUSE.get(source.reason.cause)
+
+
+def spell_parts(ancestry: Ancestry) -> str:
+    return " and ".join(sorted(ancestry.batch))
+
+
+def _operand_hint(op: str, operand: Operand | None) -> str | None:
+    """Data is to be mended, and anything else to be kept in range."""
+    guard = _GUARDS.get(op)
+    if operand is None:
+        return guard
+    if operand.ancestry.is_data:
+        mend = f"look at {spell_parts(operand.ancestry)} of such samples, and mend or drop them in the data set."
+        return f"{mend} If they are legitimate, {guard}" if guard else mend
+    if op == "log" and (fused := _FUSED_LOGARITHMS.get(operand.ancestry.maker)):
+        return f"use {fused} in place of {operand.ancestry.maker} and log, which does not underflow."
+    return guard
 
 
 def _optimizer_hint(step_facts: BadStep) -> str | None:
@@ -82,10 +130,8 @@ def _optimizer_hint(step_facts: BadStep) -> str | None:
     spoiled = state or [nonfinite for nonfinite in step_facts.nonfinite if nonfinite.part == "weight"]
     if spoiled[0].dtype == "float16":
         return "use precision='16-mixed' or bfloat16. In pure float16 an epsilon of 1e-8 rounds to 0."
-    if step_facts.past.trend is not None and step_facts.past.trend.shape == "climbing" and not state:
-        return "lower the learning rate, or clip the gradients."
     if not any(nonfinite.infinite for nonfinite in spoiled):
         return "give the optimizer an epsilon above 0. NaN without an overflow is what a zero gradient over 0 gives."
     if state:
-        return "clip the gradients, and look for an outlier in the data: a huge gradient overflows when squared."
-    return "check the learning rate and the optimizer's epsilon: the update was too large for the weights' dtype."
+        return _CLIP
+    return "lower the learning rate: the update was too large for the weights' dtype."

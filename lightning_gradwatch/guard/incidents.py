@@ -206,7 +206,7 @@ def _is_written_in_the_step(step_facts: BadStep) -> bool:
 
 def _settled(step_facts: BadStep, result: ReplayResult) -> ReplayResult:
     """Weigh what the replay found against what the guard knows."""
-    was_there = result.trace is None or result.trace.source.reason.cause in (Cause.WEIGHT, Cause.CARRIED)
+    was_there = result.cause in (None, Cause.WEIGHT, Cause.CARRIED)
     if step_facts.too_large and not step_facts.nonfinite:
         suspects = Suspects(present=result.suspects.present)
         return ReplayResult(message.squaring_origin(step_facts.too_large[0]), suspects=suspects)
@@ -223,7 +223,8 @@ def _settled(step_facts: BadStep, result: ReplayResult) -> ReplayResult:
         why = "the state was already spoiled when it was checked, and no optimizer step explains it"
         return ReplayResult(origin, why_unknown=why, is_late=True)
     trend = step_facts.past.trend
-    if not was_there and len(result.suspects.present) == 1 and trend is not None and trend.shape == "steady":
+    is_in_the_batch = result.trace is not None and not was_there and result.trace.source.may_be_a_samples_fault
+    if is_in_the_batch and len(result.suspects.present) == 1 and trend is not None and trend.shape == "steady":
         result.suspects.guilty = result.suspects.present
     if result.why_unknown == NOT_AGAIN:
         if step_facts.spoiled_buffers and not (step_facts.bad_loss_ranks or step_facts.bad_layers):

@@ -7,7 +7,7 @@ from itertools import groupby
 
 from lightning_gradwatch.diagnosis.divergence import Divergence
 from lightning_gradwatch.guard.bad_step import BadStep, RollbackTarget
-from lightning_gradwatch.guard.hints import hint_for, trace_hint
+from lightning_gradwatch.guard.hints import blames_the_rate, hint_for, origin_hint, spell_parts
 from lightning_gradwatch.guard.policy import Spike, Trend
 from lightning_gradwatch.guard.squares import TooLarge
 from lightning_gradwatch.history.events import Origin
@@ -28,7 +28,7 @@ _LONGEST_LISTING = 140
 
 def nonfinite_message(step_facts: BadStep, result: ReplayResult) -> str:
     lines = [
-        f"Non-finite {_subject(step_facts)} {_when(step_facts.position, result.rank)}. {_outcome(step_facts)}",
+        f"Non-finite {_subject(step_facts)} {_when(step_facts.position, result.rank)}. {_outcome(step_facts, result)}",
         *([f"The exception was {step_facts.error}{step_facts.error_words}"] if step_facts.error else []),
         *([f"There was no rollback, because {step_facts.why_no_rollback}."] if step_facts.why_no_rollback else []),
         *_origin(step_facts.position, result),
@@ -60,7 +60,7 @@ def device_assert_message(position: Position, trend: Trend | None) -> str:
 
 def note(topic: str, position: Position, heading: str, result: ReplayResult) -> Note:
     """What becomes a finding of the kind ``topic``."""
-    hint, origin = result.trace and trace_hint(result.trace), result.origin
+    hint, origin = origin_hint(result), result.origin
     lines = [heading + (f" It began on rank {result.rank}." if result.rank is not None else "")]
     lines += [*_origin(position, replace(result, error_words="")), *([f"Try: {hint}"] if hint else [])]
     place = {"file": origin and origin.file, "line": origin and origin.line}
@@ -120,7 +120,7 @@ def saved_lines(saved: Saved, sharded: bool) -> list[str]:
         sentence += f" The weights were left out, since they are {why}."
     if contents.too_large:
         sentence += f" Too large to save, so the module must bring them: {listing(contents.too_large)}."
-    return [sentence, f"With that went {', '.join(extras[:-1])}{',' * (len(extras) > 2)} and {extras[-1]}."]
+    return [f"{sentence} With that went {', '.join(extras[:-1])}{',' * (len(extras) > 2)} and {extras[-1]}."]
 
 
 def optimizer_origin(nonfinite: list[NonFiniteTensor]) -> Origin | None:
@@ -173,7 +173,7 @@ def _subject(step_facts: BadStep) -> str:
     )
 
 
-def _outcome(step_facts: BadStep) -> str:
+def _outcome(step_facts: BadStep, result: ReplayResult) -> str:
     if step_facts.action == "warned":
         return "Nothing was changed, since on_nonfinite='warn', so the weights may now be spoiled."
     if step_facts.goes_back is not None:
@@ -185,9 +185,8 @@ def _outcome(step_facts: BadStep) -> str:
         return "Skipping cannot repair this, so training ends before a checkpoint stores it."
     if step_facts.update_under_way:
         return "The optimizer was in the middle of its step, which cannot be undone; the weights are finite but moved."
-    outcome = (
-        "The step was not applied." if step_facts.bad_from_start else "The step was not applied; the weights are clean."
-    )
+    has_bad_weights = step_facts.bad_from_start or result.cause is Cause.WEIGHT
+    outcome = "The step was not applied." if has_bad_weights else "The step was not applied; the weights are clean."
     if step_facts.weights_put_back or step_facts.weights_moved:
         outcome = "The update was left out, but weights had moved before it, by other code or by the optimizer itself."
     if step_facts.weights_put_back:
@@ -213,7 +212,24 @@ def _origin(position: Position, result: ReplayResult) -> Iterator[str]:
         yield f"It happened in batch {result.batch_idx}, whose gradients were accumulated into this step."
     elif position.batch_idx < 0 and result.call:
         yield f"It happened in call {result.call + 1} of `watch.call` in this step."
-    yield from _samples(result.suspects)
+    if sentences := [*_operand(result), *_samples(result.suspects)]:
+        yield " ".join(sentences)
+
+
+def _operand(result: ReplayResult) -> Iterator[str]:
+    """Where the values came from that the operator had no answer for."""
+    if result.suspects.others_come_close:
+        yield "The other samples come close to that limit too, so none of them is at fault."
+    operand = result.trace and result.trace.source.operand
+    if operand is None or result.cause is not Cause.UNDEFINED:
+        return
+    subject = "Those inputs come" if operand.name == "inputs" else f"That {operand.name} comes"
+    if operand.ancestry.has_weights:
+        yield f"That {operand.name} depends on the model's weights."
+    elif operand.ancestry.is_data:
+        yield f"{subject} from {spell_parts(operand.ancestry)}, through no weight."
+    elif operand.ancestry.is_random:
+        yield f"{subject} from a random draw{' and the batch' * bool(operand.ancestry.batch)}."
 
 
 def _trace(trace: Trace) -> Iterator[str]:
@@ -223,6 +239,8 @@ def _trace(trace: Trace) -> Iterator[str]:
         return
     if source.reason.cause in (Cause.WEIGHT, Cause.CARRIED):
         yield f"Origin: {origin.reason}. This is where the step first read it:"
+    elif source.reason.cause is Cause.NUMPY:
+        yield f"Origin: {source.gave} entered torch through {origin.op}: {origin.reason}."
     elif source.reason.cause is Cause.KERNEL:
         yield f"Origin: {source.gave} came from no operator of torch: {origin.reason}."
     else:
@@ -266,8 +284,9 @@ def _numbers(indices: list[int]) -> str:
 
 
 def _victims(step_facts: BadStep, result: ReplayResult) -> Iterator[str]:
-    """Gradients that are bad because the weights were are left out."""
-    if step_facts.bad_parameters and not (step_facts.nonfinite and result.trace is None):
+    """The bad gradients are named only where they add to the origin. ``Incident.layers`` always has them."""
+    is_local = len(step_facts.bad_layers) == 1 and not step_facts.bad_loss_ranks
+    if step_facts.bad_parameters and not step_facts.nonfinite and (result.trace is None or is_local):
         layers = f"in {_briefly(list(filter(None, step_facts.bad_layers)))}, " if any(step_facts.bad_layers) else ""
         yield f"Bad gradients: {layers}for {_briefly(step_facts.bad_parameters)}."
     if step_facts.spoiled_buffers:
@@ -297,21 +316,29 @@ def _context(step_facts: BadStep, result: ReplayResult) -> Iterator[str]:
 
 def _past(step_facts: BadStep, result: ReplayResult) -> Iterator[str]:
     """What the steps before say. A conclusion is drawn only where nothing else that is known speaks against it."""
-    cause, (steps, failures, trend) = result.trace and result.trace.source.reason.cause, step_facts.past
-    if cause in (Cause.WEIGHT, Cause.CARRIED):
+    steps, failures, trend = step_facts.past
+    if result.cause in (Cause.WEIGHT, Cause.CARRIED):
         return
     is_in_the_batch = result.origin is not None and result.origin.phase in ("input", "transfer")
     if failures:
         yield f"{failures + 1} of the last {steps + 1} steps have failed"
     if trend is None:
-        if not failures and not is_in_the_batch:
+        if not failures and not is_in_the_batch and not result.suspects.others_come_close:
             yield "too few steps came before to tell one bad batch from divergence"
     elif trend.shape == "climbing":
-        advice = "" if step_facts.rate < 0 else ", so lower the learning rate"
+        is_in_the_hint = step_facts.rate < 0 or blames_the_rate(step_facts, result)
+        advice = "" if is_in_the_hint else ", so lower the learning rate"
         conclusion = "" if is_in_the_batch else f": this looks like divergence{advice}"
         yield f"the gradient norm had been climbing, from {trend.usual:.3g} to {trend.latest:.3g}{conclusion}"
     elif trend.shape == "steady":
-        is_alone = not (failures or step_facts.warning_signs or step_facts.rate < 0)
+        is_alone = not (failures or step_facts.warning_signs or step_facts.rate < 0) and _stands_out(result)
         yield f"the gradient norm was steady (last {trend.latest:.3g}){': this looks like one bad batch' * is_alone}"
     else:
         yield f"the last finite gradient norm was {trend.latest:.3g}"
+
+
+def _stands_out(result: ReplayResult) -> bool:
+    """Whether the failure is this batch's own. Values that creep up to a limit would overflow in any batch."""
+    if result.cause is Cause.OVERFLOW:
+        return bool(result.suspects.guilty or result.suspects.quotes)
+    return result.trace is None or result.trace.source.may_be_a_samples_fault

@@ -17,6 +17,13 @@ from lightning_gradwatch.runtime.snapshots.values import Snapshot, is_plain, une
 # The names under which ATen's schemas take a number to write into the result, and one to compute with.
 _FILL_ARGUMENTS = ("value", "fill_value", "s")
 _OPERAND_ARGUMENTS = ("other", "exponent", "self", "alpha")
+# ATen has many names for the first operand, none of which the user wrote.
+_PLAIN_INPUTS = ("self", "input", "mat1", "x", "x1")
+_SPOKEN_NAMES = {
+    "div": {"self": "dividend", "other": "divisor"},
+    "reciprocal": {"self": "divisor"},
+    "pow": {"self": "base", "exponent": "exponent"},
+}
 # Stands in for values that are not being followed. Nearly every function is finite here.
 HARMLESS = 0.5
 
@@ -74,6 +81,11 @@ class Call(NamedTuple):
             for name, value in self.arguments.items()
             if name != "out" and (isinstance(value, Tensor) or (name in _OPERAND_ARGUMENTS and name != "alpha"))
         }
+
+    def spoken_name(self, argument: str) -> str:
+        """What a message calls one of the arguments."""
+        usual = "input" if argument in _PLAIN_INPUTS else argument
+        return _SPOKEN_NAMES.get(self.name.rstrip("_"), {}).get(argument, usual)
 
     def constants(self) -> dict[str, float]:
         """Non-finite numbers among the arguments that are data. A norm's order or a clamp's bound is not."""

@@ -18,6 +18,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from lightning_gradwatch.history.events import Phase
 from lightning_gradwatch.origin import reasons
 from lightning_gradwatch.origin.calls import HARMLESS, Call
+from lightning_gradwatch.origin.lineage import Operand
 from lightning_gradwatch.origin.reasons import Cause, Reason
 from lightning_gradwatch.origin.sites import Site
 from lightning_gradwatch.runtime.modules import clean_name, named_state, tensor_name
@@ -42,6 +43,8 @@ class NonFiniteSource:
         derivative: For a source in the backward, 1 in a first derivative and 2 in a second.
         unkept: The order of the forward call that the reason would have quoted, had that been kept.
         path: For a source in the batch, the keys that lead to its tensor.
+        operand: The argument that was at fault, if it is known which.
+        peaks: For an overflow, the largest finite magnitude at each index of the first two axes, over the dtype's.
     """
 
     phase: Phase
@@ -55,6 +58,8 @@ class NonFiniteSource:
     derivative: int = 0
     unkept: int | None = None
     path: Path | None = None
+    operand: Operand | None = None
+    peaks: tuple[tuple[float, ...], ...] = ()
 
     @classmethod
     def of(cls, values: Tensor, bad: Tensor, phase: Phase, site: Site | None, reason: Reason) -> "NonFiniteSource":
@@ -65,6 +70,13 @@ class NonFiniteSource:
         """Sorts the sources that meet in one value: the earliest first, then another rank's, and masks last."""
         return self.mask is not None, self.reason.cause is Cause.OTHER_RANK, self.order
 
+    @property
+    def may_be_a_samples_fault(self) -> bool:
+        """False where other samples would fare no better: in a variance of one value, or after an unlucky draw."""
+        ancestry = self.operand and self.operand.ancestry
+        is_a_draw = ancestry is not None and ancestry.is_random and not (ancestry.batch or ancestry.has_weights)
+        return not is_a_draw and self.reason.cause is not Cause.SINGLE_VALUE
+
     def spread_over(self, bad: Tensor) -> "NonFiniteSource":
         spread = []
         for axis, length in enumerate(bad.shape if self.mask is None else ()):
@@ -72,6 +84,14 @@ class NonFiniteSource:
             along = bad.any(others) if others else bad
             spread.append((length, tuple(along.nonzero().flatten().tolist()) if length <= _LONGEST_AXIS else ()))
         return replace(self, spread=tuple(spread))
+
+    def with_peaks(self, values: Tensor) -> "NonFiniteSource":
+        if self.reason.cause is not Cause.OVERFLOW or values.is_complex():
+            return self
+        sizes, largest = values.abs().nan_to_num_(0, 0), torch.finfo(values.dtype).max
+        axes = [axis for axis, length in enumerate(values.shape[:2]) if length <= _LONGEST_AXIS]
+        peaks = (sizes[None].amax([other for other in range(values.ndim + 1) if other != axis + 1]) for axis in axes)
+        return replace(self, peaks=tuple(tuple(peak / largest for peak in each.tolist()) for each in peaks))
 
 
 def in_the_model(

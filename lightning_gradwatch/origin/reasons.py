@@ -11,9 +11,7 @@ from lightning_gradwatch.history.wording import counted
 from lightning_gradwatch.origin.calls import Call
 from lightning_gradwatch.runtime.devices import wide_dtype
 from lightning_gradwatch.runtime.nested import map_tensors
-
-# The first operand has many names in ATen, none of which the user wrote.
-_PLAIN_INPUTS = ("self", "input", "mat1", "x", "x1")
+from lightning_gradwatch.runtime.readable import local_part
 
 
 class Cause(Enum):
@@ -21,9 +19,17 @@ class Cause(Enum):
 
     UNDEFINED = auto()
     """The operator, or its derivative, has no finite value there."""
+    EMPTY = auto()
+    """It averaged over no values."""
+    SINGLE_VALUE = auto()
+    """It took the variance of one value."""
+    ALL_IGNORED = auto()
+    """Every target of a loss was its ``ignore_index``."""
     OVERFLOW = auto()
     MASK = auto()
     CONSTANT = auto()
+    NUMPY = auto()
+    """It was in an array that the step turned into a tensor."""
     KERNEL = auto()
     """Code that torch cannot see wrote it."""
     INPUT = auto()
@@ -59,18 +65,26 @@ def place_of(bad: Tensor) -> str:
     return f" ({int(bad.count_nonzero()):,} of {counted(bad.numel(), 'value')}, first at row {first[0]}{index})"
 
 
-def why_forward(call: Call, place: int, output: Tensor, bad: Tensor, from_mask: bool) -> Reason:
-    """``place`` is that of ``output`` among the call's outputs."""
+def why_forward(
+    call: Call, place: int, output: Tensor, bad: Tensor, from_mask: bool, written: dict[str, Any] | None = None
+) -> Reason:
+    """``place`` is that of ``output`` among the call's outputs.
+
+    ``written`` are the arguments of the user's own call, if the operator is only a part of that.
+    """
     if call.fills_with_constant() or (call.constants() and not call.is_pointwise):
         return Reason(Cause.CONSTANT, f"it was given the constant {kind_of(output, bad)}{place_of(bad)}")
+    if too_few := _too_few_values(call, output):
+        return too_few
     overflow = "" if call.constants() or not _fits_when_wider(call, place, output, bad) else _overflow(output)
     cause = Cause.OVERFLOW if overflow else Cause.MASK if from_mask else Cause.UNDEFINED
-    if call.is_pointwise and (values := _operand_values(call, bad)):
+    if call.is_pointwise and written is None and (values := _operand_values(call, bad)):
         mask = ", and the infinity is a mask's" if from_mask else ""
         return Reason(cause, f"{values}{mask}{overflow and ', and ' + overflow}{place_of(bad)}")
     if from_mask:
         return Reason(Cause.MASK, f"the infinities of a mask in its input left it no finite answer{place_of(bad)}")
-    return Reason(cause, f"{overflow or 'it has no finite answer for its inputs'}{place_of(bad)}: {_facts(call)}")
+    facts = _facts(call, written)
+    return Reason(cause, f"{overflow or 'it has no finite answer for its inputs'}{place_of(bad)}: {facts}")
 
 
 def why_backward(forward: Call | None, call: Call, place: int, output: Tensor, bad: Tensor, from_mask: bool) -> Reason:
@@ -83,6 +97,20 @@ def why_backward(forward: Call | None, call: Call, place: int, output: Tensor, b
         return Reason(cause, f"{values}{overflow and ', and ' + overflow}{place_of(bad)}")
     facts = "" if forward is None else f": {_facts(forward)}"
     return Reason(cause, f"{overflow or 'it has no finite derivative at its input'}{place_of(bad)}{facts}")
+
+
+def _too_few_values(call: Call, output: Tensor) -> Reason | None:
+    """For a mean or a variance that had nothing to go on."""
+    for name, value in call.operands().items():
+        if isinstance(value, Tensor) and value.numel() == 0:
+            return Reason(Cause.EMPTY, _fact(call.spoken_name(name), value))
+    target, ignored = call.arguments.get("target"), call.arguments.get("ignore_index")
+    if target is not None and ignored is not None and (target == ignored).all():
+        return Reason(Cause.ALL_IGNORED, f"every target was ignore_index ({ignored}), so it averaged over none")
+    if call.name in ("std", "var", "std_mean", "var_mean") and call.arguments["self"].numel() == output.numel():
+        shape = list(call.arguments["self"].shape)
+        return Reason(Cause.SINGLE_VALUE, f"it was taken over a single value, of an input of shape {shape}")
+    return None
 
 
 def _first(bad: Tensor) -> tuple[int, ...]:
@@ -120,17 +148,19 @@ def _operand_values(call: Call, bad: Tensor) -> str:
     """What went into the first bad place of an elementwise operator."""
     if (single := _at(call, bad)) is None:
         return ""
-    values = [value.item() if isinstance(value, Tensor) else value for value in single.operands().values()]
-    shown = " and ".join(number(value) for value in values if not isinstance(value, bool))
-    return shown and (f"its inputs were {shown}" if " and " in shown else f"its input was {shown}")
+    values = {name: value.item() if isinstance(value, Tensor) else value for name, value in single.operands().items()}
+    shown = {call.spoken_name(name): number(value) for name, value in values.items() if not isinstance(value, bool)}
+    if "input" in shown and len(shown) > 1:
+        return f"its inputs were {' and '.join(shown.values())}"
+    return " and ".join(f"its {name} was {value}" for name, value in shown.items())
 
 
-def _facts(call: Call) -> str:
-    tensors = [(name, value) for name, value in call.operands().items() if isinstance(value, Tensor)]
+def _facts(call: Call, written: dict[str, Any] | None = None) -> str:
+    named = written or {call.spoken_name(name): value for name, value in call.operands().items()}
     if call.name == "addmm":
-        tensors = [(name, call.arguments[key]) for name, key in (("input", "mat1"), ("weight", "mat2"))]
-    facts = [_fact("input" if name in _PLAIN_INPUTS else name, tensor) for name, tensor in tensors[:4]]
-    return "; ".join(facts) or "it takes no tensor"
+        named = {"input": call.arguments["mat1"], "weight": call.arguments["mat2"]}
+    tensors = [(name, local_part(value)) for name, value in named.items() if isinstance(value, Tensor)]
+    return "; ".join(_fact(name, tensor) for name, tensor in tensors[:4]) or "it takes no tensor"
 
 
 def _fact(name: str, tensor: Tensor) -> str:

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Callable, Collection, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import islice
 from os import PathLike
 from typing import Any
@@ -42,6 +42,8 @@ Passes = Callable[[Microbatch], bool]
 
 # Checking a sample takes a collation, and perhaps a replay.
 _MOST_CHECKED = 32
+# Ordinary samples differ by a few times in their largest value. If another is this near, any might have overflowed.
+_CLOSE_TO_THE_LIMIT = 1 / 8
 
 
 def quotes_of(batch: Any, size: int, rows: Sequence[int]) -> list[str]:
@@ -88,15 +90,18 @@ class Suspects:
         guilty: The data-set indices of the rows that were singled out.
         quotes: The ids and paths that the batch has for those rows.
         present: The data-set indices of all rows that came into question.
+        others_come_close: Whether the rows that did not overflow were near the dtype's limit too.
     """
 
     guilty: list[int] = field(default_factory=list)
     quotes: list[str] = field(default_factory=list)
     present: list[int] = field(default_factory=list)
+    others_come_close: bool = False
 
     def __add__(self, other: "Suspects") -> "Suspects":
         lists = self.guilty + other.guilty, self.quotes + other.quotes, self.present + other.present
-        return Suspects(*(list[Any](dict.fromkeys(each)) for each in lists))
+        guilty, quotes, present = (list[Any](dict.fromkeys(each)) for each in lists)
+        return Suspects(guilty, quotes, present, self.others_come_close or other.others_come_close)
 
 
 class RowFinder:
@@ -129,6 +134,10 @@ class RowFinder:
             return found + self.from_batches(others_of_the_step, only_guilty=True)
         for path in self._bad_rows(microbatch):
             self._is_harmful.setdefault(path, False)
+        if not source.may_be_a_samples_fault:
+            return _no_one(microbatch)
+        if _peak_beside(rows, source, size) >= _CLOSE_TO_THE_LIMIT:
+            return replace(_no_one(microbatch), others_come_close=True)
         if microbatch.samples is None and not any(labels_in(batch, size)):
             return Suspects()  # no row could be named
         if size > 1 and is_packed(batch, size):
@@ -229,6 +238,14 @@ def _rows_of(source: NonFiniteSource, size: int) -> set[int]:
         length, places = source.spread[0]  # positions or heads that were folded into the first axis
         return {place // (length // size) for place in places}
     return set()
+
+
+def _peak_beside(rows: set[int], source: NonFiniteSource, size: int) -> float:
+    """The largest value of an overflow's other rows, as a share of the dtype's limit. It is 0 if that is not known."""
+    if not (rows and source.peaks):
+        return 0.0
+    peaks = source.peaks[batch_axis(list(map(len, source.peaks)), size) or 0]
+    return max((peak for place, peak in enumerate(peaks) if place * size // len(peaks) not in rows), default=0.0)
 
 
 def _without(rows: Collection[int], size: int) -> list[int]:

@@ -52,6 +52,10 @@ class ReplayResult:
     rank: int | None = None
     remarks: list[str] = field(default_factory=list)
 
+    @property
+    def cause(self) -> Cause | None:
+        return None if self.trace is None else self.trace.source.reason.cause
+
 
 def words_of(error: Exception) -> str:
     """What an incident's message quotes of an exception, after its class. It may be the user's data."""

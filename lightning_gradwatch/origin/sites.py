@@ -1,5 +1,6 @@
 """Where an operator was called: under which name, in which layer, on which of the user's lines."""
 
+import inspect
 import os
 import sys
 import sysconfig
@@ -7,12 +8,13 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from functools import cache
 from traceback import walk_tb
-from types import FrameType
+from types import FrameType, FunctionType
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.overrides import TorchFunctionMode
+from torch.overrides import TorchFunctionMode, get_testing_overrides
 
 from lightning_gradwatch.origin.calls import operator_name
 from lightning_gradwatch.runtime import private
@@ -39,6 +41,7 @@ _SPELLINGS = {
     "baddbmm": "matmul",
     "safe_softmax": "softmax",
     "to_copy": "to",
+    "lift_fresh": "from_numpy",
 }
 
 
@@ -81,6 +84,7 @@ class Sites(TorchFunctionMode):
         self.modules = called_modules(root)
         self._names = {id(chain[-1]): name for name, chain in self.modules.items()}
         self._on_exposure, self._function = on_exposure, ""
+        self._call: tuple[Any, Any, Any] = None, (), {}
         self._boundary: FrameType | None = None
 
     @contextmanager
@@ -94,20 +98,39 @@ class Sites(TorchFunctionMode):
             self._boundary = None
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        outer, self._function = self._function, getattr(func, "__name__", "")
+        outer = self._function, self._call
+        self._function, self._call = getattr(func, "__name__", ""), (func, args, kwargs or {})
         try:
             if self._function in _EXPOSING:
                 self._on_exposure(args[0], self._site(""))
             return func(*args, **(kwargs or {}))
         finally:
-            self._function = outer
+            self._function, self._call = outer
 
     def here(self, operator: Any) -> Site:
-        # A function such as `multi_head_attention_forward` is a whole layer, and the operator inside it says more.
-        is_whole_pass = self._function in ("", "backward", "grad") or self._function.endswith("_forward")
+        is_whole_pass = self._is_whole_pass()
         name = operator_name(operator) if is_whole_pass else self._function.partition(".")[0]
         is_private = not is_whole_pass and name[0] == "_" and hasattr(torch, name) and not _has_public_twin(name)
         return self._site(name if is_private else spelling(name))
+
+    def written_arguments(self, operator: Any) -> dict[str, Any] | None:
+        """By name, the arguments of the function that the user called, if the operator is only a part of that."""
+        function, args, kwargs = self._call
+        is_the_operator = spelling(operator_name(operator)) == spelling(self._function) or self._function[:2] == "__"
+        if self._is_whole_pass() or is_the_operator:
+            return None
+        # torch's compiled functions have no signature, and their stubs for testing do.
+        stub = function if isinstance(function, FunctionType) else get_testing_overrides().get(function)
+        return None if stub is None else dict(zip(inspect.signature(stub).parameters, args, strict=False)) | kwargs
+
+    def is_given_an_array(self) -> bool:
+        """Whether the running function converts a NumPy array. ``from_numpy`` alone is not seen as a function."""
+        _, args, kwargs = self._call
+        return not self._function or any(isinstance(value, np.ndarray) for value in (*args, *kwargs.values()))
+
+    def _is_whole_pass(self) -> bool:
+        """A function such as ``multi_head_attention_forward`` is a whole layer, and the operator inside says more."""
+        return self._function in ("", "backward", "grad") or self._function.endswith("_forward")
 
     def _site(self, op: str) -> Site:
         layer = line = outer_line = own_line = None

@@ -16,6 +16,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from lightning_gradwatch.history.events import Origin, Phase
 from lightning_gradwatch.origin import provenance, reasons
 from lightning_gradwatch.origin.calls import Call
+from lightning_gradwatch.origin.lineage import Lineage, Operand
 from lightning_gradwatch.origin.provenance import NewValues, NonFiniteSource, Provenance, bad_places, dense
 from lightning_gradwatch.origin.reasons import Cause, Reason
 from lightning_gradwatch.origin.replay_mode import Lockstep, ReplayMode
@@ -37,6 +38,7 @@ class Forward(NamedTuple):
     kept: Call | None
     derivative: int = 1
     """Which derivative of that call the node computes."""
+    operand: Operand | None = None
 
     def call(self) -> Call | None:
         """The kept call, unless FSDP has freed one of its inputs since."""
@@ -64,11 +66,11 @@ class Derivatives:
     def is_marked(node: Any) -> bool:
         return _KEY in node.metadata
 
-    def note(self, site: Site, order: int, call: Call, outputs: list[Tensor]) -> None:
+    def note(self, site: Site, order: int, call: Call, outputs: list[Tensor], operand: Operand | None) -> None:
         if site.in_derivative and (first := self.running()) is not None:
             forward = first._replace(derivative=first.derivative + 1)
         else:
-            forward = Forward(site, order, self._kept(order, call))
+            forward = Forward(site, order, self._kept(order, call), operand=operand)
         self._unmarked = outputs, forward
         if get_ident() == self._thread and (number := private.next_node_number()) > self._numbers[-1]:
             self._numbers.append(number)
@@ -142,6 +144,7 @@ class Tracer(ReplayMode):
         self.trace: Trace | None = None
         self._root, self._from_start, self._outside_tensors_are_inputs = root, from_start, outside_tensors_are_inputs
         self._provenance, self._derivatives = Provenance(self._preexisting), Derivatives(wanted)
+        self._lineage = Lineage()
         self._received: Any = WeakIdKeyDictionary()
         self._site: Site | None = None
         self._order = 0
@@ -151,6 +154,7 @@ class Tracer(ReplayMode):
     def note_batch(self, batch: Any) -> None:
         with private.outside_modes(), private.outside_function_modes():
             for path, tensor in find_tensors(batch, objects=True):
+                self._lineage.note_batch(spell_path("batch", path), tensor)
                 if (values := dense(tensor)) is not None and (bad := bad_places(values)) is not None:
                     text = f"{spell_path('batch', path)} held {reasons.kind_of(values, bad)}{reasons.place_of(bad)}"
                     source = NonFiniteSource.of(values, bad, "input", None, Reason(Cause.INPUT, text))
@@ -194,10 +198,13 @@ class Tracer(ReplayMode):
         pairs = () if call.is_literal else zip(call.tensors(), before.tensors(), strict=True)
         taints = {id(old): taint for live, old in pairs if (taint := self._provenance.taint(live)) is not None}
         self._note_latest(self._provenance.blame(taints.values()))
+        operand = None if site.in_derivative else self._lineage.operand_of(call)
         result = super().around(site, call, before)
         outputs = call.outputs(result)
-        self._provenance.follow(before, taints, outputs, lambda new_values: self._source_of(site, before, new_values))
-        self._derivatives.note(site, self._order, before, outputs)
+        if not site.in_derivative:
+            self._lineage.follow(call, outputs, site.op)
+        self._provenance.follow(before, taints, outputs, lambda values: self._source_of(site, before, operand, values))
+        self._derivatives.note(site, self._order, before, outputs, operand)
         return result
 
     def note_exchange(self, tensors: list[Tensor]) -> None:
@@ -220,25 +227,34 @@ class Tracer(ReplayMode):
         if source is not None and source.mask is None:
             self._latest = source
 
-    def _source_of(self, site: Site, call: Call, new_values: NewValues) -> NonFiniteSource:
-        source = self._describe(site, call, new_values)
+    def _source_of(self, site: Site, call: Call, operand: Operand | None, new_values: NewValues) -> NonFiniteSource:
+        if site.in_derivative and private.current_node() is not None:
+            source = self._in_backward(site, call, new_values)
+        else:
+            source = replace(self._in_forward(site, call, new_values), operand=operand).with_peaks(new_values.output)
         source = replace(source, order=self._order).spread_over(new_values.bad)
         self._note_latest(source)
         return source
 
-    def _describe(self, site: Site, call: Call, new_values: NewValues) -> NonFiniteSource:
+    def _in_forward(self, site: Site, call: Call, new_values: NewValues) -> NonFiniteSource:
+        values, bad = new_values.output, new_values.bad
+        # A mask that NumPy made has zeros beside its infinities.
+        if call.is_literal and self.sites.is_given_an_array() and not (values.eq(0) | values.isinf()).all():
+            text = f"the NumPy array that it was given held {reasons.kind_of(values, bad)}{reasons.place_of(bad)}"
+            return NonFiniteSource.of(values, bad, "forward", site, Reason(Cause.NUMPY, text))
+        written = self.sites.written_arguments(call.operator)
+        reason = reasons.why_forward(call, new_values.place, values, bad, new_values.from_mask, written)
+        source = NonFiniteSource.of(values, bad, "forward", site, reason)
+        is_constant = call.fills_with_constant() or (bool(call.constants()) and source.gave == "-inf")
+        is_mask = is_constant and source.gave != "NaN" and not values.is_complex()
+        if is_mask and (values.eq(float(source.gave)) | ~bad).all():
+            return replace(source, mask=float(source.gave))
+        return source
+
+    def _in_backward(self, site: Site, call: Call, new_values: NewValues) -> NonFiniteSource:
         values, bad = new_values.output, new_values.bad
         details = (call, new_values.place, values, bad, new_values.from_mask)
         node: Any = private.current_node()
-        if node is None or not site.in_derivative:
-            source = NonFiniteSource.of(values, bad, "forward", site, reasons.why_forward(*details))
-            is_constant = call.fills_with_constant() or (bool(call.constants()) and source.gave == "-inf")
-            is_mask = is_constant and source.gave != "NaN" and not values.is_complex()
-            return (
-                replace(source, mask=float(source.gave))
-                if is_mask and (values.eq(float(source.gave)) | ~bad).all()
-                else source
-            )
         op = spelling(node.name().rpartition("::")[2].partition("Backward")[0])
         forward = self._derivatives.running() or Forward(site._replace(op=op), -1, None)
         if site.line is None:
@@ -246,7 +262,7 @@ class Tracer(ReplayMode):
                 values, bad, "backward", forward.site, reasons.why_backward(forward.call(), *details)
             )
             unkept = forward.order if forward.kept is None and forward.order > 0 else None
-            return replace(source, derivative=forward.derivative, unkept=unkept)
+            return replace(source, derivative=forward.derivative, unkept=unkept, operand=forward.operand)
         # The user's own code is running: the backward of a custom Function, or a hook.
         reason = reasons.why_forward(*details)
         if hasattr(node, "saved_tensors"):

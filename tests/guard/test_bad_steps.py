@@ -118,7 +118,7 @@ def test_lazy_resized_and_reassigned_buffers_are_put_back(bad):
         assert_identical(states.after[bad], states.after[bad - 1])
 
 
-def test_the_error_names_the_step_the_layers_and_the_parameters():
+def test_the_error_names_the_step_the_layers_and_the_origin():
     module, states, watch = Regressor(), States(), GradWatch()
     trainer = trainer_for(states, watch)
     with pytest.raises(NonFiniteError) as caught:
@@ -127,7 +127,7 @@ def test_the_error_names_the_step_the_layers_and_the_parameters():
     assert (incident.step, incident.epoch, incident.batch_idx, incident.rank) == (3, 0, 3, 0)
     assert (incident.kind, incident.action, incident.layers) == ("nonfinite", "raised", ("net.0", "net.1", "net.4"))
     assert str(caught.value) == str(incident) == incident.message
-    for words in ("at step 3 (epoch 0, batch 3)", "the weights are clean", "'net.0.weight'", "'net.4'"):
+    for words in ("at step 3 (epoch 0, batch 3)", "the weights are clean", "batch[0] held NaN"):
         assert words in incident.message
     assert watch.incidents == watch.history.incidents == [incident]
     assert pickle.loads(pickle.dumps(caught.value)).incident == incident

@@ -68,3 +68,14 @@ def test_the_message(name, phrases):
     with pytest.raises(NonFiniteError) as caught:
         run(name, GradWatch())
     assert [phrase for phrase in phrases if phrase not in str(caught.value)] == []
+
+
+def test_most_messages_take_eight_lines_or_fewer():
+    def lines(name):
+        with pytest.raises(NonFiniteError) as caught:
+            run(name, GradWatch())
+        return len(str(caught.value).splitlines())
+
+    lengths = sorted(map(lines, FAILING))
+    assert lengths[len(lengths) * 3 // 4] <= 8
+    assert lengths[-1] <= 10

@@ -232,7 +232,7 @@ def test_a_row_that_fails_in_a_sum_or_in_a_selection_is_found_by_halving(index, 
 def test_long_names_do_not_fill_the_message():
     net = nn.Sequential()
     net.add_module("a_rather_long_name_of_an_encoder", nn.Sequential(*(nn.Linear(6, 6) for _ in range(5))))
-    (incident,) = incidents(Regressor(net.append(nn.Linear(6, 3))), DataLoader(rows(bad=[3]), 80))
+    (incident,) = incidents(Regressor(net.append(nn.Linear(6, 3))), DataLoader(rows(bad=[3]), 80), explain=False)
     assert "for 'net.a_rather_long_name_of_an_encoder.0.weight' and 11 more." in incident.message
 
 
