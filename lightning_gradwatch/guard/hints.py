@@ -93,7 +93,7 @@ def origin_hint(result: ReplayResult) -> str | None:
     if result.trace.origin.phase == "setup":
         return "initialise it. A tensor from torch.empty keeps what was in its memory, unless a checkpoint fills it."
     match source.reason.cause:
-        case Cause.OVERFLOW if source.dtype == "float16":
+        case Cause.OVERFLOW if source.dtype == "float16" and result.trace.passes_in_float32 is not False:
             mend = "mend or drop that sample in the data set. If it is legitimate, " * bool(result.suspects.guilty)
             return f"{mend}use bfloat16, which has the range of float32, or compute this part in float32."
         case Cause.OVERFLOW if op == "exp":
@@ -103,6 +103,9 @@ def origin_hint(result: ReplayResult) -> str | None:
             return f"use masked_fill, or a mask value that is finite in this dtype, such as {lowest}."
         case Cause.MASK:
             return _WITH_A_MASK.get(op)
+        case Cause.UNDEFINED if result.trace.passes_in_float32:
+            guard = f" Or {_GUARDS[op]}" if op in _GUARDS else ""
+            return f"compute this line and its inputs in float32: 16 bits have rounded a value off.{guard}"
         case Cause.UNDEFINED:
             return _operand_hint(op, source.operand)
     return _BY_CAUSE.get(source.reason.cause)

@@ -217,7 +217,9 @@ def _origin(position: Position, result: ReplayResult) -> Iterator[str]:
 
 
 def _operand(result: ReplayResult) -> Iterator[str]:
-    """Where the values came from that the operator had no answer for."""
+    """What is known of the values that the operator had no answer for."""
+    if result.trace is not None and result.trace.passes_in_float32:
+        yield "The same step passes in float32."
     if result.suspects.others_come_close:
         yield "The other samples come close to that limit too, so none of them is at fault."
     operand = result.trace and result.trace.source.operand

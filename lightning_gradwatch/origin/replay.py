@@ -15,7 +15,7 @@ from lightning_gradwatch.history.events import Origin
 from lightning_gradwatch.origin.batch_cache import Microbatch
 from lightning_gradwatch.origin.invocation import loss_in
 from lightning_gradwatch.origin.reasons import Cause
-from lightning_gradwatch.origin.replay_mode import Lockstep, NanToNumMode, NeedsOtherRanks, ReplayMode
+from lightning_gradwatch.origin.replay_mode import Float32Mode, Lockstep, NanToNumMode, NeedsOtherRanks, ReplayMode
 from lightning_gradwatch.origin.sites import Line, failing_line
 from lightning_gradwatch.origin.tracer import Found, Trace, Tracer
 from lightning_gradwatch.runtime.adapter import Replay, Rerun
@@ -81,7 +81,8 @@ class Replayer:
 
     def trace(self, microbatches: Sequence[Microbatch]) -> Trace | None:
         """The trace of the first batch that fails. A collective raises ``NeedsOtherRanks``."""
-        return self._followed(_in_full(lambda wanted: self._first_trace(microbatches, wanted)), microbatches)
+        trace = self._followed(_in_full(lambda wanted: self._first_trace(microbatches, wanted)), microbatches)
+        return trace and self._tried_in_float32(trace, microbatches)
 
     def trace_together(self, microbatches: Sequence[Microbatch], lockstep: Lockstep) -> Trace | None:
         """The same while all ranks replay, each to the end of its last batch."""
@@ -103,7 +104,8 @@ class Replayer:
         trace = tracer.trace or (tracer.suspect() if again and again.line == original.line else None)
         if trace is None or self._failure_under(NanToNumMode(self.module), microbatches[-1]) == original:
             return None
-        return self._followed(trace._replace(microbatch=len(microbatches) - 1), microbatches)
+        trace = self._followed(trace._replace(microbatch=len(microbatches) - 1), microbatches)
+        return trace and self._tried_in_float32(trace, microbatches)
 
     def passes(self, microbatch: Microbatch) -> bool:
         """Whether a batch neither raises nor gives a non-finite loss or gradient."""
@@ -162,6 +164,14 @@ class Replayer:
                 f"GradWatch could not replay the batch-transfer hooks ({describe_error(error)}). The step's batch "
                 "held the non-finite value, and those hooks may have made it."
             )
+        return trace
+
+    def _tried_in_float32(self, trace: Trace, microbatches: Sequence[Microbatch]) -> Trace:
+        if not trace.uses_16_bits or trace.source.reason.cause not in (Cause.OVERFLOW, Cause.UNDEFINED):
+            return trace
+        with suppress(NeedsOtherRanks):
+            if self._failure_under(mode := Float32Mode(self.module), microbatches[trace.microbatch]) is None:
+                return trace._replace(passes_in_float32=mode.is_finite)
         return trace
 
     def _failure_under(self, mode: ReplayMode, microbatch: Microbatch) -> "_Failure | None":

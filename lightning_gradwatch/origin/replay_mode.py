@@ -10,15 +10,17 @@ from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
 from lightning_gradwatch.origin.calls import HARMLESS, Call, operator_name
+from lightning_gradwatch.origin.evidence import holds_nonfinite
 from lightning_gradwatch.origin.provenance import bad_places, dense
 from lightning_gradwatch.origin.sites import Site, Sites
 from lightning_gradwatch.runtime import private
 from lightning_gradwatch.runtime.distributed import Ranks
 from lightning_gradwatch.runtime.graph import nodes_behind
-from lightning_gradwatch.runtime.nested import find_tensors, tensors_in
+from lightning_gradwatch.runtime.nested import find_tensors, map_tensors, tensors_in
 
 _GOING, _DONE, _FAILED = range(3)
 
+SIXTEEN_BITS = (torch.float16, torch.bfloat16)
 _UNINITIALISED = ("empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided")
 _COLLECTIVES = ("c10d", "_c10d_functional", "c10d_functional", "_dtensor")
 # These share the collectives' namespace, and send nothing.
@@ -188,6 +190,35 @@ class NanToNumMode(ReplayMode):
                 whole = values.data.as_strided((values.untyped_storage().nbytes() // values.element_size(),), (1,), 0)
                 self._undo_later(whole, whole.clone())
                 whole.masked_fill_(~whole.isfinite(), HARMLESS)
+
+
+class Float32Mode(ReplayMode):
+    """Computes in float32 whatever the step would in 16 bits, to learn whether the dtype is at fault.
+
+    Attributes:
+        is_finite: Whether the losses and the gradients have been.
+    """
+
+    is_finite = True
+
+    def backward(self, loss: Any, *args: Any, **kwargs: Any) -> None:
+        self.is_finite &= not holds_nonfinite(loss)
+        super().backward(loss, *args, **kwargs)
+
+    def check_gradients(self) -> None:
+        self.is_finite &= not any(holds_nonfinite(leaf.grad) for leaf in self._leaves.values())
+
+    def around(self, site: Site, call: Call, before: Call) -> Any:
+        if site.in_derivative and call.name == "_to_copy":  # a 16-bit weight must get a gradient of its own dtype
+            return super().around(site, call, before)
+        widened = {name: value if name in call.written else _widened(value) for name, value in call.arguments.items()}
+        return super().around(site, call._replace(arguments=widened), before)
+
+
+def _widened(argument: Any) -> Any:
+    if isinstance(argument, torch.dtype):
+        return torch.float32 if argument in SIXTEEN_BITS else argument
+    return map_tensors(lambda tensor: tensor.float() if tensor.dtype in SIXTEEN_BITS else tensor, argument)
 
 
 def _is_view(operator: Any) -> bool:

@@ -19,7 +19,7 @@ from lightning_gradwatch.origin.calls import Call
 from lightning_gradwatch.origin.lineage import Lineage, Operand
 from lightning_gradwatch.origin.provenance import NewValues, NonFiniteSource, Provenance, bad_places, dense
 from lightning_gradwatch.origin.reasons import Cause, Reason
-from lightning_gradwatch.origin.replay_mode import Lockstep, ReplayMode
+from lightning_gradwatch.origin.replay_mode import SIXTEEN_BITS, Lockstep, ReplayMode
 from lightning_gradwatch.origin.sites import Line, Site, spelling
 from lightning_gradwatch.runtime import private
 from lightning_gradwatch.runtime.nested import find_tensors, map_tensors, spell_path
@@ -112,6 +112,10 @@ class Trace(NamedTuple):
     layer_type: str
     only_in_gradient: bool
     """Born in the forward, kept out of the loss, and brought back by the backward."""
+    uses_16_bits: bool = False
+    """Whether the step had computed in float16 or bfloat16 by then."""
+    passes_in_float32: bool | None = None
+    """Whether the step is finite without those. It is ``None`` if that was not tried."""
     microbatch: int = 0
     """Which of the step's batches it is in."""
 
@@ -147,7 +151,7 @@ class Tracer(ReplayMode):
         self._lineage = Lineage()
         self._received: Any = WeakIdKeyDictionary()
         self._site: Site | None = None
-        self._order = 0
+        self._order, self._uses_16_bits = 0, False
         self._latest: NonFiniteSource | None = None
         self._in_gradients: list[NonFiniteSource] = []
 
@@ -201,6 +205,7 @@ class Tracer(ReplayMode):
         operand = None if site.in_derivative else self._lineage.operand_of(call)
         result = super().around(site, call, before)
         outputs = call.outputs(result)
+        self._uses_16_bits |= any(output.dtype in SIXTEEN_BITS for output in outputs)
         if not site.in_derivative:
             self._lineage.follow(call, outputs, site.op)
         self._provenance.follow(before, taints, outputs, lambda values: self._source_of(site, before, operand, values))
@@ -316,7 +321,7 @@ class Tracer(ReplayMode):
         own = source.site and source.site.own_line
         caller = (own, _code_at(own)) if own and line and own.file != line.file else None
         layer_type = type(self.sites.modules.get(layer, [self._root])[-1]).__name__
-        return Trace(origin, source, _code_at(line), caller, layer_type, only_in_gradient)
+        return Trace(origin, source, _code_at(line), caller, layer_type, only_in_gradient, self._uses_16_bits)
 
 
 def _code_at(line: Line | None) -> str:

@@ -102,6 +102,11 @@ TERMS = {
         lambda h: F.normalize(at_zero(h).half()),
         lambda h: F.normalize(at_zero(h).half(), eps=1e-4),
     ),
+    "rounded off": (
+        "its inputs in float32",
+        lambda h: (h.square() * 1e-9 + 1e-9).half().log(),
+        lambda h: (h.square() * 1e-9 + 1e-9).log(),
+    ),
     "masked row": (
         "one position open",
         partial(masked_scores, is_open=NONE_OPEN),

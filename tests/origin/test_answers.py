@@ -1,0 +1,135 @@
+"""Every sentence of a message must be true of its run, beyond naming the right place."""
+
+import math
+import re
+import warnings
+from contextlib import suppress
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+from lightning_gradwatch import GradWatch, NonFiniteError
+from tests.guard.test_hints import linear, rows
+from tests.support.misleading_cases import CASES
+from tests.support.runs import Regressor, data, fit, scaler
+
+# What the message says, what it must not say, and the guilty samples.
+ANSWERS = {
+    "box_corner_wraps": (["comes from batch['boxes']", "Try: look at batch['boxes']"], ["softmax"], (37,)),
+    "no_item_masked": (["every target was ignore_index (0)"], ["ran from"], ()),
+    "mask_minimum_in_bf16": (["torch.finfo(torch.bfloat16).min"], [], ()),
+    "activations_outgrow_fp16": (
+        ["passes in float32", "come close to that limit", "Try: use bfloat16"],
+        ["one bad batch", "guilty", "learning rate"],
+        (),
+    ),
+}
+
+
+def watch_of(module, loader, **settings):
+    watch = GradWatch()
+    with suppress(NonFiniteError), warnings.catch_warnings(record=True) as watch.warned:
+        warnings.simplefilter("always")
+        fit(module, loader, watch, **settings)
+    assert not [str(each.message) for each in watch.warned if "GradWatch could not" in str(each.message)]
+    return watch
+
+
+def run(name, fixed=False):
+    case = CASES[name](fixed)
+    return case, watch_of(case.module, case.loader, **{"max_epochs": None} | case.trainer_kwargs)
+
+
+def check(incident, said, unsaid=()):
+    assert [words for words in said if words not in incident.message] == [], incident.message
+    assert [words for words in unsaid if words in incident.message] == [], incident.message
+
+
+@pytest.mark.parametrize("name", ANSWERS)
+def test_the_answer_to_a_misleading_failure(name):
+    (case, watch), (said, unsaid, samples) = run(name), ANSWERS[name]
+    (incident,) = watch.incidents
+    assert (incident.origin.op in case.ops, incident.origin.layer, incident.samples) == (True, case.layer, samples)
+    check(incident, said, unsaid)
+    assert run(name, fixed=True)[1].incidents == []
+
+
+def test_a_run_that_diverged_from_the_start_is_offered_nothing_to_go_back_to():
+    _, watch = run("line_fit_diverges")
+    (finding,) = [finding for finding in watch.findings if finding.kind == "loss_diverged"]
+    assert "learning rate" in finding.message
+    assert not re.search("checkpoint|rollback", finding.message)
+
+
+def after_a_while(term):
+    """A loss that gets this term at step 40, once the gradient norm is known to be steady."""
+
+    class Late(Regressor):
+        def training_step(self, batch, batch_idx):
+            output = self(batch[0])
+            return F.mse_loss(output, batch[1]) + (term(output, batch[1]).mean() if batch_idx == 40 else 0)
+
+    torch.manual_seed(0)
+    return Late(nn.Linear(6, 3))
+
+
+TERMS = {
+    "a function's own arguments": (
+        lambda h, y: F.kl_div(h.log_softmax(1), -y, reduction="none"),
+        ["kl_div gave NaN", "its input ran from", "its target ran from -1."],
+        [],
+    ),
+    "a divisor from the batch": (
+        lambda h, y: h / (y - y),
+        ["its divisor was 0", "That divisor comes from batch[1], through no weight"],
+        [],
+    ),
+    "a base from the model": (
+        lambda h, y: h**0.5,
+        ["its exponent was 0.5", "That base depends on the model's"],
+        ["mend"],
+    ),
+    "a random draw": (
+        lambda h, y: h + torch.rand_like(h).round().log(),
+        ["That input comes from a random draw."],
+        ["one bad batch", "guilty"],
+    ),
+    "an array": (
+        lambda h, y: h * torch.as_tensor(np.array([1, math.nan, 1], "float32")),
+        ["NaN entered torch through as_tensor", "np.errstate"],
+        ["constant"],
+    ),
+}
+
+
+@pytest.mark.parametrize("name", TERMS)
+def test_the_operand_is_named_with_where_it_came_from(name):
+    term, said, unsaid = TERMS[name]
+    check(watch_of(after_a_while(term), rows(400)()).incidents[0], said, unsaid)
+
+
+def test_a_last_batch_of_one_is_not_its_samples_fault():
+    (incident,) = watch_of(linear(loss=lambda h, y: F.mse_loss(h, y) + h.std(0).mean()), rows(401)()).incidents
+    check(incident, ["over a single value", "drop_last=True"], ["one bad batch"])
+    assert incident.samples == ()
+
+
+def test_a_lone_sample_whose_own_values_are_at_fault_is_named():
+    loader = rows(401)()
+    loader.dataset.tensors[1][400] = -1
+    assert watch_of(linear(loss=lambda h, y: F.mse_loss(h, y.log())), loader).incidents[0].samples == (400,)
+
+
+@pytest.mark.parametrize("settings", [lambda: {"plugins": scaler()}, lambda: {"precision": "16-true"}])
+@pytest.mark.parametrize("fails_anyway", [False, True])
+def test_16_bits_are_blamed_only_if_the_step_passes_in_float32(settings, fails_anyway):
+    def loss(h, y):
+        large = (h * 300 + 400).square()
+        return (large.float() * 1e-6 - 9 * fails_anyway).sqrt().mean()
+
+    (incident,) = watch_of(linear(loss=loss), data(), **settings()).incidents
+    assert "does not fit float16" in incident.message
+    assert ("passes in float32" in incident.message, "use bfloat16" in incident.message) == (not fails_anyway,) * 2
