@@ -9,6 +9,7 @@ _EPSILON = "add a small epsilon to the divisor, or leave out the cases where it 
 _AWAY_FROM_ZERO = "clamp its input to a small positive minimum."
 _INSIDE_UNIT = "clamp its input to just inside -1 and 1."
 _MASKED_ROW = "make sure that the mask leaves at least one position open in every row."
+_MEND = "mend or drop that sample in the data set."
 _CLIP = "clip the gradients, and look for an outlier in the data."
 _FAST_PATH = "turn off the kernel that attention takes in eval mode: torch.backends.mha.set_fastpath_enabled(False)."
 
@@ -94,13 +95,17 @@ def origin_hint(result: ReplayResult) -> str | None:
         return "initialise it. A tensor from torch.empty keeps what was in its memory, unless a checkpoint fills it."
     match source.reason.cause:
         case Cause.OVERFLOW if source.dtype == "float16" and result.trace.passes_in_float32 is not False:
-            mend = "mend or drop that sample in the data set. If it is legitimate, " * bool(result.suspects.guilty)
+            mend = f"{_MEND} If it is legitimate, " * bool(result.suspects.guilty)
             return f"{mend}use bfloat16, which has the range of float32, or compute this part in float32."
         case Cause.OVERFLOW if op == "exp":
             return _GUARDS[op]
+        case Cause.OVERFLOW if result.suspects.guilty:
+            return _MEND
         case Cause.MASK | Cause.UNDEFINED if op == "mul" and source.gave == "NaN":  # 0 times an infinity
             lowest = f"torch.finfo(torch.{source.dtype}).min"
-            return f"use masked_fill, or a mask value that is finite in this dtype, such as {lowest}."
+            return (
+                f"mask with a value that is finite in this dtype, such as {lowest}, since 0 times an infinity is NaN."
+            )
         case Cause.MASK:
             return _WITH_A_MASK.get(op)
         case Cause.UNDEFINED if result.trace.passes_in_float32:

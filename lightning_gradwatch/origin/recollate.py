@@ -82,13 +82,13 @@ def batch_axis(shape: Sequence[int], size: int) -> int | None:
 
 
 def is_packed(batch: Any, size: int) -> bool:
-    """Whether integers of each sample may be its offset or its length in a tensor that holds all samples end to end.
+    """Whether a tensor has no row for each sample, as where the tokens or the nodes of all lie end to end.
 
-    Swapping those can put an index out of range. On CUDA that is a device-side assert, which ends the run.
+    The other tensors may then hold offsets or lengths. Swapping their rows can put an index out of range, and on CUDA
+    that is a device-side assert, which ends the run.
     """
     tensors = [tensor for tensor in tensors_in(batch, objects=True) if tensor.ndim]
-    by_row = [tensor for tensor in tensors if not tensor.is_nested and batch_axis(tensor.shape, size) is not None]
-    return len(by_row) < len(tensors) and not all(tensor.is_floating_point() for tensor in by_row)
+    return any(tensor.is_nested or batch_axis(tensor.shape, size) is None for tensor in tensors)
 
 
 def reordered(batch: Any, size: int, order: Sequence[int]) -> Any:

@@ -44,6 +44,8 @@ Passes = Callable[[Microbatch], bool]
 _MOST_CHECKED = 32
 # Ordinary samples differ by a few times in their largest value. If another is this near, any might have overflowed.
 _CLOSE_TO_THE_LIMIT = 1 / 8
+# If the model's own output fails for a larger share of a batch than this, the model is at fault.
+_FEW_ROWS = 1 / 4
 
 
 def quotes_of(batch: Any, size: int, rows: Sequence[int]) -> list[str]:
@@ -134,7 +136,9 @@ class RowFinder:
             return found + self.from_batches(others_of_the_step, only_guilty=True)
         for path in self._bad_rows(microbatch):
             self._is_harmful.setdefault(path, False)
-        if not source.may_be_a_samples_fault:
+        is_data = source.operand is not None and source.operand.ancestry.is_data
+        is_common = max(_FEW_ROWS * size, 1) < len(rows) < size and not is_data
+        if is_common or not source.may_be_a_samples_fault:
             return _no_one(microbatch)
         if _peak_beside(rows, source, size) >= _CLOSE_TO_THE_LIMIT:
             return replace(_no_one(microbatch), others_come_close=True)

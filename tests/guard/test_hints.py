@@ -160,6 +160,11 @@ def a_sample_that_overflows(fixed):
     return linear(), rows(x=1e6)(), {"precision": "bf16-mixed"} if fixed else {"plugins": scaler()}
 
 
+@pair("Try: mend or drop that sample in the data set.")
+def a_sample_that_overflows_float32(fixed):
+    return linear(), rows(y=1 if fixed else 1e30)(), {}
+
+
 @pair("Try: lower the learning rate.")
 def divergence(fixed):
     return linear(optimizer=partial(torch.optim.SGD, lr=0.01 if fixed else 9)), data(60), {}

@@ -10,6 +10,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.utils.data import DataLoader
 
 from lightning_gradwatch import GradWatch, NonFiniteError
 from tests.guard.test_hints import linear, rows
@@ -133,3 +134,28 @@ def test_16_bits_are_blamed_only_if_the_step_passes_in_float32(settings, fails_a
     (incident,) = watch_of(linear(loss=loss), data(), **settings()).incidents
     assert "does not fit float16" in incident.message
     assert ("passes in float32" in incident.message, "use bfloat16" in incident.message) == (not fails_anyway,) * 2
+
+
+def test_an_output_that_fails_for_most_samples_is_the_models_fault():
+    (incident,) = watch_of(linear(loss=lambda h, y: h[:, 0].log().mean()), rows()()).incidents
+    check(incident, ["depends on the model's weights", "The batch held samples 0 to 7"], ["guilty"])
+
+
+def test_the_graph_with_an_isolated_node_is_named():
+    class Convolving(Regressor):
+        def training_step(self, batch, batch_idx):
+            sources, targets = batch["edges"]
+            degrees = torch.zeros(len(batch["x"])).index_add(0, targets, torch.ones(len(targets)))
+            sums = torch.zeros(len(batch["x"]), 3).index_add(0, targets, self(batch["x"])[sources])
+            return (sums / degrees[:, None]).square().mean()
+
+    def joined(graphs):
+        return {
+            "x": torch.randn(3 * len(graphs), 6),
+            "edges": torch.cat([e + 3 * at for at, e in enumerate(graphs)], 1),
+        }
+
+    graphs = [torch.tensor([[0, 1, 2], [1, 0 if at == 21 else 2, 0]]) for at in range(32)]
+    (incident,) = watch_of(Convolving(nn.Linear(6, 3)), DataLoader(graphs, 8, collate_fn=joined)).incidents
+    check(incident, ["That divisor comes from batch['edges']"])
+    assert incident.samples == (21,)

@@ -210,7 +210,7 @@ def test_an_iterable_data_set_has_no_indices():
             return iter(rows([13]))
 
     (incident,) = incidents(Regressor(), DataLoader(Stream(), 8))
-    assert (incident.samples, "data set" in incident.message) == ((), False)
+    assert (incident.samples, "of the data set" in incident.message) == ((), False)
 
 
 def test_a_long_list_of_samples_says_how_many_it_leaves_out():

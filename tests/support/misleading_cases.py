@@ -64,7 +64,7 @@ class ProposalHead(Base):
 @case
 def box_corner_wraps(fixed=False):
     """One box touches the edge, 0 - 1 wraps to 65535 in uint16, and the log of its negative width is NaN.
-    A right answer names the log and sample 37, and sends the user to that sample's boxes, not to an epsilon or clamp."""
+    A right answer names the log and sample 37, and sends the user to that sample's boxes before any clamp."""
     torch.manual_seed(0)
     return Case(
         ProposalHead(),
