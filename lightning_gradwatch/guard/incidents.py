@@ -223,7 +223,7 @@ def _settled(step_facts: BadStep, result: ReplayResult) -> ReplayResult:
         why = "the state was already spoiled when it was checked, and no optimizer step explains it"
         return ReplayResult(origin, why_unknown=why, is_late=True)
     trend = step_facts.past.trend
-    is_in_the_batch = result.trace is not None and not was_there and result.trace.source.may_be_a_samples_fault
+    is_in_the_batch = result.trace is not None and not was_there and result.trace.source.may_be_in_the_batch
     if is_in_the_batch and len(result.suspects.present) == 1 and trend is not None and trend.shape == "steady":
         result.suspects.guilty = result.suspects.present
     if result.why_unknown == NOT_AGAIN:

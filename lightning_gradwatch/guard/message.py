@@ -341,6 +341,8 @@ def _past(step_facts: BadStep, result: ReplayResult) -> Iterator[str]:
 
 def _stands_out(result: ReplayResult) -> bool:
     """Whether the failure is this batch's own. Values that creep up to a limit would overflow in any batch."""
-    if result.cause is Cause.OVERFLOW:
-        return bool(result.suspects.guilty or result.suspects.quotes)
-    return result.trace is None or result.trace.source.may_be_a_samples_fault
+    if result.suspects.guilty or result.suspects.quotes:
+        return True
+    if result.trace is None:
+        return result.origin is not None
+    return result.cause is not Cause.OVERFLOW and result.trace.source.may_be_in_the_batch

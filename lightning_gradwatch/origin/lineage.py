@@ -8,6 +8,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from lightning_gradwatch.origin.calls import Call
 from lightning_gradwatch.runtime import private
+from lightning_gradwatch.runtime.nested import tensors_in
 
 
 class Ancestry(NamedTuple):
@@ -50,14 +51,18 @@ class Lineage:
         if _has_storage(tensor):
             self._known.setdefault(tensor.untyped_storage(), Ancestry(frozenset({name})))
 
-    def operand_of(self, call: Call) -> Operand | None:
-        """To be asked before the call. ``None`` if several arguments may be at fault, unless all are data."""
-        tensors = {key: value for key, value in call.operands().items() if isinstance(value, Tensor)}
-        if deciding := _DECIDING.get(call.name.rstrip("_")):
-            tensors = {key: value for key, value in tensors.items() if key == deciding}
-        ancestry = self._of_all(list(tensors.values()))
+    def operand_of(self, call: Call, written: list[Tensor] | None) -> Operand | None:
+        """To be asked before the call. ``None`` if several arguments may be at fault, unless all are data.
+
+        ``written`` are the tensors of the user's own call, if the operator is only a part of that.
+        """
+        deciding = _DECIDING.get(call.name.rstrip("_"))
+        if written is None and deciding is not None:
+            return Operand(call.spoken_name(deciding), self._of_all(tensors_in(call.arguments[deciding])))
+        tensors = tensors_in(list(call.operands().values())) if written is None else written
+        ancestry = self._of_all(tensors)
         if len(tensors) == 1:
-            return Operand(call.spoken_name(next(iter(tensors))), ancestry)
+            return Operand(call.spoken_name("self") if written is None else "input", ancestry)
         return Operand("inputs", ancestry) if ancestry.is_data else None
 
     def follow(self, call: Call, outputs: list[Tensor], function: str) -> None:

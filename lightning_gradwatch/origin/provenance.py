@@ -77,6 +77,11 @@ class NonFiniteSource:
         is_a_draw = ancestry is not None and ancestry.is_random and not (ancestry.batch or ancestry.has_weights)
         return not is_a_draw and self.reason.cause is not Cause.SINGLE_VALUE
 
+    @property
+    def may_be_in_the_batch(self) -> bool:
+        """The same without a test by other samples, so the operand must be seen to depend on the batch."""
+        return self.may_be_a_samples_fault and (self.operand is None or bool(self.operand.ancestry.batch))
+
     def spread_over(self, bad: Tensor) -> "NonFiniteSource":
         spread = []
         for axis, length in enumerate(bad.shape if self.mask is None else ()):

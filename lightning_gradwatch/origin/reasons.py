@@ -10,8 +10,10 @@ from torch import Tensor
 from lightning_gradwatch.history.wording import counted
 from lightning_gradwatch.origin.calls import Call
 from lightning_gradwatch.runtime.devices import wide_dtype
-from lightning_gradwatch.runtime.nested import map_tensors
+from lightning_gradwatch.runtime.nested import find_tensors, map_tensors, spell_path
 from lightning_gradwatch.runtime.readable import local_part
+
+_SELECTORS = ("condition", "mask")
 
 
 class Cause(Enum):
@@ -72,11 +74,12 @@ def why_forward(
 
     ``written`` are the arguments of the user's own call, if the operator is only a part of that.
     """
-    if call.fills_with_constant() or (call.constants() and not call.is_pointwise):
+    constants = call.constants().values()
+    if call.fills_with_constant() or any(map(math.isnan, constants)) or (constants and not call.is_pointwise):
         return Reason(Cause.CONSTANT, f"it was given the constant {kind_of(output, bad)}{place_of(bad)}")
     if too_few := _too_few_values(call, output):
         return too_few
-    overflow = "" if call.constants() or not _fits_when_wider(call, place, output, bad) else _overflow(output)
+    overflow = "" if constants or not _fits_when_wider(call, place, output, bad) else _overflow(output, bad)
     cause = Cause.OVERFLOW if overflow else Cause.MASK if from_mask else Cause.UNDEFINED
     if call.is_pointwise and written is None and (values := _operand_values(call, bad)):
         mask = ", and the infinity is a mask's" if from_mask else ""
@@ -91,7 +94,7 @@ def why_backward(forward: Call | None, call: Call, place: int, output: Tensor, b
     """``forward`` is the call whose derivative this is, if it was kept."""
     if from_mask:
         return Reason(Cause.MASK, f"the infinities of a mask in its input left it no finite gradient{place_of(bad)}")
-    overflow = _overflow(output) if _fits_when_wider(call, place, output, bad) else ""
+    overflow = _overflow(output, bad) if _fits_when_wider(call, place, output, bad) else ""
     cause = Cause.OVERFLOW if overflow else Cause.UNDEFINED
     if forward is not None and forward.is_pointwise and (values := _operand_values(forward, bad)):
         return Reason(cause, f"{values}{overflow and ', and ' + overflow}{place_of(bad)}")
@@ -118,8 +121,9 @@ def _first(bad: Tensor) -> tuple[int, ...]:
     return tuple(int(index) for index in torch.unravel_index(torch.tensor(flat), bad.shape)) if bad.ndim else ()
 
 
-def _overflow(output: Tensor) -> str:
-    return f"the result does not fit {str(output.dtype).removeprefix('torch.')}"
+def _overflow(output: Tensor, bad: Tensor) -> str:
+    subject = "a value inside it" if kind_of(output, bad) == "NaN" else "the result"
+    return f"{subject} does not fit {str(output.dtype).removeprefix('torch.')}"
 
 
 def _fits_when_wider(call: Call, place: int, output: Tensor, bad: Tensor) -> bool:
@@ -149,7 +153,7 @@ def _operand_values(call: Call, bad: Tensor) -> str:
     if (single := _at(call, bad)) is None:
         return ""
     values = {name: value.item() if isinstance(value, Tensor) else value for name, value in single.operands().items()}
-    shown = {call.spoken_name(name): number(value) for name, value in values.items() if not isinstance(value, bool)}
+    shown = {call.spoken_name(name): number(value) for name, value in values.items() if name not in _SELECTORS}
     if "input" in shown and len(shown) > 1:
         return f"its inputs were {' and '.join(shown.values())}"
     return " and ".join(f"its {name} was {value}" for name, value in shown.items())
@@ -157,9 +161,12 @@ def _operand_values(call: Call, bad: Tensor) -> str:
 
 def _facts(call: Call, written: dict[str, Any] | None = None) -> str:
     named = written or {call.spoken_name(name): value for name, value in call.operands().items()}
+    named = {"other input" if name == "other" else name: value for name, value in named.items()}
     if call.name == "addmm":
         named = {"input": call.arguments["mat1"], "weight": call.arguments["mat2"]}
-    tensors = [(name, local_part(value)) for name, value in named.items() if isinstance(value, Tensor)]
+    tensors = [
+        (spell_path(name, path), local_part(t)) for name, value in named.items() for path, t in find_tensors(value)
+    ]
     return "; ".join(_fact(name, tensor) for name, tensor in tensors[:4]) or "it takes no tensor"
 
 

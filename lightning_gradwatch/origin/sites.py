@@ -19,6 +19,7 @@ from torch.overrides import TorchFunctionMode, get_testing_overrides
 from lightning_gradwatch.origin.calls import operator_name
 from lightning_gradwatch.runtime import private
 from lightning_gradwatch.runtime.modules import called_modules
+from lightning_gradwatch.runtime.nested import tensors_in
 from lightning_gradwatch.runtime.patching import replaced
 
 _NOT_THE_USERS = frozenset(
@@ -116,17 +117,30 @@ class Sites(TorchFunctionMode):
     def written_arguments(self, operator: Any) -> dict[str, Any] | None:
         """By name, the arguments of the function that the user called, if the operator is only a part of that."""
         function, args, kwargs = self._call
-        is_the_operator = spelling(operator_name(operator)) == spelling(self._function) or self._function[:2] == "__"
-        if self._is_whole_pass() or is_the_operator:
+        if not self._is_part_of_a_function(operator):
             return None
         # torch's compiled functions have no signature, and their stubs for testing do.
         stub = function if isinstance(function, FunctionType) else get_testing_overrides().get(function)
-        return None if stub is None else dict(zip(inspect.signature(stub).parameters, args, strict=False)) | kwargs
+        parameters = inspect.signature(stub).parameters.values() if stub else ()
+        names = [each.name for each in parameters if each.kind in (each.POSITIONAL_ONLY, each.POSITIONAL_OR_KEYWORD)]
+        names += [f"argument {at + 1}" for at in range(len(names), len(args))]
+        return dict(zip(names, args, strict=False)) | kwargs
+
+    def written_tensors(self, operator: Any) -> list[Tensor] | None:
+        """The tensors among those arguments."""
+        return tensors_in(self._call[1:]) if self._is_part_of_a_function(operator) else None
 
     def is_given_an_array(self) -> bool:
         """Whether the running function converts a NumPy array. ``from_numpy`` alone is not seen as a function."""
         _, args, kwargs = self._call
         return not self._function or any(isinstance(value, np.ndarray) for value in (*args, *kwargs.values()))
+
+    def _is_part_of_a_function(self, operator: Any) -> bool:
+        is_the_operator = spelling(operator_name(operator)) == spelling(self._function) or self._function[:2] == "__"
+        # The tensors that `torch.func` wraps cannot be read from below it.
+        return not (is_the_operator or self._is_whole_pass()) and all(
+            map(private.has_storage, tensors_in(self._call[1:]))
+        )
 
     def _is_whole_pass(self) -> bool:
         """A function such as ``multi_head_attention_forward`` is a whole layer, and the operator inside says more."""

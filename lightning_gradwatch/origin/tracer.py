@@ -202,7 +202,8 @@ class Tracer(ReplayMode):
         pairs = () if call.is_literal else zip(call.tensors(), before.tensors(), strict=True)
         taints = {id(old): taint for live, old in pairs if (taint := self._provenance.taint(live)) is not None}
         self._note_latest(self._provenance.blame(taints.values()))
-        operand = None if site.in_derivative else self._lineage.operand_of(call)
+        written = self.sites.written_tensors(call.operator)
+        operand = None if site.in_derivative else self._lineage.operand_of(call, written)
         result = super().around(site, call, before)
         outputs = call.outputs(result)
         self._uses_16_bits |= any(output.dtype in SIXTEEN_BITS for output in outputs)

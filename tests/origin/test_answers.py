@@ -45,8 +45,9 @@ def run(name, fixed=False):
 
 
 def check(incident, said, unsaid=()):
-    assert [words for words in said if words not in incident.message] == [], incident.message
-    assert [words for words in unsaid if words in incident.message] == [], incident.message
+    prose = "\n".join(line for line in incident.message.splitlines() if not line.startswith(" "))  # not quoted code
+    assert [words for words in said if words not in prose] == [], prose
+    assert [words for words in unsaid if words in prose] == [], prose
 
 
 @pytest.mark.parametrize("name", ANSWERS)
@@ -97,6 +98,18 @@ TERMS = {
         lambda h, y: h + torch.rand_like(h).round().log(),
         ["That input comes from a random draw."],
         ["one bad batch", "guilty"],
+    ),
+    "a function that divides": (
+        lambda h, y: F.normalize(h * 0, eps=0),
+        ["normalize gave NaN", "That input depends on the model's weights"],
+        ["divisor"],
+    ),
+    "a number that the batch has no part in": (lambda h, y: h / False, ["its divisor was 0"], ["one bad batch"]),
+    "a constant NaN": (lambda h, y: h * math.nan, ["it was given the constant NaN"], ["mask"]),
+    "a function of any number of tensors": (
+        lambda h, y: torch.einsum("bi,bj->ij", h * 1e30, y * 1e30),
+        ["its argument 2 ran from", "its argument 3 ran from"],
+        [],
     ),
     "an array": (
         lambda h, y: h * torch.as_tensor(np.array([1, math.nan, 1], "float32")),
