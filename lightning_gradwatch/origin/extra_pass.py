@@ -9,7 +9,7 @@ from types import SimpleNamespace
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.utils import checkpoint
 
 from lightning_gradwatch.history.errors import Failures, describe_error, pass_on_if_not_ours
@@ -130,6 +130,8 @@ class ExtraPass:
     def _why_it_would_leave_a_trace(self, arguments: tuple[Any, ...]) -> str | None:
         if user_threads_are_running():
             return "another thread of yours is running, so what the step changes cannot be put back"
+        if not self._adapter.is_dev_run and any(map(_has_cudnn_dropout, self._adapter.module.modules())):
+            return "cuDNN keeps the random state of a recurrent layer's dropout, and that cannot be put back"
         for name, kind in obstacles_in(self._adapter.module, used_by(arguments)):
             return f"the step uses {name!r}, which holds {kind}, and that cannot be put back"
         return None
@@ -173,6 +175,12 @@ def _checkpoint_without_reentry(function: Callable[..., Any], keeps_random_state
     """Reentrant checkpointing refuses ``autograd.grad``. Like it, this gives no gradient unless an input wants one."""
     with torch.set_grad_enabled(torch.is_grad_enabled() and any(getattr(arg, "requires_grad", False) for arg in args)):
         return checkpoint.checkpoint(function, *args, use_reentrant=False, preserve_rng_state=keeps_random_state)
+
+
+def _has_cudnn_dropout(module: nn.Module) -> bool:
+    if not (isinstance(module, nn.RNNBase) and module.dropout and module.num_layers > 1):
+        return False
+    return torch.backends.cudnn.is_acceptable(next(module.parameters()))
 
 
 def _is_out_of_memory(error: Exception) -> bool:

@@ -94,6 +94,7 @@ def test_the_largest_logit_of_a_fused_attention(kernel):
     assert watch.history["attn_logit_max"].values[:, 0] == pytest.approx(attention.largest, rel=1e-5)
 
 
+@pytest.mark.filterwarnings("ignore:.*cuDNN keeps the random state")
 @pytest.mark.parametrize("extra_pass", [False, True])
 @pytest.mark.parametrize("middle", MIDDLES)
 def test_a_healthy_run_is_unchanged(middle, extra_pass):
@@ -113,7 +114,7 @@ def test_a_nan_is_followed_through_the_kernel(middle, side, fault, phase, op):
 
 
 @pytest.mark.filterwarnings("ignore:Non-finite")
-@pytest.mark.parametrize("middle", MIDDLES)
+@pytest.mark.parametrize("middle", [name for name in MIDDLES if name != "lstm with dropout"])  # it cannot be rewound
 def test_a_skipping_run_is_the_same_with_and_without_the_replay(middle):
     def run(explain):
         watch = GradWatch(on_nonfinite="skip", explain=explain)

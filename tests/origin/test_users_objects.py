@@ -288,6 +288,13 @@ def test_nor_while_another_thread_of_the_users_runs():
         watched(Regressor(), data(2), extra_pass=True)
 
 
+def test_nor_where_cudnn_keeps_a_recurrent_layers_dropout(monkeypatch):
+    monkeypatch.setattr(torch.backends.cudnn, "is_acceptable", lambda tensor: True)
+    (module := Regressor()).recurrent = nn.GRU(2, 2, num_layers=2, dropout=0.1).requires_grad_(False)
+    with pytest.warns(GradWatchWarning, match="would change the run: cuDNN keeps the random state"):
+        watched(module, data(2), extra_pass=True)
+
+
 def test_a_member_of_a_compiled_enum_is_no_obstacle():
     class Choosing(Regressor):
         def forward(self, x):
