@@ -26,8 +26,8 @@ test-all: test .venv/.heavy
 
 # These run in the Python that they find, offline. That needs a CUDA build of torch, lightning, transformers and pytest.
 # Each part is sized to take under eight minutes, and the most telling come first.
-GPU_PARTS := gpu-training gpu-kernels gpu-gpt2 gpu-resnet50 gpu-thin gpu-peers
-GPU_TESTS := $(PYTHON) -m pytest -o addopts=--import-mode=importlib -q
+GPU_PARTS := gpu-training gpu-kernels gpu-gpt2 gpu-resnet50 gpu-suites gpu-models gpu-ranks gpu-thin gpu-peers
+GPU_TESTS := $(PYTHON) -m pytest -o addopts=--import-mode=importlib -m "not heavy" -q
 GPU_TIMES := $(PYTHON) -m benchmarks.step_time --device cuda --steps 50
 GPU_TOOLS := --only "guard only" defaults "grad, every step" "everything, every step" "check by hand"
 .PHONY: has-gpu $(GPU_PARTS)
@@ -39,10 +39,19 @@ has-gpu:
 	@$(PYTHON) -c "import sys, torch; torch.cuda.is_available() or sys.exit('make gpu: torch sees no CUDA device.')"
 
 gpu-training: has-gpu
-	$(GPU_TESTS) tests/cuda
+	$(GPU_TESTS) $(addprefix tests/cuda/,test_training.py test_device.py test_vendor_kernels.py)
 
 gpu-kernels: has-gpu
 	$(GPU_TESTS) tests/measure/kernels/test_conformance.py
+
+gpu-suites: has-gpu
+	TEST_DEVICE=cuda $(GPU_TESTS) $(addprefix tests/,measure/test_true_numbers.py guard/test_bad_steps.py origin/test_known_cases.py)
+
+gpu-models: has-gpu
+	$(GPU_TESTS) tests/cuda/test_real_models.py
+
+gpu-ranks: has-gpu
+	TEST_DEVICE=cuda $(GPU_TESTS) tests/cuda/test_strategies.py tests/integrations/test_distributed.py
 
 gpu-gpt2 gpu-resnet50: gpu-%: has-gpu
 	$(GPU_TIMES) --workloads $* $(GPU_TOOLS)

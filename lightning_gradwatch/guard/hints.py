@@ -107,7 +107,7 @@ def origin_hint(result: ReplayResult) -> str | None:
                 f"mask with a value that is finite in this dtype, such as {lowest}, since 0 times an infinity is NaN."
             )
         case Cause.MASK:
-            return _WITH_A_MASK.get(op)
+            return _WITH_A_MASK.get(op, "replace the mask's infinities by 0 before this line, as with masked_fill.")
         case Cause.UNDEFINED if result.trace.passes_in_float32:
             guard = f" Or {_GUARDS[op]}" if op in _GUARDS else ""
             return f"compute this line and its inputs in float32: 16 bits have rounded a value off.{guard}"

@@ -44,6 +44,7 @@ class NonFiniteSource:
         unkept: The order of the forward call that the reason would have quoted, had that been kept.
         path: For a source in the batch, the keys that lead to its tensor.
         operand: The argument that was at fault, if it is known which.
+        has_strayed: Whether an output of the model left the operator's domain by no more than its others differ.
         peaks: For an overflow, the largest finite magnitude at each index of the first two axes, over the dtype's.
     """
 
@@ -59,6 +60,7 @@ class NonFiniteSource:
     unkept: int | None = None
     path: Path | None = None
     operand: Operand | None = None
+    has_strayed: bool = False
     peaks: tuple[tuple[float, ...], ...] = ()
 
     @classmethod
@@ -72,10 +74,10 @@ class NonFiniteSource:
 
     @property
     def may_be_a_samples_fault(self) -> bool:
-        """False where other samples would fare no better: in a variance of one value, or after an unlucky draw."""
+        """False where any sample might have failed: by an unlucky draw or output, or alone in a variance."""
         ancestry = self.operand and self.operand.ancestry
         is_a_draw = ancestry is not None and ancestry.is_random and not (ancestry.batch or ancestry.has_weights)
-        return not is_a_draw and self.reason.cause is not Cause.SINGLE_VALUE
+        return not (is_a_draw or self.has_strayed) and self.reason.cause is not Cause.SINGLE_VALUE
 
     @property
     def may_be_in_the_batch(self) -> bool:

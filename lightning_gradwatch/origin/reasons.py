@@ -102,6 +102,21 @@ def why_backward(forward: Call | None, call: Call, place: int, output: Tensor, b
     return Reason(cause, f"{overflow or 'it has no finite derivative at its input'}{place_of(bad)}{facts}")
 
 
+def is_just_outside(call: Call, bad: Tensor) -> bool:
+    """Whether an elementwise operator failed on values that are as near to its good ones as those are to each other.
+
+    An exact 0 never counts. It comes of a degenerate sample, such as two points that are the same.
+    """
+    values = call.arguments.get("self")
+    if not (call.is_pointwise and isinstance(values, Tensor) and values.shape == bad.shape) or values.is_complex():
+        return False
+    inside, outside = values[~bad].float(), values[bad].float()
+    if len(inside) < 2 or not outside.all() or call.name.startswith("div"):
+        return False
+    low, high = inside.aminmax()
+    return bool(((outside >= 2 * low - high) & (outside <= 2 * high - low)).all())
+
+
 def _too_few_values(call: Call, output: Tensor) -> Reason | None:
     """For a mean or a variance that had nothing to go on."""
     for name, value in call.operands().items():

@@ -238,6 +238,8 @@ class Tracer(ReplayMode):
             source = self._in_backward(site, call, new_values)
         else:
             source = replace(self._in_forward(site, call, new_values), operand=operand).with_peaks(new_values.output)
+            if source.reason.cause is Cause.UNDEFINED and operand is not None and operand.ancestry.has_weights:
+                source = replace(source, has_strayed=reasons.is_just_outside(call, new_values.bad))
         source = replace(source, order=self._order).spread_over(new_values.bad)
         self._note_latest(source)
         return source

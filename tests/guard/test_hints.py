@@ -122,6 +122,11 @@ TERMS = {
         lambda h: (h + (~ONE_OPEN).float() * -math.inf).softmax(1),
         lambda h: (h + (~ONE_OPEN).float() * torch.finfo(torch.float32).min).softmax(1),
     ),
+    "mask in a product": (
+        "infinities by 0",
+        lambda h: h.masked_fill(FIRST, -math.inf) @ (torch.eye(3) - 0.5),
+        lambda h: h.masked_fill(FIRST, -math.inf).masked_fill(FIRST, 0) @ (torch.eye(3) - 0.5),
+    ),
     "empty": ("is not empty", lambda h: h[h > 99].mean(), lambda h: h[h > 99].mean() if (h > 99).any() else h * 0),
     "ignored": (
         "reduction='sum'",

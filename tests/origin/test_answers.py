@@ -154,6 +154,18 @@ def test_an_output_that_fails_for_most_samples_is_the_models_fault():
     check(incident, ["depends on the model's weights", "The batch held samples 0 to 7"], ["guilty"])
 
 
+@pytest.mark.parametrize("is_wild", [False, True])
+def test_a_sample_is_blamed_for_the_models_output_only_if_that_stands_out(is_wild):
+    """A predicted width that is seldom negative goes under a root, as in the first YOLO."""
+    module, loader = (
+        linear(loss=lambda h, y: F.mse_loss((h + 1.9).sqrt(), y)),
+        rows(4000, **{"x": 99} if is_wild else {})(),
+    )
+    (incident,) = watch_of(module, loader).incidents
+    assert (incident.step > 1, incident.origin.op) == (True, "sqrt")
+    assert (incident.samples, "one bad batch" in incident.message) == (((20,), True) if is_wild else ((), False))
+
+
 def test_the_graph_with_an_isolated_node_is_named():
     class Convolving(Regressor):
         def training_step(self, batch, batch_idx):
