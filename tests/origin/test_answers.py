@@ -1,7 +1,6 @@
 """Every sentence of a message must be true of its run, beyond naming the right place."""
 
 import math
-import re
 import warnings
 from contextlib import suppress
 
@@ -13,6 +12,8 @@ from torch import nn
 from torch.utils.data import DataLoader
 
 from lightning_gradwatch import GradWatch, NonFiniteError
+from lightning_gradwatch.diagnosis.diagnoser import Diagnoser
+from lightning_gradwatch.diagnosis.kinds import RULES
 from tests.guard.test_hints import linear, rows
 from tests.support.misleading_cases import CASES
 from tests.support.runs import Regressor, data, fit, scaler
@@ -60,10 +61,13 @@ def test_the_answer_to_a_misleading_failure(name):
 
 
 def test_a_run_that_diverged_from_the_start_is_offered_nothing_to_go_back_to():
-    _, watch = run("line_fit_diverges")
-    (finding,) = [finding for finding in watch.findings if finding.kind == "loss_diverged"]
-    assert "learning rate" in finding.message
-    assert not re.search("checkpoint|rollback", finding.message)
+    diagnoser = Diagnoser([RULES["loss_diverged"]])  # alone, since the advice of a cause would replace its own
+    diagnoser.catch_up(run("line_fit_diverges")[1].history)
+    diagnoser.finish()
+    assert [finding.message.partition("Try: ")[2] for finding in diagnoser.findings] == [
+        "start again with a lower learning rate, or scaled inputs."
+    ]
+    assert run("line_fit_diverges", fixed=True)[1].findings == []
 
 
 def after_a_while(term):

@@ -9,7 +9,7 @@ from collections import deque
 from collections.abc import Mapping
 
 from lightning_gradwatch.diagnosis.checkup import CHECKUP_STATS, Checkup
-from lightning_gradwatch.diagnosis.context import RuleContext, has
+from lightning_gradwatch.diagnosis.context import SHORTEST_SPAN, RuleContext, has
 from lightning_gradwatch.diagnosis.divergence import SHORTEST_RISE, DivergenceDetector
 from lightning_gradwatch.diagnosis.rule import SETUP, Detection, Needs, Rule
 from lightning_gradwatch.diagnosis.trend import STRETCH_STEPS, TREND_STEPS, Trend, at_rate, mean_and_error
@@ -168,6 +168,10 @@ class LossDiverged(Rule):
             f"It began at {found.start:.3g}{fall}, and rose{at_rate(self._rate_at_rise)}. "
             f"After {found.steps} steps it is at {found.latest:.3g}. {found.sign}"
         )
+        if not fall and found.step < SHORTEST_SPAN:  # there is nothing to go back to
+            return Detection(
+                (), found.step, evidence, remedy="start again with a lower learning rate, or scaled inputs."
+            )
         return Detection((), found.step, evidence)
 
     def why_unchecked(self) -> str | None:
