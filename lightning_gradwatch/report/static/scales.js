@@ -1,4 +1,4 @@
-// Numbers as words, as places on an axis, and as colours. The ranges themselves come from views/scale.py.
+// Numbers as words, as places on an axis, and as colours. The ranges themselves come from report/scale.py.
 
 const clamp = (value, low, high) => Math.min(Math.max(value, low), high);
 
