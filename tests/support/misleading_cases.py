@@ -182,7 +182,11 @@ class MaskedGenerator(Base):
         self.embed, self.head = nn.Linear(8, 32), nn.Linear(32, 8)
         self.blocks = nn.Sequential(PlainAttention(32), PlainAttention(32))
         with torch.no_grad():  # a checkpoint whose logits are already near the edge of float16
-            self.blocks[1].qkv.weight[:64].mul_(85)
+            self.blocks[1].qkv.weight[:64].mul_(70)
+
+    @torch.no_grad()
+    def on_train_batch_end(self, *args):
+        self.blocks[1].qkv.weight[:64].mul_(1.004)  # they creep up, however this machine rounds
 
     def training_step(self, batch, batch_idx):
         rows = batch[0].view(-1, 8, 8)
