@@ -1,7 +1,8 @@
 """Runs the rules over a run's moments, live or from its history, and puts causes before symptoms."""
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
@@ -15,7 +16,6 @@ from lightning_gradwatch.history.reader import (
     Moment,
     as_history,
     read_diagnosis,
-    read_notes,
     read_steps,
     read_timeline,
 )
@@ -33,9 +33,14 @@ class Diagnoser:
 
     What the findings say depends on the set of detections, and not on the order in which they were made: a cause
     explains a symptom if it had begun by the time that the symptom was clear.
+
+    Args:
+        ignore: The kinds that are not reported. They are still looked for, so that what follows from one as a matter
+            of course is not reported in its place.
     """
 
-    def __init__(self, rules: Iterable[type[Rule]] | None = None) -> None:
+    def __init__(self, rules: Iterable[type[Rule]] | None = None, ignore: Collection[str] = ()) -> None:
+        self._ignored = ignore
         classes = list(RULES.values() if rules is None else rules)
         self._seen = RuleContext(stat for rule in classes for stat in rule.needs.stats)
         self._rules = [rule(self._seen) for rule in classes]
@@ -50,7 +55,8 @@ class Diagnoser:
     @property
     def unchecked(self) -> dict[str, str]:
         """For each kind that has not been found and could not be judged, why not."""
-        return {rule.kind: reason for rule in self._open if (reason := rule.why_unchecked())}
+        wanted = [rule for rule in self._open if rule.kind not in self._ignored]
+        return {rule.kind: reason for rule in wanted if (reason := rule.why_unchecked())}
 
     @property
     def warning_signs(self) -> str | None:
@@ -80,7 +86,11 @@ class Diagnoser:
         advance = self.update if stored is None else self._fold
         for moment in read_timeline(history, self._seen.stats, MOST_ROWS):
             advance(moment)
-        for finding in stored.findings if stored else ():
+        return self.inherit(stored.findings if stored else ())
+
+    def inherit(self, findings: Iterable[Finding]) -> list[Finding]:
+        """Take over findings in the words that they have. Returns all findings."""
+        for finding in findings:
             self._inherited[finding.kind] = finding
             self._keep(finding.kind, Detection(finding.layers, finding.step, finding.message))
         self.findings = self._word_all()
@@ -132,7 +142,9 @@ class Diagnoser:
 
     def _word_all(self) -> list[Finding]:
         shown: dict[str, Finding] = {}
-        for rule in (rule for rule in self._rules if rule.kind in self._detections):
+        for rule in self._rules:
+            if rule.kind not in self._detections or rule.kind in self._ignored:
+                continue
             if rule.kind in self._inherited:
                 shown[rule.kind] = self._inherited[rule.kind]
             elif not self._causes(rule, rule.follows_from):
@@ -172,13 +184,22 @@ def _named(rules: list[Rule]) -> str:
     return " and ".join(f"{rule.title[0].lower()}{rule.title[1:]} ({rule.kind})" for rule in rules)
 
 
+class _Stored(NoteRule):
+    """Stands in for a rule whose finding, if it had one, is stored."""
+
+    def judge(self, step: int, facts: dict[str, Any]) -> None:
+        return None
+
+
 def diagnosis_of(history: HistoryReader) -> Diagnosis:
     """As the run stored it. A history of format 1, or of a run with ``diagnose=False``, is diagnosed now."""
     if (stored := read_diagnosis(history)) is not None:
         return stored
-    # A rule of the set-up imports torch, and has nothing to say unless its check left facts.
-    silent = set(SETUP_KINDS) - {note.topic for note in read_notes(history) if note.facts.keys() - {UNCHECKED}}
-    diagnoser = Diagnoser(type(kind, (NoteRule,), {"kind": kind}) if kind in silent else RULES[kind] for kind in RULES)
+    # The rules of the set-up import torch. They ran only while the run was diagnosed, and what they found is stored.
+    stand_ins = {kind: type(kind, (_Stored,), {"kind": kind, "title": kind.replace("_", " ")}) for kind in SETUP_KINDS}
+    diagnoser = Diagnoser(stand_ins.get(kind) or RULES[kind] for kind in RULES)
+    if (earlier := read_diagnosis(history, even_if_outdated=True)) is not None:
+        diagnoser.inherit(earlier.findings)
     diagnoser.catch_up(history)
     diagnoser.finish()
     return Diagnosis(diagnoser.findings, diagnoser.unchecked)

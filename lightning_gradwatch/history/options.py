@@ -120,6 +120,16 @@ def _names(name: str, value: object, choices: Sequence[str]) -> tuple[str, ...]:
     return tuple(dict.fromkeys(check_choice(name, item, choices) for item in as_tuple(value)))
 
 
+def _kinds(name: str, value: object, choices: Sequence[str]) -> tuple[str, ...]:
+    kinds = as_tuple(value)
+    for kind in kinds:
+        if not isinstance(kind, str) or kind not in choices:
+            nearest = get_close_matches(str(kind).lower().replace(" ", "_"), choices, n=1)
+            advice = f"Did you mean {nearest[0]!r}?" if nearest else f"The kinds are {', '.join(choices)}."
+            raise ValueError(f"`{name}` has {kind!r}, which is no kind of finding. {advice}")
+    return tuple(dict.fromkeys(kinds))
+
+
 def _threshold(name: str, value: object) -> float | None:
     if value is None:
         return None
@@ -172,6 +182,7 @@ class Options:
     explain: Annotated[bool, check_flag] = True
     save_repro: Annotated[bool, check_flag] = True
     diagnose: Annotated[bool, check_flag] = True
+    ignore: Annotated[str | Sequence[str] | None, _kinds] = ()
     log_figures: Annotated[bool, check_flag] = True
     dirpath: Annotated[str | os.PathLike | None, _folder] = None
     rollback: Annotated[bool | Rollback, _rollback] = False
@@ -179,13 +190,14 @@ class Options:
     notify: Annotated[Notify | None, _function] = None
 
 
-def check_options(given: Mapping[str, Any], stats: Sequence[str] = ()) -> Options:
+def check_options(given: Mapping[str, Any], stats: Sequence[str], kinds: Sequence[str]) -> Options:
     """The options in their clean form. Raises ``ValueError`` with the name, the value and the choices.
 
-    ``stats`` are those that the probes declare.
+    ``stats`` are those that the probes declare, and ``kinds`` those of the findings.
     """
     checks = {each.name: get_args(each.type)[1] for each in fields(Options)}
     checks["log_stats"] = partial(checks["log_stats"], choices=list(dict.fromkeys([*STATS, *stats])))
+    checks["ignore"] = partial(checks["ignore"], choices=kinds)
     for name in given.keys() - checks.keys():
         guess = "".join(f" Did you mean `{close}`?" for close in get_close_matches(name, checks, n=1))
         raise TypeError(f"Got an unexpected keyword argument {name!r}.{guess}")

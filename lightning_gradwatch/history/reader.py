@@ -272,10 +272,11 @@ class Diagnosis(NamedTuple):
     unchecked: dict[str, str]
 
 
-def read_diagnosis(history: HistoryReader) -> Diagnosis | None:
-    """As the live run last stored it. ``None`` if it stored none."""
+def read_diagnosis(history: HistoryReader, even_if_outdated: bool = False) -> Diagnosis | None:
+    """As the live run last stored it. ``None`` if it stored none. It is outdated if the run went on without one."""
+    query = "SELECT data FROM diagnoses WHERE NOT (? AND data = 'null') ORDER BY step DESC LIMIT 1"
     with reading(history.path) as db:
-        latest = db.execute("SELECT data FROM diagnoses ORDER BY step DESC LIMIT 1").fetchone()
+        latest = db.execute(query, (even_if_outdated,)).fetchone()
         if (data := latest and json.loads(latest[0])) is None:
             return None
         return Diagnosis([finding_from_json(found) for found in data["findings"]], data["unchecked"])
@@ -323,11 +324,6 @@ def read_timeline(history: HistoryReader, stats: Sequence[str] = (), most_rows: 
         incident, *later = parts["incident"] or [None]
         yield Moment(step, curves, tuple(parts["note"]), row, incident)
         yield from (Moment(step, {}, incident=each) for each in later)
-
-
-def read_notes(history: HistoryReader) -> list[Note]:
-    with reading(history.path) as db:
-        return [note for _, _, note in _notes(db)]
 
 
 def _notes(db: sqlite3.Connection) -> list[tuple[int, int, Note]]:

@@ -5,14 +5,20 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
-from lightning_gradwatch.history.options import Options
+from lightning_gradwatch.diagnosis.kinds import RULES
+from lightning_gradwatch.history.options import Options, check_options
 from lightning_gradwatch.integrations.recorder import Earlier, Recorder
 from lightning_gradwatch.integrations.results import Results
+from lightning_gradwatch.measure.probes import declared_stats
 from lightning_gradwatch.runtime.adapter import Adapter
 from lightning_gradwatch.runtime.graph import saved_tensors_readable
 from lightning_gradwatch.watcher import Watcher
 
 DEFAULT_INTERVAL = 50
+
+
+def checked_options(given: Mapping[str, Any]) -> Options:
+    return check_options(given, declared_stats(), list(RULES))
 
 
 def build(

@@ -12,7 +12,7 @@ from lightning_gradwatch.diagnosis.diagnoser import Diagnoser
 from lightning_gradwatch.history.errors import Failures, HistoryError, tolerated, warn
 from lightning_gradwatch.history.events import Finding, Incident, failing_samples, tally_of_samples
 from lightning_gradwatch.history.files import find_run, reading_patience
-from lightning_gradwatch.history.options import Options
+from lightning_gradwatch.history.options import Options, as_tuple
 from lightning_gradwatch.history.reader import Diagnosis, HistoryReader, Moment
 from lightning_gradwatch.history.row import Note, Position, Row, StepOutcome
 from lightning_gradwatch.history.schema import FILE_NAME
@@ -63,7 +63,7 @@ class Recorder:
         self._options, self._results, self._leads, self._on_summary = options, results, leads, on_summary
         self._failures, self._logs_rows = Failures(), logs_rows
         self._loggers = Loggers(loggers if self._leads else [], options.log_stats, self._failures)
-        self._diagnoser = Diagnoser() if options.diagnose and self._leads else None
+        self._diagnoser = Diagnoser(ignore=as_tuple(options.ignore)) if options.diagnose and self._leads else None
         self._writer: Writer | None = None
         self._can_read = False
         self._stored_diagnosis: Diagnosis | None = None
@@ -166,7 +166,7 @@ class Recorder:
             self._notify(finding)
             self._log_text(f"findings/{finding.kind}", finding.message)
         for finding in findings:
-            self.tell(finding.message)
+            self.tell(f'{finding.message} (If this is meant, pass ignore="{finding.kind}".)')
 
     def close(self) -> None:
         news = self._diagnose(lambda diagnoser: diagnoser.finish())

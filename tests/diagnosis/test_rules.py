@@ -250,7 +250,9 @@ def test_each_finding_is_one_warning_with_its_evidence_and_a_remedy(diagnosing):
         warnings.simplefilter("always")
         fit(case.module, case.loader, watch, max_epochs=2)
     (finding,) = diagnose(watch.history)
-    assert [str(w.message) for w in warned if w.category is GradWatchWarning] == [str(finding)] * diagnosing
+    assert [str(w.message) for w in warned if w.category is GradWatchWarning] == [
+        f'{finding} (If this is meant, pass ignore="vanishing_gradients".)'
+    ] * diagnosing
     assert watch.findings == [finding] * diagnosing
     assert finding.step == 0
     for words in ("'net.0'", " in the first layers and 0.0", "Try: use ReLU"):

@@ -93,7 +93,7 @@ def test_from_a_yaml_file(monkeypatch, tmp_path):
     arguments = """
         {every_n_steps: 2, sources: grad, log_stats: [grad_l2, grad_std], histograms: true, include: net,
          exclude: ['\\.1$'], blocks: Linear, on_nonfinite: skip, max_skips: 3, spike_threshold: 10, explain: false,
-         save_repro: false, diagnose: false, log_figures: false, dirpath: ~/watched/}"""
+         save_repro: false, diagnose: false, ignore: dead_units, log_figures: false, dirpath: ~/watched/}"""
     callback = {"class_path": "lightning_gradwatch.GradWatch", "init_args": yaml.safe_load(arguments)}
     logger = {"class_path": "CSVLogger", "init_args": {"save_dir": "logs"}}
     trainer = QUIET | {"max_epochs": 1, "logger": logger, "callbacks": [callback]}

@@ -11,13 +11,13 @@ from typing import Any, Concatenate, ParamSpec
 import torch
 from typing_extensions import override
 
-from lightning_gradwatch.history.options import Options, check_options, show_options
+from lightning_gradwatch.history.options import Options, show_options
 from lightning_gradwatch.history.writer import given_folder, new_version
 from lightning_gradwatch.integrations import internals
+from lightning_gradwatch.integrations.builder import checked_options
 from lightning_gradwatch.integrations.lightning.hooks import STATE_FORMAT, LightningHooks
 from lightning_gradwatch.integrations.lightning.sampling import SampleListener
 from lightning_gradwatch.integrations.results import HasResults, LastRun, Mailbox, Results
-from lightning_gradwatch.measure.probes import declared_stats
 from lightning_gradwatch.pickles import pickled_by_name
 
 P = ParamSpec("P")
@@ -62,6 +62,7 @@ class GradWatch(HasResults, internals.BothCallbacks):
         explain: Whether to replay a failing step to find its origin.
         save_repro: Whether to save the batch and the weights of the first non-finite step, and of the last.
         diagnose: Whether to warn about reasons why the run does not learn.
+        ignore: The kinds of finding to leave out, such as ``"dead_units"``.
         log_figures: Whether to send the gradient-flow figure to loggers that take images.
         dirpath: The folder for the history and saved incidents. By default it is in the logger's folder.
         rollback: ``True`` or a ``Rollback``. Keep a good state in host memory, and go back to it, with a lower
@@ -85,7 +86,7 @@ class GradWatch(HasResults, internals.BothCallbacks):
 
     @_takes(Options)
     def __init__(self, **options: Any) -> None:
-        self._options = check_options(options, declared_stats())
+        self._options = checked_options(options)
         self._run = LastRun()
         self._runs_of_copies: list[LastRun] = []
         self._lineage = [self._runs_of_copies]

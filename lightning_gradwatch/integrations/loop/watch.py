@@ -6,16 +6,15 @@ from typing import Any, ParamSpec, Protocol, TypeVar
 
 from torch import nn
 
-from lightning_gradwatch.history.options import Options, as_tuple, check_choice, check_options, show_options, wrong
+from lightning_gradwatch.history.options import Options, as_tuple, check_choice, show_options, wrong
 from lightning_gradwatch.history.writer import given_folder, new_version
-from lightning_gradwatch.integrations.builder import DEFAULT_INTERVAL, build, sync_ranks
+from lightning_gradwatch.integrations.builder import DEFAULT_INTERVAL, build, checked_options, sync_ranks
 from lightning_gradwatch.integrations.exceptions import note_device_assert
 from lightning_gradwatch.integrations.loggers import WriterLogger
 from lightning_gradwatch.integrations.loop.adapter import LoopAdapter
 from lightning_gradwatch.integrations.loop.hooks import LoopHooks
 from lightning_gradwatch.integrations.loop.rendezvous import Rendezvous
 from lightning_gradwatch.integrations.results import HasResults, Results
-from lightning_gradwatch.measure.probes import declared_stats
 from lightning_gradwatch.pickles import pickled_by_name
 from lightning_gradwatch.runtime.modules import is_a, require_module
 
@@ -125,7 +124,7 @@ def watch_loop(module: nn.Module, optimizer: Any, logger: Any = None, scaler: An
                 optimizer.step()
     """
     check_choice("on_nonfinite", options.get("on_nonfinite", "raise"), ("raise", "skip", "warn"))
-    checked = check_options(options, declared_stats())
+    checked = checked_options(options)
     optimizers = as_tuple(optimizer)
     if not optimizers or not all(hasattr(each, "param_groups") and hasattr(each, "step") for each in optimizers):
         raise wrong("optimizer", optimizer, "one torch optimizer, or a list of them")
