@@ -202,7 +202,7 @@ class Watcher:
             self.check_state()
         if step.incident is None and keeps_state:
             self.rollbacks.advance(step.position.step)
-        self.setup_checks.end_step()
+        self.setup_checks.end_step(step.readings, self._stats.is_due)
         self._conclude(step)
 
     def on_batch_end(self) -> StepStatus | None:

@@ -11,7 +11,7 @@ from lightning_gradwatch.history.wording import listing, printable
 
 SETUP = (
     *("optimizer_never_steps", "gradients_not_cleared", "schedule_misfit", "wrong_mode", "unregistered_parameters"),
-    *("squashed_twice", "loss_broadcasts", "samples_mixed"),
+    *("squashed_twice", "wrong_loss_input", "loss_broadcasts", "samples_mixed"),
     *("batches_sorted", "inputs_constant", "inputs_not_scaled"),
 )
 """The mistakes in a set-up that can keep a loss from falling."""

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 from torch.autograd.graph import Node
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+from torch.utils.checkpoint import CheckpointFunction
 
 from lightning_gradwatch.history.errors import pass_on_if_not_ours, tolerated
 from lightning_gradwatch.runtime.patching import wrapped
@@ -20,6 +21,7 @@ __all__ = ["TorchDispatchMode"]
 
 CONVOLUTION = nn.modules.conv._ConvNd
 NORM_WITH_STATISTICS = nn.modules.batchnorm._NormBase
+_CHECKPOINT_FORWARD = CheckpointFunction.forward.__code__
 _NO_CONTEXT = nullcontext()
 _version = attrgetter("_version")
 _OUR_KEY = -1  # torch numbers its hooks from 0
@@ -262,6 +264,11 @@ def node_shape(node: Any, index: int = 0) -> tuple[int, ...]:
 def is_module_call(frame: FrameType) -> bool:
     """Whether the frame is that of ``Module.__call__``, so that its ``self`` is a running module."""
     return frame.f_code is nn.Module._call_impl.__code__
+
+
+def is_reentrant_checkpoint(frame: FrameType) -> bool:
+    """Whether the frame is that of its first pass, so that its ``args`` are the inputs."""
+    return frame.f_code is _CHECKPOINT_FORWARD
 
 
 def is_backward_call(frame: FrameType) -> bool:

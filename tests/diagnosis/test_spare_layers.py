@@ -1,6 +1,6 @@
 import pytest
 
-from lightning_gradwatch.diagnosis.symptoms.wiring import without_spare_layers
+from lightning_gradwatch.diagnosis.symptoms.no_gradient import without_spare_layers
 
 BORDERS = {"text": True, "text.head": False, "image": True}
 FED = [f"text.blocks.{at}" for at in range(8)] + [f"own.{at}" for at in range(20)]
@@ -18,4 +18,9 @@ FED = [f"text.blocks.{at}" for at in range(8)] + [f"own.{at}" for at in range(20
     ],
 )
 def test_only_a_small_part_of_a_librarys_model_is_spare(starved, is_reported):
-    assert without_spare_layers(starved, FED, BORDERS) == starved * is_reported
+    assert without_spare_layers(starved, FED, {"borders": BORDERS}) == starved * is_reported
+
+
+def test_what_was_picked_for_training_in_a_frozen_model_is_never_spare():
+    libraries = {"borders": BORDERS, "mostly_frozen": {"text": ["text.pooler"]}}
+    assert without_spare_layers(["text.pooler.dense", "text.q.lora_A"], FED, libraries) == ["text.q.lora_A"]

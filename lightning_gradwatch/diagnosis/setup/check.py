@@ -1,6 +1,7 @@
 """What a check of the set-up is, what it is shown, and how it keeps a few values of a tensor."""
 
 from collections.abc import Callable, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, ClassVar, TypeVar
@@ -12,6 +13,7 @@ from lightning_gradwatch.diagnosis.setup.loss_graph import LossGraph
 from lightning_gradwatch.history.errors import Failures, pass_on_if_not_ours
 from lightning_gradwatch.history.row import UNCHECKED, Note, Position
 from lightning_gradwatch.history.wording import printable
+from lightning_gradwatch.measure.gradients import GradNormResult
 from lightning_gradwatch.runtime import private
 from lightning_gradwatch.runtime.adapter import Adapter
 from lightning_gradwatch.runtime.distributed import Ranks
@@ -66,11 +68,15 @@ class Batch:
     Attributes:
         number: How many batches came before it in this run.
         arguments: Those of the training step, or ``None`` if they are not known.
+        is_compiled: Whether the step is known to run compiled code.
+        around_step: Takes contexts that end when the training step has returned.
     """
 
     number: int
     position: Position
     arguments: Any
+    is_compiled: bool
+    around_step: ExitStack
 
     @cached_property
     def tensors(self) -> list[Tensor]:
@@ -91,6 +97,8 @@ class SetupCheck:
     """The topics of its notes."""
     needs_batches: ClassVar[bool] = True
     """Whether it waits until the adapter shows a batch."""
+    needs_sites: ClassVar[bool] = False
+    """Whether autograd nodes must know where they were made, for as long as it is not done."""
 
     def __init__(self, adapter: Adapter, layers: Layers, failures: Failures, notes: list[Note]) -> None:
         self.adapter, self.layers, self._failures, self._notes = adapter, layers, failures, notes
@@ -117,8 +125,14 @@ class SetupCheck:
     def on_step_end(self) -> None:
         """All ranks are here, so a check may send collectives."""
 
+    def on_norms(self, readings: Sequence[GradNormResult]) -> None:
+        """After each of the first steps and each measured one, also if it is done. It may take up its work again."""
+
     def on_run_end(self) -> None:
         """Say what can be said of a run that was over before the check was."""
+
+    def on_last_look(self) -> None:
+        """After that, also if it is done."""
 
     def note(self, kind: str, step: int | None = None, **facts: Any) -> None:
         """Without facts, it says that nothing is wrong."""

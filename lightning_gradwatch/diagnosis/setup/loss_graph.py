@@ -16,6 +16,8 @@ REARRANGING = frozenset(
     | {"Clone", "ToCopy", "Select", "Slice", "Index", "IndexSelect", "MaskedSelect", "Unbind", "Split", "AsStrided"}
     | {"SplitWithSizes", "BackwardHookFunction"}
 )
+# Their derivative is zero everywhere.
+FLAT = ("Round", "Floor", "Ceil", "Trunc", "Sign", "Sgn")
 _LAYERS = re.compile("Addmm|^Mm$|Bmm|Baddbmm|^Mv$|Linear|Conv|Embedding|(Layer|Batch|Group|Rms)Norm|Rnn|Attention")
 
 
@@ -26,13 +28,23 @@ def behind(node: Any, passing: Collection[str] = REARRANGING) -> Any:
     return node
 
 
-def upstream(node: Any, stopping: Collection[str] = ()) -> set[Any]:
-    """The node and all that it depends on, without looking behind the operators of ``stopping``."""
-    stack, seen = [node], set()
+def upstream(*nodes: Any, stopping: Collection[str] = ()) -> set[Any]:
+    """The nodes and all that they depend on, without looking behind the operators of ``stopping``."""
+    stack, seen = list(nodes), set()
     while stack:
         if (node := stack.pop()) is not None and node not in seen:
             seen.add(node)
             stack += [] if operator_of(node) in stopping else parents_of(node)
+    return seen
+
+
+def since_the_last_layers(node: Any) -> set[Any]:
+    """The node and all that it depends on, without the model's last layers and what lies behind them."""
+    stack, seen = [node], set()
+    while stack:
+        if (node := stack.pop()) is not None and node not in seen and not _LAYERS.search(operator_of(node)):
+            seen.add(node)
+            stack += parents_of(node)
     return seen
 
 

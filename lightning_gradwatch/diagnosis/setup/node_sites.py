@@ -10,6 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from lightning_gradwatch.diagnosis.setup.losses import WITH_TARGETS
 from lightning_gradwatch.origin.sites import Line, is_users
 from lightning_gradwatch.runtime import private
 from lightning_gradwatch.runtime.modules import inner_modules
@@ -17,10 +18,6 @@ from lightning_gradwatch.runtime.patching import replaced
 
 _set_mode = torch.set_anomaly_enabled
 
-_LOSSES = frozenset(
-    {"cross_entropy", "nll_loss", "kl_div", "binary_cross_entropy", "binary_cross_entropy_with_logits"}
-    | {"mse_loss", "l1_loss", "smooth_l1_loss", "huber_loss"}
-)
 # The forward runs below these, so nothing further out can be its line.
 _CALLERS_OF_THE_STEP = (
     "lightning.pytorch.strategies",
@@ -71,10 +68,15 @@ def nodes_keep_their_stacks() -> Iterator[None]:
 
 
 class LossCall(NamedTuple):
-    """A call of one of torch's loss functions, with its operands until they are released."""
+    """A call of one of torch's loss functions. It has the scores, the targets and the settings until it is released."""
 
     name: str
     operands: list[Tensor]
+    settings: dict[str, Any]
+
+    def release(self) -> None:
+        self.operands.clear()
+        self.settings.clear()
 
 
 class NodeSite(NamedTuple):
@@ -88,6 +90,9 @@ class NodeSite(NamedTuple):
 
     def facts(self) -> dict[str, Any]:
         return {"file": self.line.file, "line": self.line.number} if self.line else {}
+
+    def facts_with_layer(self) -> dict[str, Any]:
+        return self.facts() | {"layers": [self.layer] if self.layer else []}
 
 
 class _Traceback(list[str]):
@@ -126,15 +131,16 @@ class NodeSites:
                 yield
             finally:
                 while self._calls:
-                    self._calls.pop().operands.clear()
+                    self._calls.pop().release()
 
-    def here(self) -> NodeSite:
+    def here(self, frame: FrameType | None = None) -> NodeSite:
+        """From this frame outwards, or from the present one."""
         line = layer = call = None
-        frame: FrameType | None = sys._getframe()
+        frame = frame or sys._getframe()
         while frame is not None and (line is None or layer is None):
             if private.is_module_call(frame):
                 layer = self._names.get(id(frame.f_locals["self"])) if layer is None else layer
-            elif frame.f_globals is vars(F) and frame.f_code.co_name in _LOSSES:
+            elif frame.f_globals is vars(F) and frame.f_code.co_name in WITH_TARGETS:
                 call = call or self._call_in(frame)
             elif (frame.f_globals.get("__name__") or "").startswith(_CALLERS_OF_THE_STEP):
                 break
@@ -155,9 +161,9 @@ class NodeSites:
         return stack
 
     def _call_in(self, frame: FrameType) -> LossCall:
-        name, operands = frame.f_code.co_name, [frame.f_locals["input"], frame.f_locals["target"]]
+        operands = [frame.f_locals[name] for name in frame.f_code.co_varnames[:2]]
         if not self._calls or list(map(id, self._calls[-1].operands)) != list(map(id, operands)):
-            self._calls.append(LossCall(name, operands))
+            self._calls.append(LossCall(frame.f_code.co_name, operands, dict(frame.f_locals)))
         return self._calls[-1]
 
     def _before_compile(self, *_: object) -> None:

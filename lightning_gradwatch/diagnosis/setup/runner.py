@@ -10,16 +10,19 @@ from torch import Tensor
 from lightning_gradwatch.diagnosis.kinds import RULES
 from lightning_gradwatch.diagnosis.setup.check import FIRST_BATCHES, Batch, SetupCheck
 from lightning_gradwatch.diagnosis.setup.dependence import DependenceCheck
+from lightning_gradwatch.diagnosis.setup.gradient_origin import OriginCheck
 from lightning_gradwatch.diagnosis.setup.loss_broadcasts import Shape, find_broadcast
 from lightning_gradwatch.diagnosis.setup.loss_graph import LossGraph
 from lightning_gradwatch.diagnosis.setup.node_sites import NodeSites
 from lightning_gradwatch.diagnosis.setup.squashed_twice import find_squashing
 from lightning_gradwatch.diagnosis.setup.wiring import WiringCheck
+from lightning_gradwatch.diagnosis.setup.wrong_loss_input import find_wrong_input
 from lightning_gradwatch.diagnosis.setup.wrong_mode import ModeCheck
 from lightning_gradwatch.history.errors import Failures
 from lightning_gradwatch.history.events import Finding
 from lightning_gradwatch.history.options import Options
 from lightning_gradwatch.history.row import UNCHECKED, Note, Position
+from lightning_gradwatch.measure.gradients import GradNormResult
 from lightning_gradwatch.origin.extra_pass import ExtraPass
 from lightning_gradwatch.runtime.adapter import Adapter
 from lightning_gradwatch.runtime.hooks import Hooks, hooks_muted
@@ -43,9 +46,9 @@ def dev_run_verdict(judged: Mapping[str, bool], findings: Sequence[Finding]) -> 
 
 
 class LossCheck(SetupCheck):
-    """Looks for probabilities that are squashed twice, and for broadcasts."""
+    """Holds the first batch against what its losses expect, and looks for broadcasts."""
 
-    kinds = ("squashed_twice", "loss_broadcasts")
+    kinds = ("squashed_twice", "wrong_loss_input", "loss_broadcasts")
     _shapes: tuple[Shape, ...] = ()
     _has_looked = False
 
@@ -55,22 +58,23 @@ class LossCheck(SetupCheck):
 
     def on_loss(self, graph: LossGraph) -> None:
         self._has_looked |= graph.is_first
-        found = find_squashing(graph), find_broadcast(graph, self._shapes)
+        found = find_squashing(graph), find_wrong_input(graph), find_broadcast(graph, self._shapes)
         for kind, facts in zip(self.kinds, found, strict=True):
             if facts:
                 self.note(kind, **facts)
             elif kind == "loss_broadcasts" and not self._shapes:
                 self.cannot_judge(kind, "the step was given no batch of tensors")
-            elif graph.is_compiled and (kind == "squashed_twice" or not graph.calls):
+            elif graph.is_compiled and (kind != "loss_broadcasts" or not graph.calls):
                 self.cannot_judge(kind, _HIDDEN)
             else:
                 self.note(kind)
 
 
-# The three that are named here each serve two findings.
+# Those that are named here serve several findings, or one that is judged without torch.
 _CHECKS: tuple[type[SetupCheck], ...] = (
     LossCheck,
     WiringCheck,
+    OriginCheck,
     *(rule.setup_check for rule in RULES.values() if rule.setup_check),
     DependenceCheck,
 )
@@ -105,10 +109,12 @@ class SetupChecks:
         self._listeners: dict[str, list[SetupCheck]] = {event: [] for event in _EVENTS}
         """For each event, the checks that wait for it."""
         self._forward: ExitStack | None = None
+        self._around_step = ExitStack()
         self._sites: NodeSites | None = None
         self._position: Position | None = None
-        self._step = self._batches = 0
-        self._has_loss = self._has_validated = self._is_compiled = self._has_missed_batches = False
+        self._step = self._batches = self._steps = 0
+        self._is_first = self._has_loss = self._has_validated = self._is_compiled = False
+        self._has_missed_batches = self._has_woken = False
 
     def start(self) -> None:
         self._step = self._adapter.position().step
@@ -126,17 +132,25 @@ class SetupChecks:
         self._position, self._batches = position, self._batches + 1
         if not (self._listeners["on_batch"] or self._listeners["on_loss"]):
             return
-        batch, hooks = Batch(self._batches - 1, position, arguments), Hooks(self._layers.traced)
+        is_compiled = self._is_compiled or bool(self._layers.opaque)
+        batch = Batch(self._batches - 1, position, arguments, is_compiled, self._around_step)
+        hooks = Hooks(self._layers.traced)
         self._forward = ExitStack()
         self._run_extra_pass(batch)
         self._each("on_batch", batch, hooks)
         if hooks:
             self._forward.callback(hooks.close)
             hooks.keep_fast_paths(self._layers.modules)
-        if not self._has_loss and batch.number < FIRST_BATCHES:
+        self._is_first = not self._has_loss and batch.number < FIRST_BATCHES
+        if self._is_first or any(check.needs_sites for check in self._open):
             self._sites = NodeSites(self._adapter.module)
             self._forward.enter_context(self._sites.recording())
+        self._forward.push(self._around_step)
         self._pass_on()
+
+    def after_step_function(self) -> None:
+        """For a loop, whose own code goes on before the backward."""
+        self._around_step.close()
 
     def before_backward(self, loss: Tensor) -> None:
         if not self._listeners["on_loss"]:
@@ -145,15 +159,15 @@ class SetupChecks:
             if getattr(loss, "grad_fn", None) is None:
                 return
             self._has_loss |= self._batches > 0
-            self._is_compiled |= (graph := LossGraph(loss, self._sites is not None)).is_first and graph.is_compiled
+            self._is_compiled |= (graph := LossGraph(loss, self._is_first)).is_first and graph.is_compiled
             self._each("on_loss", graph)
-            for call, _ in graph.calls if graph.is_first else ():
-                call.operands.clear()  # logits would otherwise live through the backward pass
+            for call, _ in graph.calls if self._sites else ():
+                call.release()  # logits would otherwise live through the backward pass
 
     def end_forward(self) -> None:
         if self._forward is not None:
             self._is_compiled |= self._sites is not None and self._sites.saw_compile
-            forward, self._forward, self._sites = self._forward, None, None
+            forward, self._forward, self._sites, self._is_first = self._forward, None, None, False
             forward.close()
 
     def note_update(self, position: Position, optimizer: int) -> None:
@@ -163,12 +177,15 @@ class SetupChecks:
     def note_refusal(self, optimizer: int) -> None:
         self._each("on_refusal", optimizer)
 
-    def end_step(self) -> None:
+    def end_step(self, readings: Sequence[GradNormResult], is_measured: bool) -> None:
         """Every rank must call it."""
         if not self._batches:
             self._miss_batches()
         if self._listeners["on_step_end"]:
             self._each("on_step_end")
+        self._steps += 1
+        if is_measured or self._steps <= FIRST_BATCHES or self._has_woken:
+            self._all("on_norms", readings)
 
     def take_notes(self) -> list[Note]:
         if not self._notes:
@@ -193,6 +210,7 @@ class SetupChecks:
         self.end_forward()
         self._miss_batches()
         self._each("on_run_end")
+        self._all("on_last_look")
         self._listen(())
         self._pass_on()
 
@@ -214,6 +232,17 @@ class SetupChecks:
                 check.attempt(getattr(check, event), *args)
         if any(map(attrgetter("is_done"), self._open)):
             self._listen(self._open)
+
+    def _all(self, event: str, *args: Any) -> None:
+        """Tell those that are done too, and listen to any that wakes."""
+        asleep = [check for check in self._checks.values() if check.is_done]
+        for check in () if self._why_off else self._checks.values():
+            if getattr(type(check), event) is not getattr(SetupCheck, event):
+                check.step = self._step
+                check.attempt(getattr(check, event), *args)
+        self._has_woken = not all(check.is_done for check in asleep)
+        if self._has_woken:
+            self._listen(self._checks.values())
 
     def _miss_batches(self) -> None:
         """Say once why the checks that need a batch are waiting."""

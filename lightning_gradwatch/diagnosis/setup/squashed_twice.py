@@ -7,59 +7,51 @@ import torch
 
 from lightning_gradwatch.diagnosis.rule import Detection, NoteRule, detected
 from lightning_gradwatch.diagnosis.setup.loss_graph import REARRANGING, LossGraph, behind
-from lightning_gradwatch.diagnosis.setup.node_sites import NodeSite, site_of
+from lightning_gradwatch.diagnosis.setup.losses import BY_OPERATOR, CLASSES, DISTRIBUTIONS, LOGITS, LOSSES
+from lightning_gradwatch.diagnosis.setup.node_sites import site_of
 from lightning_gradwatch.runtime.graph import operator_of, parents_of
 
 # Probabilities are still probabilities after these.
 _KEEPING = REARRANGING | {"Clamp", "ClampMin", "ClampMax"}
 _LOGARITHMS = ("Log", "Log1P", "Log2", "BinaryCrossEntropy")
-_WANTING_LOGITS = {
-    "LogSoftmax": "log_softmax",
-    "LogSigmoid": "logsigmoid",
-    "BinaryCrossEntropyWithLogits": "binary_cross_entropy_with_logits",
-}
-_WANTING_LOGARITHMS = {
-    "NllLoss": "nll_loss",
-    "NllLoss2D": "nll_loss",
-    "CtcLoss": "ctc_loss",
-    "CudnnCtcLoss": "ctc_loss",
-}
 _ROWS = 8
 
 
 def find_squashing(graph: LossGraph) -> dict[str, Any]:
     """The facts of the first place where it happens, or none."""
-    for node in graph.head:
-        for operand, taker, wanted in _wants(graph, node):
-            if maker := _probabilities(source := behind(operand, _KEEPING)):
-                return _facts(site_of(source), maker=maker, taker=taker, wanted=wanted)
+    for operand, taker, wanted in expectations(graph):
+        if maker := _probabilities(source := behind(operand, _KEEPING)):
+            return {"maker": maker, "taker": taker, "wanted": wanted} | site_of(source).facts_with_layer()
     for call, node in graph.calls:
-        is_judged = call.name in ("cross_entropy", "kl_div") or (
-            call.name == "nll_loss" and not _is_logged(graph, node)
-        )
-        if is_judged and _sums_to_one(call.operands[0]):
-            wanted = "logits" if call.name == "cross_entropy" else "log-probabilities"
-            return _facts(site_of(node)._replace(layer=""), maker=None, taker=call.name, wanted=wanted)
+        expects, picks = LOSSES[call.name], call.name == "nll_loss" and _is_logged(graph, node)
+        if expects.targets in (CLASSES, DISTRIBUTIONS) and not picks and _sums_to_one(call.operands[0]):
+            return {"maker": None, "taker": call.name, "wanted": expects.scores} | site_of(node).facts()
     return {}
 
 
+def expectations(graph: LossGraph) -> Iterator[tuple[Any, str, str]]:
+    """Each node that must give logits or log-probabilities, with the function that takes it and what that expects."""
+    for node in graph.head:
+        yield from _wants(graph, node)
+
+
 def _wants(graph: LossGraph, node: Any) -> Iterator[tuple[Any, str, str]]:
-    """The operand of the node that must hold no probabilities, the function's name, and what it expects."""
     op, call = operator_of(node), site_of(node).call
-    if op in _WANTING_LOGITS:
-        yield parents_of(node)[0], call.name if call else _WANTING_LOGITS[op], "logits"
-    elif op in _WANTING_LOGARITHMS and not _is_logged(graph, node):  # people also use it to pick a probability
-        yield parents_of(node)[0], _WANTING_LOGARITHMS[op], "log-probabilities"
+    if name := BY_OPERATOR.get(op):
+        if LOSSES[name].scores == LOGITS:
+            yield parents_of(node)[0], call.name if call else name, LOGITS
+        elif not _is_logged(graph, node):  # people also use it to pick a probability
+            yield parents_of(node)[0], name, LOSSES[name].scores
     elif op in ("Mul", "Sub") and call and call.name == "kl_div" and call.operands:
-        yield call.operands[0].grad_fn, "kl_div", "log-probabilities"
+        yield call.operands[0].grad_fn, call.name, LOSSES[call.name].scores
     elif op == "Logsumexp" and any(operator_of(user) in ("Sub", "Add") for user in graph.head[node]):
-        yield parents_of(node)[0], "logsumexp", "logits"
+        yield parents_of(node)[0], "logsumexp", LOGITS
     elif op in _LOGARITHMS:
         inner = behind(parents_of(node)[0], _KEEPING | {"Gather"})
         if operator_of(inner) == "Add" and parents_of(inner)[1] is None:  # an epsilon
             inner = behind(parents_of(inner)[0], _KEEPING | {"Gather"})
         if operator_of(inner) in ("Softmax", "Sigmoid"):
-            yield parents_of(inner)[0], f"a second {operator_of(inner).lower()}", "logits"
+            yield parents_of(inner)[0], operator_of(inner).lower(), LOGITS
 
 
 def _probabilities(node: Any) -> str | None:
@@ -94,10 +86,6 @@ def _sums_to_one(scores: Any) -> bool:
     return bool(sums_to_one & (rows.amin() >= 0) & (rows.amax() > rows.amin()))  # a layer may start at a constant
 
 
-def _facts(site: NodeSite, **facts: Any) -> dict[str, Any]:
-    return facts | site.facts() | {"layers": [site.layer] if site.layer else []}
-
-
 class SquashedTwice(NoteRule):
     kind = "squashed_twice"
     title = "Probabilities squashed twice"
@@ -105,7 +93,8 @@ class SquashedTwice(NoteRule):
 
     def judge(self, step: int, facts: dict[str, Any]) -> Detection | None:
         given = f"The output of a {facts['maker']} goes" if facts["maker"] else "Values that sum to 1 in each row go"
-        evidence = f"{given} into {facts['taker']}, which expects {facts['wanted']}."
-        if facts["wanted"] == "logits":
+        taker = f"a second {facts['taker']}" if facts["taker"] == facts["maker"] else facts["taker"]
+        evidence = f"{given} into {taker}, which expects {facts['wanted']}."
+        if facts["wanted"] == LOGITS:
             return detected(step, facts, f"{evidence} Scores between 0 and 1 can never make a confident prediction.")
         return detected(step, facts, evidence, "use log_softmax in place of softmax, or take the logarithm first.")

@@ -87,7 +87,7 @@ def _alignments(graph: LossGraph, influence: Influence) -> Iterator[tuple[_Predi
 def _predictions(graph: LossGraph) -> Iterator[_Prediction]:
     for call, node in graph.calls:
         scores, labels = call.operands
-        if not scores.requires_grad or scores.ndim < 2:
+        if not scores.requires_grad or scores.ndim < 2 or call.name == "ctc_loss":
             continue
         if call.name in ("cross_entropy", "nll_loss"):
             yield _Prediction(Vertex.of(scores), labels.argmax(1) if labels.is_floating_point() else labels, 1, node)

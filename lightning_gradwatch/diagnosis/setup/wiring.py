@@ -11,19 +11,16 @@ import torch
 from torch import Tensor, nn
 
 from lightning_gradwatch.diagnosis.setup.check import Baseline, Batch, SetupCheck
-from lightning_gradwatch.diagnosis.setup.loss_graph import LossGraph, upstream
-from lightning_gradwatch.diagnosis.setup.node_sites import site_of
-from lightning_gradwatch.diagnosis.symptoms.wiring import LIBRARIES, without_spare_layers
+from lightning_gradwatch.diagnosis.setup.loss_graph import FLAT, LossGraph, upstream
+from lightning_gradwatch.diagnosis.symptoms.no_gradient import LIBRARIES, without_spare_layers
 from lightning_gradwatch.origin.sites import is_installed
 from lightning_gradwatch.runtime import private
-from lightning_gradwatch.runtime.graph import operator_of
 from lightning_gradwatch.runtime.hooks import Hooks
 from lightning_gradwatch.runtime.layers import Entry
 from lightning_gradwatch.runtime.layout import Layout
-from lightning_gradwatch.runtime.modules import inner_modules
+from lightning_gradwatch.runtime.modules import inner_modules, is_real
 
-# Their derivative is zero everywhere.
-_FLAT = ("Round", "Floor", "Ceil", "Trunc", "Sign", "Sgn")
+_MOSTLY_FROZEN = 0.5
 
 
 class WiringCheck(SetupCheck):
@@ -36,26 +33,23 @@ class WiringCheck(SetupCheck):
 
     def begin(self) -> None:
         self.is_done = not self.adapter.is_dev_run or type(self.adapter.layout) is not Layout
-        self._borders = _library_borders(self.adapter.module)
-        if self._borders:
-            self.note(LIBRARIES, borders=self._borders)
+        self._libraries = _libraries_in(self.adapter.module)
+        if self._libraries["borders"]:
+            self.note(LIBRARIES, **self._libraries)
         self._ran: dict[int, bool] = {}
         """The modules that ran, unless in eval mode without gradients, with whether gradients were on."""
         self._reached: set[int] = set()
         self._blocked: set[int] = set()
         self._stepped: set[int] = set()
         self._left_out: dict[str, Baseline] = {}
-        self._rounding: dict[str, Any] = {}
 
     def on_batch(self, batch: Batch, hooks: Hooks) -> None:
         hooks.before((m for m in map(self._target, self._trainable()) if m is not None), self._before_layer)
 
     def on_loss(self, graph: LossGraph) -> None:
-        nodes = upstream(graph.loss.grad_fn, _FLAT)
+        nodes = upstream(graph.loss.grad_fn, stopping=FLAT)
         self._reached |= {id(node.variable) for node in nodes if hasattr(node, "variable")}
         self._blocked |= graph.leaves.keys()
-        flat = [node for node in nodes if operator_of(node) in _FLAT]
-        self._rounding = site_of(max(flat, key=private.node_number)).facts() if flat else self._rounding
         held = {id(p) for optimizer in self.adapter.optimizers() for p in self.adapter.layout.parameters(optimizer)}
         for entry in self._trainable():
             if left_out := [p for p in entry.parameters if id(p) in graph.leaves and id(p) not in held]:
@@ -80,12 +74,9 @@ class WiringCheck(SetupCheck):
             and any(id(p) in self._stepped for p in entry.parameters)
             and not any(self._is_teacher(entry, student) for student in fed)
         ]
-        kept = without_spare_layers([entry.name for entry in cut_off], [entry.name for entry in fed], self._borders)
-        cut_off = [entry for entry in cut_off if entry.name in kept]
-        is_rounded = any(id(p) in self._blocked for entry in cut_off for p in entry.parameters)
-        facts: dict[str, Any] = {"layers": [entry.name for entry in cut_off], "is_rounded": is_rounded}
-        if cut_off:
-            self.note("no_gradient", **facts, **self._rounding if is_rounded else {})
+        kept = without_spare_layers([entry.name for entry in cut_off], [entry.name for entry in fed], self._libraries)
+        if kept:
+            self.note("no_gradient", layers=kept)
         elif not self.layers.opaque:
             self.note("no_gradient")
         forgotten = [name for name, baseline in self._left_out.items() if not baseline.has_moved()]
@@ -108,6 +99,22 @@ class WiringCheck(SetupCheck):
             return False
         is_same_part = len(ours) > 1 and ours[-1] == theirs[-1] and _without_numbers(ours) != _without_numbers(theirs)
         return is_same_part or (len(ours) == 1 and not self._ran[id(self._target(entry))])
+
+
+def _libraries_in(root: nn.Module) -> dict[str, Any]:
+    """The facts of the note on libraries."""
+    borders, modules = _library_borders(root), inner_modules(root)
+    picked = {
+        name: [f"{name}.{part}" for part, child in modules[name].named_children() if _trainable_share(child) == 1]
+        for name, begins in borders.items()
+        if begins and _trainable_share(modules[name]) < _MOSTLY_FROZEN
+    }
+    return {"borders": borders, "mostly_frozen": picked}
+
+
+def _trainable_share(module: nn.Module) -> float:
+    sizes = [(p.numel(), p.requires_grad) for p in module.parameters() if is_real(p)]
+    return sum(size for size, is_trainable in sizes if is_trainable) / max(sum(size for size, _ in sizes), 1)
 
 
 def _library_borders(root: nn.Module) -> dict[str, bool]:

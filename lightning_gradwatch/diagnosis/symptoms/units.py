@@ -12,7 +12,7 @@ DEAD = 0.9
 # A GAN's output tanh is healthy at 0.4.
 SATURATED = 0.8
 _CAUSES = (
-    *("gradients_not_cleared", "schedule_misfit", "squashed_twice", "loss_broadcasts"),
+    *("gradients_not_cleared", "schedule_misfit", "squashed_twice", "wrong_loss_input", "loss_broadcasts"),
     *("batches_sorted", "inputs_constant", "inputs_not_scaled"),
 )
 
@@ -33,7 +33,8 @@ class DeadRelus(Rule):
         is_named = np.array([layer.type.endswith(("ReLU", "ReLU6")) for layer in seen.layers], bool)
         is_module = seen.ever(Flag.RECTIFIES) | is_named  # a history of format 1 has only the name
         is_negative = seen.latest("act_mean") < -seen.latest("act_abs_mean") / 2
-        dead = (share >= DEAD) & (is_module | is_negative)
+        gets_only_zeros = np.roll(seen.latest("act_l2"), 1) == 0  # the fault lies before it
+        dead = (share >= DEAD) & (is_module | is_negative) & ~gets_only_zeros
         if not dead.any():
             return None
         evidence = f"Up to {share[dead].max():.0%} of the units were off for every sample of the last measured steps."

@@ -54,7 +54,7 @@ class LoopHooks:
                 raise
             return lost_loss(self._adapter.module)
         finally:
-            self._is_in_call = False
+            self._leave_call()
         self._after_call(result)
         return result
 
@@ -94,6 +94,11 @@ class LoopHooks:
         self._new_calls += 1
         self._is_in_call = True
         return True
+
+    @torch.compiler.disable
+    def _leave_call(self) -> None:
+        self._is_in_call = False
+        self._watcher.setup_checks.after_step_function()
 
     @torch.compiler.disable
     def _after_call(self, result: Any) -> None:
