@@ -74,7 +74,9 @@ class Watcher:
         self._state = StateCheck(layers, adapter.layout, failures)
         self._gradients = GradientCheck(layers, adapter.layout, failures)
         self._extra = ExtraPass(adapter, options, failures)
-        self.setup_checks = SetupChecks(adapter, layers, options, self._extra, failures, sink.on_note)
+        self.setup_checks = SetupChecks(
+            adapter, layers, options, self._extra, failures, sink.on_note, state.get("fingerprint")
+        )
         self._stats = StatsCollector(adapter, layers, options, every, self._extra, failures)
         self._snapshot = StepSnapshot(adapter, layers, failures)
         rollback = options.rollback if isinstance(options.rollback, Rollback) else None

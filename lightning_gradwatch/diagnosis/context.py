@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from lightning_gradwatch.diagnosis.course import CONFLICTS, Course
 from lightning_gradwatch.history import stats
 from lightning_gradwatch.history.row import UNCHECKED, Flag, Layer, Note, Row
 
@@ -93,11 +94,12 @@ class RuleContext:
         topics: The topics of the notes so far.
         obstacles: For a topic or a source, why it cannot be judged.
         found: The kinds that have been found so far, each with its first step.
+        course: What the run has done since its first step.
         is_over: Whether the run has ended.
     """
 
     def __init__(self, wanted: Iterable[str] = ()) -> None:
-        always = (stats.FLAGS, stats.NETWORK, stats.FAMILY, stats.IS_OUTPUT)
+        always = (stats.FLAGS, stats.NETWORK, stats.FAMILY, stats.IS_OUTPUT, "weight_update_ratio")
         self.stats = tuple(dict.fromkeys([*always, *(f"{source}_l2" for source in stats.SOURCES), *wanted]))
         self.layers: tuple[Layer, ...] = ()
         self.matrices = np.zeros(0, bool)
@@ -111,10 +113,11 @@ class RuleContext:
         self.topics: set[str] = set()
         self.obstacles: dict[str, str] = {}
         self.found: dict[str, int] = {}
+        self.course = Course()
         self.is_over = False
         self._windows: dict[str, deque[tuple[int, np.ndarray]]] = {}
         self._per_layer: list[PerLayer] = []
-        self._flags, self.trained_since = self.per_layer(), self.per_layer()
+        self._flags, self.trained_since, self._first_weights = (self.per_layer() for _ in range(3))
 
     @property
     def rate(self) -> float:
@@ -175,6 +178,7 @@ class RuleContext:
         if stats.FLAGS in values:
             self._flags.values = (_bits(self._flags.values) | _bits(values[stats.FLAGS])).astype(float)
             self.trained_since.keep_first(np.where(has(values[stats.FLAGS], Flag.STEPPED), row.step, np.nan))
+        self._note_course(row)
         moved = False
         for name in values:
             window = self._windows.setdefault(name, deque(maxlen=WINDOW))
@@ -185,11 +189,15 @@ class RuleContext:
 
     def add_curves(self, step: int, curves: Mapping[str, float]) -> None:
         self.points.update(curves)
+        if math.isfinite(loss := curves.get("loss", math.nan)):
+            self.course.note_loss(loss)
         for name in curves:
             self.curve_spans.setdefault(name.partition("/")[0], [step, step])[1] = step
 
     def add_note(self, note: Note) -> None:
         self.topics.add(note.topic)
+        if note.topic == CONFLICTS:
+            self.course.conflicts = note.facts
         self.obstacles.pop(note.topic, None)
         if reason := note.facts.get(UNCHECKED):
             self.obstacles[note.topic] = reason
@@ -211,6 +219,13 @@ class RuleContext:
 
     def names(self, chosen: np.ndarray) -> tuple[str, ...]:
         return tuple(self.layers[index].name for index in np.arange(len(self.layers))[chosen])
+
+    def _note_course(self, row: Row) -> None:
+        absent = np.full(len(self.layers), np.nan)
+        updates, weights = (self.current.get(stat, absent) for stat in ("weight_update_ratio", "weight_l2"))
+        self._first_weights.keep_first(weights)
+        growth, epochs = weights / self._first_weights.values, row.epoch - self.first_epoch
+        self.course.note_measured(self.rows == 1, epochs, self.skill, updates[self.matrices], growth[self.matrices])
 
     def _realign(self, layers: tuple[Layer, ...]) -> None:
         """Layers are added, and move when they first run."""

@@ -29,7 +29,7 @@ MOST_ROWS = 400
 class Diagnoser:
     """Turns a run's moments into findings.
 
-    Each kind is found at most once, with the evidence that it had then.
+    Unless it recurs, each kind is found at most once, with the evidence that it had then.
 
     What the findings say depends on the set of detections, and not on the order in which they were made: a cause
     explains a symptom if it had begun by the time that the symptom was clear.
@@ -103,6 +103,8 @@ class Diagnoser:
         due = [rule for rule in self._following if moment.curves and rule.on_curves(moment.step, moment.curves)]
         for note in moment.notes:
             seen.add_note(note)
+            if note.topic in self._detections and note.facts.keys() - {UNCHECKED}:
+                self._reopen(note.topic)
             for rule in self._open:
                 if note.topic in rule.needs.topics and UNCHECKED not in note.facts:
                     rule.on_note(note)
@@ -134,6 +136,15 @@ class Diagnoser:
         self._detections[kind], self._seen.found[kind] = (detection, max(self._step, detection.step)), detection.step
         self._open = [rule for rule in self._open if rule.kind != kind]
         self._following = [rule for rule in self._following if rule.kind != kind]
+
+    def _reopen(self, kind: str) -> None:
+        for at, rule in enumerate(self._rules):
+            if rule.kind == kind and rule.recurs:
+                self._rules[at] = type(rule)(self._seen)
+                self._open.append(self._rules[at])
+                del self._detections[kind], self._seen.found[kind]
+                self._inherited.pop(kind, None)
+                self.findings = [finding for finding in self.findings if finding.kind != kind]
 
     def _causes(self, rule: Rule, kinds: tuple[str, ...]) -> list[Rule]:
         """Those of ``kinds`` that had begun when the rule's detection became clear."""

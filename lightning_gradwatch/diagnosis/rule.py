@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import Any, ClassVar, NamedTuple
 
 from lightning_gradwatch.diagnosis.context import FEWEST_ROWS, SHORTEST_SPAN, RuleContext
+from lightning_gradwatch.diagnosis.course import Advice
 from lightning_gradwatch.history.events import Incident
 from lightning_gradwatch.history.row import Note, Row
 from lightning_gradwatch.history.stats import shown_name
@@ -32,6 +33,9 @@ class Detection(NamedTuple):
     file: str | None = None
     line: int | None = None
     remedy: str | None = None
+
+    def advised(self, advice: Advice | None) -> "Detection":
+        return self._replace(evidence=f"{self.evidence} {advice.evidence}", remedy=advice.remedy) if advice else self
 
 
 class Needs(NamedTuple):
@@ -73,6 +77,8 @@ class Rule:
     """The kinds that make this one a matter of course, so that it is not reported beside them."""
     is_warning_sign: ClassVar[bool] = False
     """Whether it foretells bad steps, so that the message of a later incident names it."""
+    recurs: ClassVar[bool] = False
+    """Whether a new note can be a new finding, which then takes the place of the earlier one."""
 
     def __init__(self, seen: RuleContext) -> None:
         self.seen = seen

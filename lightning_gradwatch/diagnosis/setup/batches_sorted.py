@@ -59,7 +59,7 @@ class OrderCheck(SetupCheck):
     def on_loss(self, graph: LossGraph) -> None:
         if self._pending_batch is not None:
             batch, self._pending_batch = self._pending_batch, None
-            self._place = _place_of_labels(batch.tensors, graph)
+            self._place = place_of_labels(batch.tensors, graph)
             if self._place is not None:
                 self._keep(batch)
 
@@ -109,7 +109,7 @@ def _classes(tensor: Tensor) -> Tensor | None:
     return rows.argmax(1) + 0.5 * ((rows.amax(1) < 0.5) | ((rows.sum(1) - 1).abs() > 0.01))
 
 
-def _place_of_labels(tensors: list[Tensor], graph: LossGraph) -> int | None:
+def place_of_labels(tensors: list[Tensor], graph: LossGraph) -> int | None:
     targets = [call.operands[1] for call, _ in graph.calls if call.name in _OF_CLASSES]
     if not targets:  # a loss that is written by hand
         vectors = [at for at, tensor in enumerate(tensors) if tensor.ndim == 1 and not tensor.is_floating_point()]

@@ -1,7 +1,7 @@
 """What a check of the set-up is, what it is shown, and how it keeps a few values of a tensor."""
 
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, ClassVar, TypeVar
@@ -110,6 +110,9 @@ class SetupCheck:
     def begin(self) -> None:
         """Before training."""
 
+    def on_training_start(self) -> None:
+        """After the user's hooks for the start of training."""
+
     def on_batch(self, batch: Batch, hooks: Hooks) -> None:
         """Before the forward. The hooks come off after it."""
 
@@ -127,6 +130,13 @@ class SetupCheck:
 
     def on_norms(self, readings: Sequence[GradNormResult]) -> None:
         """After each of the first steps and each measured one, also if it is done. It may take up its work again."""
+
+    def around_validation_step(self, loader: int) -> AbstractContextManager[None]:
+        """It is left out where the step runs compiled code, which a function mode would have compiled again."""
+        return nullcontext()
+
+    def on_validation_end(self) -> None:
+        pass
 
     def on_run_end(self) -> None:
         """Say what can be said of a run that was over before the check was."""

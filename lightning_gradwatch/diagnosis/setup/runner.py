@@ -11,13 +11,16 @@ from lightning_gradwatch.diagnosis.kinds import RULES
 from lightning_gradwatch.diagnosis.setup.check import FIRST_BATCHES, Batch, SetupCheck
 from lightning_gradwatch.diagnosis.setup.dependence import DependenceCheck
 from lightning_gradwatch.diagnosis.setup.gradient_origin import OriginCheck
+from lightning_gradwatch.diagnosis.setup.label_conflicts import ConflictCheck
 from lightning_gradwatch.diagnosis.setup.loss_broadcasts import Shape, find_broadcast
 from lightning_gradwatch.diagnosis.setup.loss_graph import LossGraph
 from lightning_gradwatch.diagnosis.setup.node_sites import NodeSites
+from lightning_gradwatch.diagnosis.setup.norm_updates import NormUpdateCheck
+from lightning_gradwatch.diagnosis.setup.resume_changed import ResumeCheck
 from lightning_gradwatch.diagnosis.setup.squashed_twice import find_squashing
 from lightning_gradwatch.diagnosis.setup.wiring import WiringCheck
 from lightning_gradwatch.diagnosis.setup.wrong_loss_input import find_wrong_input
-from lightning_gradwatch.diagnosis.setup.wrong_mode import ModeCheck
+from lightning_gradwatch.diagnosis.setup.wrong_mode import DropoutCheck
 from lightning_gradwatch.history.errors import Failures
 from lightning_gradwatch.history.events import Finding
 from lightning_gradwatch.history.options import Options
@@ -27,10 +30,13 @@ from lightning_gradwatch.origin.extra_pass import ExtraPass
 from lightning_gradwatch.runtime.adapter import Adapter
 from lightning_gradwatch.runtime.hooks import Hooks, hooks_muted
 from lightning_gradwatch.runtime.layers import Layers
-from lightning_gradwatch.runtime.private import outside_subclasses
+from lightning_gradwatch.runtime.private import no_grad_no_autocast, outside_subclasses
 
 _HIDDEN = "the end of the model is compiled, which hides its graph; extra_pass=True shows it"
-_EVENTS = ("begin", "on_batch", "on_loss", "on_update", "on_refusal", "on_step_end", "on_run_end")
+_EVENTS = (
+    *("begin", "on_training_start", "on_batch", "on_loss", "on_update", "on_refusal", "on_step_end"),
+    *("around_validation_step", "on_validation_end", "on_run_end"),
+)
 _NO_BATCHES = "the loop shows neither its batch nor its loss, which `loss = watch.call(compute_loss, batch)` would"
 
 
@@ -70,11 +76,14 @@ class LossCheck(SetupCheck):
                 self.note(kind)
 
 
-# Those that are named here serve several findings, or one that is judged without torch.
+# Most findings name their one check themselves.
 _CHECKS: tuple[type[SetupCheck], ...] = (
     LossCheck,
     WiringCheck,
     OriginCheck,
+    ConflictCheck,
+    DropoutCheck,
+    NormUpdateCheck,
     *(rule.setup_check for rule in RULES.values() if rule.setup_check),
     DependenceCheck,
 )
@@ -87,6 +96,7 @@ class SetupChecks:
 
     Args:
         on_note: Is given the notes that cannot wait for the end of a step.
+        fingerprint: That of the checkpoint which the run goes on from.
     """
 
     def __init__(
@@ -97,6 +107,7 @@ class SetupChecks:
         extra: ExtraPass,
         failures: Failures,
         on_note: Callable[[Note], None],
+        fingerprint: Mapping[str, Any] | None,
     ) -> None:
         self._adapter, self._layers, self._extra, self._on_note = adapter, layers, extra, on_note
         self._notes: list[Note] = []
@@ -104,7 +115,10 @@ class SetupChecks:
         self._why_off = None if options.diagnose else "the run had diagnose=False"
         if options.every_n_steps == 0:
             self._why_off = "the run had every_n_steps=0, which leaves only the guard"
-        self._checks = {cls: cls(adapter, layers, failures, self._notes) for cls in _CHECKS}
+        self._checks: dict[type, Any] = {cls: cls(adapter, layers, failures, self._notes) for cls in _CHECKS}
+        self._norms: NormUpdateCheck = self._checks[NormUpdateCheck]
+        self._resume: ResumeCheck = self._checks[ResumeCheck]
+        self._resume.earlier, self._failures = fingerprint, failures
         self._open: list[SetupCheck] = []
         self._listeners: dict[str, list[SetupCheck]] = {event: [] for event in _EVENTS}
         """For each event, the checks that wait for it."""
@@ -113,7 +127,7 @@ class SetupChecks:
         self._sites: NodeSites | None = None
         self._position: Position | None = None
         self._step = self._batches = self._steps = 0
-        self._is_first = self._has_loss = self._has_validated = self._is_compiled = False
+        self._is_first = self._has_loss = self._is_compiled = False
         self._has_missed_batches = self._has_woken = False
 
     def start(self) -> None:
@@ -124,8 +138,20 @@ class SetupChecks:
             self._listen(self._checks.values())
             self._each("begin")
 
+    def after_start_hooks(self) -> None:
+        self._each("on_training_start")
+
+    def fingerprint(self) -> dict[str, Any] | None:
+        """For a checkpoint."""
+        with self._failures.contained("describe the run for its checkpoint"), no_grad_no_autocast():
+            return None if self._why_off else self._resume.fingerprint()
+        return None
+
     def before_forward(self, position: Position, arguments: Any) -> None:
         """Every rank must call it, since it may run the extra pass."""
+        if self._norms.has_moved():
+            self._norms.step = self._step
+            self._norms.attempt(self._norms.judge)
         self._step = position.step
         if position == self._position and position.batch_idx >= 0:  # LBFGS runs one batch many times
             return
@@ -179,6 +205,8 @@ class SetupChecks:
 
     def end_step(self, readings: Sequence[GradNormResult], is_measured: bool) -> None:
         """Every rank must call it."""
+        self._norms.mark()
+        self._resume.losses.append(readings[0].loss if readings else None)
         if not self._batches:
             self._miss_batches()
         if self._listeners["on_step_end"]:
@@ -194,16 +222,20 @@ class SetupChecks:
         self._judged |= {note.topic: UNCHECKED not in note.facts for note in notes}
         return notes
 
-    def validate(self, step: Callable[..., Any], *arguments: Any) -> Any:
-        """Run a validation step, and look into the first. Doing so in compiled code would have it compiled again."""
-        if self._why_off or self._has_validated or self._is_compiled or self._layers.opaque:
+    def validate(self, step: Callable[..., Any], arguments: Sequence[Any], loader: int) -> Any:
+        """Run a validation step."""
+        if self._is_compiled or self._layers.opaque:
             return step(*arguments)
-        modes: Any = self._checks[ModeCheck]
-        self._has_validated, modes.step = True, self._step
-        with modes.validating():
-            output = step(*arguments)
+        with ExitStack() as contexts:
+            for check in self._listeners["around_validation_step"]:
+                if not check.is_done:
+                    check.step = self._step
+                    contexts.enter_context(check.around_validation_step(loader))
+            return step(*arguments)
+
+    def end_validation(self) -> None:
+        self._each("on_validation_end")
         self._pass_on()
-        return output
 
     def finish(self) -> None:
         """The run has come to its end without an error. No collective."""
@@ -227,7 +259,7 @@ class SetupChecks:
 
     def _each(self, event: str, *args: Any) -> None:
         for check in self._listeners[event]:
-            if not check.is_done and (self._batches or not check.needs_batches or event == "begin"):
+            if not check.is_done and (self._batches or not check.needs_batches or event in _EVENTS[:2]):
                 check.step = self._step
                 check.attempt(getattr(check, event), *args)
         if any(map(attrgetter("is_done"), self._open)):
@@ -256,7 +288,7 @@ class SetupChecks:
                 self._on_note(note)
 
     def _run_extra_pass(self, batch: Batch) -> None:
-        check: Any = self._checks[DependenceCheck]
+        check = self._checks[DependenceCheck]
         if check.is_done or (self._extra.why_not is None and not self._extra.is_ready):  # lazy modules wait a batch
             return
         check.step, losses = self._step, self._checks[LossCheck]

@@ -34,7 +34,7 @@ _ON_PURPOSE = re.compile(r"\btraining\s*=\s*True\b")
 
 
 class ModeCheck(SetupCheck):
-    """Looks for modules that run in the wrong mode."""
+    """Looks for new norm layers that train in eval mode."""
 
     kinds = ("wrong_mode",)
     _has_looked = False
@@ -58,9 +58,15 @@ class ModeCheck(SetupCheck):
     def on_step_end(self) -> None:
         self.is_done = self._has_looked
 
+
+class DropoutCheck(SetupCheck):
+    """Looks into the first validation step. Other noise is left alone, since generative models draw it there."""
+
+    kinds = ("wrong_mode",)
+
     @contextmanager
-    def validating(self) -> Iterator[None]:
-        """Around one validation step. Noise of other kinds is left alone, since generative models draw it there."""
+    def around_validation_step(self, loader: int) -> Iterator[None]:
+        self.is_done = True
         with keeping_fused_kernels(), (spy := _DropoutSpy(NodeSites(self.adapter.module), self.attempt)):
             yield
         self.attempt(self._judge_dropout, spy)
@@ -134,6 +140,12 @@ class WrongMode(NoteRule):
                 "with a mean of 0 and a variance of 1, nothing is normalised."
             )
             return detected(step, facts, evidence)
+        if "batches" in facts:
+            evidence = (
+                f"Between two training steps, their running statistics took in {facts['batches']:,} batches. So "
+                "something evaluates the model in train mode, which gives wrong scores and overwrites those statistics."
+            )
+            return detected(step, facts, evidence, "call eval() before that evaluation, and train() after it.")
         evidence = f"Dropout of {facts['rate']:.2g} is active in validation, which makes its results noisy and worse."
         if facts["is_training"]:
             return detected(step, facts, evidence, "leave the module in eval mode while it validates.")

@@ -68,7 +68,10 @@ class OutputsCollapsed(Rule):
                 onset.note(values < first.values / 2)
 
     def check(self) -> Detection | None:
-        return None if self._why_too_early() else self._sign()
+        if self._why_too_early() or (found := self._sign()) is None:
+            return None
+        # A loss that has a skill is one of torch's, and has no term that a constant satisfies.
+        return found if math.isnan(self.seen.skill) else found.advised(self.seen.course.advice())
 
     def why_unchecked(self) -> str | None:
         if reason := super().why_unchecked():

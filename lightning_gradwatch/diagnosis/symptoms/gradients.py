@@ -7,6 +7,7 @@ import numpy as np
 
 from lightning_gradwatch.diagnosis.checkup import CHECKUP_STATS, TargetSize
 from lightning_gradwatch.diagnosis.context import TOTAL_NORM, WINDOW, Recent, RuleContext
+from lightning_gradwatch.diagnosis.course import LOWER_THE_RATE
 from lightning_gradwatch.diagnosis.rule import Detection, Needs, Rule
 from lightning_gradwatch.history import stats
 from lightning_gradwatch.history.row import Row
@@ -17,6 +18,9 @@ FADING = 1e-3
 CUT_OFF = 1e-6
 # Where any early layer has this share, the gradient does get there. Queries and keys get very little of it at first.
 ARRIVES = 0.03
+# The run began well if the first layers' share of the gradient was within its bound, and this many times higher.
+_BEGAN_WELL = 5
+_UNBOUND = "use ReLU or GELU in place of the sigmoid or tanh, and initialise the matrices with kaiming_normal_."
 # A fade needs a first, a middle and a last matrix.
 _SHORTEST_CHAIN = 3
 # The total norm for a loss that is a mean. Healthy T5 reaches 360.
@@ -34,10 +38,18 @@ LARGE_TARGETS = 100
 class VanishingGradients(Rule):
     kind = "vanishing_gradients"
     title = "Vanishing gradients"
-    remedy = "use ReLU or GELU with a matching initialisation, and add normalisation layers or residual connections."
-    needs = Needs(sources=("grad",), stats=("grad_rms",))
+    remedy = "initialise the matrices with kaiming_normal_, which keeps the size of a gradient from layer to layer."
+    needs = Needs(sources=("grad",), stats=("grad_rms", "act_saturated"))
     caused_by = ("wrong_mode", "inputs_constant", "inputs_not_scaled", "activations_growing", "attention_collapsed")
     follows_from = ("dead_units", "saturated_units")
+
+    def __init__(self, seen: RuleContext) -> None:
+        super().__init__(seen)
+        self._first = seen.per_layer()
+
+    def on_row(self, row: Row) -> None:
+        if "grad_rms" in self.seen.current:
+            self._first.keep_first(self.seen.current["grad_rms"])
 
     def check(self) -> Detection | None:
         """Each network is judged on its own, since the gradients of two losses have no common scale."""
@@ -77,17 +89,21 @@ class VanishingGradients(Rule):
         is_recovering = np.count_nonzero(latest[chain[:quarter]] > 10 * usual[chain[:quarter]]) > quarter / 2
         if not (fades or first < CUT_OFF * last) or is_recovering:
             return None
-        return Detection(
-            seen.names(faint),
-            recent.first_step(recent.values[:, faint] < FADING * last),
-            f"The gradient RMS is {first:.2g} in the first layers and {last:.2g} in the last.",
-        )
+        shown = recent.values[:, faint] < FADING * last
+        evidence = f"The gradient RMS is {first:.2g} in the first layers and {last:.2g} in the last."
+        first_then, last_then = (np.median(self._first.values[part]) for part in (chain[:quarter], chain[-quarter:]))
+        if first_then > max(FADING, _BEGAN_WELL * first / last) * last_then:
+            step = recent.first_step(shown & (recent.steps > seen.first_step)[:, None])
+            evidence += f" The first layers began with {first_then:.2g}."
+            return Detection(seen.names(faint), step, evidence).advised(seen.course.advice())
+        is_bounded = np.count_nonzero(network & ~np.isnan(seen.latest("act_saturated"))) >= len(chain) / 2
+        return Detection(seen.names(faint), recent.first_step(shown), evidence, remedy=_UNBOUND if is_bounded else None)
 
 
 class ExplodingGradients(Rule):
     kind = "exploding_gradients"
     title = "Exploding gradients"
-    remedy = "use a smaller initialisation or learning rate, add normalisation layers, and clip the gradients."
+    remedy = "use a smaller initialisation, since the norm was as large from the start."
     needs = Needs(stats=("act_grad_l2", "act_grad_rms", "act_grad_abs_mean", *CHECKUP_STATS))
     caused_by = ("gradients_not_cleared", "schedule_misfit", "wrong_mode", "inputs_not_scaled")
     is_warning_sign = True
@@ -96,12 +112,14 @@ class ExplodingGradients(Rule):
         super().__init__(seen)
         self._usual = math.inf
         """The lowest total gradient norm that a whole window has had as its median."""
-        self._usual_loss = math.nan
+        self._usual_loss = self._first_norm = math.nan
         self._targets = TargetSize(seen)
         self._losses: deque[float] = deque(maxlen=WINDOW)
 
     def on_row(self, row: Row) -> None:
         self._targets.note_row(row)
+        if math.isnan(self._first_norm):
+            self._first_norm = self.seen.latest(TOTAL_NORM)[0]
         self._losses.append(self.seen.largest_loss)
         if (norms := self.seen.recent(TOTAL_NORM)) and 0 < norms.median[0] < self._usual:
             self._usual, self._usual_loss = float(norms.median[0]), float(np.median(self._losses))
@@ -123,7 +141,8 @@ class ExplodingGradients(Rule):
             return None
         layers = seen.recent("grad_l2")
         largest = seen.names(layers.median >= norm / 30) if layers else ()
-        return Detection(largest, recent.first_step(recent.values > bound), evidence)
+        remedy = None if self._first_norm > bound else LOWER_THE_RATE
+        return Detection(largest, recent.first_step(recent.values > bound), evidence, remedy=remedy)
 
     def _room_of_targets(self, bound: float) -> float:
         return max(self._targets.first_loss if self._usual <= bound else 0, self._targets.size**2)

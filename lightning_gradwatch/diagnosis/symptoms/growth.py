@@ -30,7 +30,7 @@ _CAUSES = ("gradients_not_cleared", "schedule_misfit", "inputs_not_scaled", "upd
 class ActivationsGrowing(Rule):
     kind = "activations_growing"
     title = "Activations that keep growing"
-    remedy = "lower the learning rate to below the one at which it began, lengthen the warm-up, or add weight decay."
+    remedy = "lower the learning rate to below the one at which it began."
     needs = Needs(sources=("act",), stats=CHECKUP_STATS)
     is_warning_sign = True
     caused_by = _CAUSES
@@ -67,7 +67,7 @@ class ActivationsGrowing(Rule):
 class AttentionCollapsed(Rule):
     kind = "attention_collapsed"
     title = "Collapsed attention"
-    remedy = "normalise the queries and the keys, or lower the learning rate to below the one at which it began."
+    remedy = "lower the learning rate to below the one at which it began."
     needs = Needs(sources=("act",), stats=("attn_logit_max", stats.FOCUS, stats.ATTENDS))
     is_warning_sign = True
     caused_by = _CAUSES

@@ -10,6 +10,7 @@ from collections.abc import Mapping
 
 from lightning_gradwatch.diagnosis.checkup import CHECKUP_STATS, Checkup
 from lightning_gradwatch.diagnosis.context import SHORTEST_SPAN, RuleContext, has
+from lightning_gradwatch.diagnosis.course import LOOK_AT_THE_DATA, Advice
 from lightning_gradwatch.diagnosis.divergence import SHORTEST_RISE, DivergenceDetector
 from lightning_gradwatch.diagnosis.rule import SETUP, Detection, Needs, Rule
 from lightning_gradwatch.diagnosis.trend import STRETCH_STEPS, TREND_STEPS, Trend, at_rate, mean_and_error
@@ -25,18 +26,26 @@ _FEWEST_SKILLS = 4
 # A run that once had this much skill over three measured steps, and twice their error, has learnt.
 _LEARNT = 0.15
 
+# The middle matrix's largest update. Healthy fine-tuning has 1e-4 or more.
+_SMALL_UPDATE = 5e-5
+
+# A model began well with this much skill. Whether it has lost that is judged once, after so many steps.
+SKILLED, _FINE_TUNING_STEPS = 0.3, 100
+# Steps of this size have harmed it if the loss shot up to this many times its first value, and came down again.
+_HARMFUL_UPDATE, SHOT_UP = 5e-3, 2
+# It has not recovered while the loss is this many times its first value, and has gone this share of the way to chance.
+STILL_WORSE, _TOWARDS_CHANCE = 1.2, 0.05
+
 # A warning can wait longer than a rollback, for a loss that recovers by itself.
 _LASTS_STEPS = 50
+_START_AGAIN = "start again with a tenth of the learning rate."
 _OWN_LOSSES = "the optimizers have losses of their own, which need not fall when networks compete"
 
 
 class LossStalled(Rule):
     kind = "loss_stalled"
     title = "A loss that stays at chance"
-    remedy = (
-        "check that inputs and targets belong together, then overfit a single batch, "
-        "and then try a tenth and ten times the learning rate."
-    )
+    remedy = LOOK_AT_THE_DATA
     needs = Needs(sources=("act",), stats=(stats.FLAGS,), curves=("loss",))
     caused_by = (*SETUP, "activations_growing", "attention_collapsed", "outputs_collapsed")
     follows_from = (
@@ -74,7 +83,13 @@ class LossStalled(Rule):
             f"Up to step {self.seen.step} the outputs fit their own targets no better than those of other samples, "
             f"and the loss has settled at {level:.3g}{at_rate(self.seen.rate)}."
         )
-        return Detection((), self.seen.curve_spans["loss"][0], evidence)
+        found, course = Detection((), self.seen.curve_spans["loss"][0], evidence), self.seen.course
+        if (advice := course.advice()) and advice.remedy != self.remedy:
+            return found.advised(advice)
+        if 0 < course.largest_update < _SMALL_UPDATE:
+            slow = f"No step has changed the weights by more than {course.largest_update:.2g} of their norm."
+            return found.advised(Advice(slow, "raise the learning rate tenfold."))
+        return found
 
     def why_unchecked(self) -> str | None:
         if self.seen.has_several_optimizers:
@@ -122,7 +137,7 @@ class LossDiverged(Rule):
     )
     needs = Needs(stats=CHECKUP_STATS, curves=("loss",), steps=_LASTS_STEPS)
     caused_by = (
-        *("gradients_not_cleared", "schedule_misfit", "batches_sorted"),
+        *("resume_changed", "gradients_not_cleared", "schedule_misfit", "batches_sorted"),
         *("exploding_gradients", "update_too_large"),
     )
     is_warning_sign = True
@@ -135,16 +150,18 @@ class LossDiverged(Rule):
         self._unexplained_rise: int | None = None
         self._skill = math.nan
         """Of the present step, unlike ``seen.skill``."""
+        self._steps, self._was_rolled_back = 0, False
 
     def on_curves(self, step: int, curves: Mapping[str, float]) -> bool:
         self._skill = curves.get(stats.SKILL, math.nan)
-        loss, detector = curves.get("loss", math.nan), self._detector
+        loss, detector, self._steps = curves.get("loss", math.nan), self._detector, self._steps + 1
+        is_due = self._steps == _FINE_TUNING_STEPS
         if not (math.isfinite(loss) and detector.note_step(step, loss, curves.get("grad_l2", math.nan))):
-            return False
+            return is_due
         if detector.high_since != self._high_since:
             self._high_since, self._rate_at_rise = detector.high_since, self.seen.rate
         if not detector.stays_high(_LASTS_STEPS):
-            return False
+            return is_due
         self._unexplained_rise = None if detector.still_fits else detector.high_since
         return True
 
@@ -157,22 +174,40 @@ class LossDiverged(Rule):
             if self._unexplained_rise == self._detector.high_since:
                 self._unexplained_rise = None
             self._detector.go_back()
+            self._was_rolled_back = True
 
     def check(self) -> Detection | None:
         """At the end of a run there is no waiting for a recovery."""
         found = self._detector.divergence(SHORTEST_RISE if self.seen.is_over else _LASTS_STEPS)
         if found is None or not self.seen.rows:
-            return None
+            return self._lost_skill()
         fall = f", fell to {found.lowest:.3g}" if found.lowest < found.start else ""
         evidence = (
             f"It began at {found.start:.3g}{fall}, and rose{at_rate(self._rate_at_rise)}. "
             f"After {found.steps} steps it is at {found.latest:.3g}. {found.sign}"
         )
         if not fall and found.step < SHORTEST_SPAN:  # there is nothing to go back to
-            return Detection(
-                (), found.step, evidence, remedy="start again with a lower learning rate, or scaled inputs."
-            )
+            return Detection((), found.step, evidence, remedy=_START_AGAIN)
         return Detection((), found.step, evidence)
+
+    def _lost_skill(self) -> Detection | None:
+        """A wrecked fine-tune learns anew, so its loss falls as that of a run which recovers does."""
+        seen, course = self.seen, self.seen.course
+        is_due = (_LASTS_STEPS if seen.is_over else _FINE_TUNING_STEPS) <= self._steps <= _FINE_TUNING_STEPS
+        if not (is_due and course.first_skill >= SKILLED and course.largest_update >= _HARMFUL_UPDATE):
+            return None
+        first, level, peak = course.first_loss, course.level, course.highest_level
+        to_chance = first / max(1 - course.first_skill, 1e-9) - first
+        is_worse = level >= STILL_WORSE * first and level - first >= _TOWARDS_CHANCE * to_chance
+        has_shot_up = peak >= SHOT_UP * first and peak - first >= SHOT_UP * (level - first)
+        if not (is_worse and (has_shot_up or seen.skill < course.first_skill / 2)) or self._was_rolled_back:
+            return None
+        evidence = (
+            f"The model fitted its targets before training, with a loss of {first:.3g}, and has lost that skill. "
+            f"The loss rose to {peak:.3g}, and after {self._steps} steps it is still at {level:.3g}. "
+            f"One step changed the weights by {course.largest_update:.2g} of their norm."
+        )
+        return Detection((), seen.first_step, evidence, remedy=_START_AGAIN)
 
     def why_unchecked(self) -> str | None:
         if self.seen.has_several_optimizers:

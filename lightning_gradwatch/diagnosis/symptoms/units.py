@@ -20,9 +20,17 @@ _CAUSES = (
 class DeadRelus(Rule):
     kind = "dead_units"
     title = "Dead units"
-    remedy = "centre and scale the inputs, lower the learning rate, or use LeakyReLU or GELU."
+    remedy = "use LeakyReLU or GELU, which pass a gradient on both sides."
     needs = Needs(sources=("act",), stats=("act_dead", "act_mean", "act_abs_mean", stats.LONG_DEAD))
     caused_by = _CAUSES
+
+    def __init__(self, seen: RuleContext) -> None:
+        super().__init__(seen)
+        self._first = seen.per_layer()
+
+    def on_row(self, row: Row) -> None:
+        if "act_dead" in self.seen.current:
+            self._first.keep_first(self.seen.current["act_dead"])
 
     def check(self) -> Detection | None:
         seen = self.seen
@@ -38,15 +46,14 @@ class DeadRelus(Rule):
         if not dead.any():
             return None
         evidence = f"Up to {share[dead].max():.0%} of the units were off for every sample of the last measured steps."
-        return Detection(seen.names(dead), recent.first_step(recent.values[:, dead] >= DEAD), evidence)
+        found = Detection(seen.names(dead), recent.first_step(recent.values[:, dead] >= DEAD), evidence)
+        return found if (self._first.values[dead] >= DEAD).any() else found.advised(seen.course.advice())
 
 
 class SaturatedUnits(Rule):
     kind = "saturated_units"
     title = "Saturated units"
-    remedy = (
-        "scale the inputs to about unit variance, use a smaller initialisation, or normalise before the activation."
-    )
+    remedy = "put a norm layer before the activation."
     needs = Needs(sources=("act",), stats=("act_saturated",))
     caused_by = _CAUSES
 
@@ -78,4 +85,5 @@ class SaturatedUnits(Rule):
         if not flat.any():
             return None
         evidence = f"Up to {share[flat].max():.0%} of the values lie in the flat ends of the activation."
-        return Detection(seen.names(flat), recent.first_step(recent.values[:, flat] >= SATURATED), evidence)
+        found = Detection(seen.names(flat), recent.first_step(recent.values[:, flat] >= SATURATED), evidence)
+        return found if (self._first.values[flat] >= SATURATED / 2).any() else found.advised(seen.course.advice())

@@ -80,9 +80,7 @@ class UpdateTooLarge(Rule):
 class UpdateTooSmall(Rule):
     kind = "update_too_small"
     title = "Updates too small"
-    remedy = (
-        "raise the learning rate. Check that the schedule returns a factor, and that 16-bit weights can hold the step."
-    )
+    remedy = "raise the learning rate a hundredfold."
     needs = Needs(
         sources=("weight",),
         stats=("weight_update_ratio", "grad_l2", stats.LEARNING_RATE, stats.MOVED),
@@ -148,9 +146,11 @@ class UpdateTooSmall(Rule):
         if not still.any():
             return None
         most = highest[still].max()
-        return self._sign(
-            still, f"No step has changed the weights by more than {most:.2g} of their norm, where 1e-3 is usual."
-        )
+        evidence = f"No step has changed the weights by more than {most:.2g} of their norm, where 1e-3 is usual."
+        if has(seen.latest(stats.FLAGS), Flag.RATE_LOWERED)[still].all():
+            remedy = "look at the schedule, which holds the rate below the configured one. A LambdaLR returns a factor."
+            return self._sign(still, evidence, remedy)
+        return self._sign(still, evidence)
 
     def _sign(self, layers: np.ndarray, evidence: str, remedy: str | None = None) -> Detection:
         seen = self.seen

@@ -97,7 +97,7 @@ class GradWatch(HasResults, internals.BothCallbacks):
         # Only the copy that is sent to a spawned process reports back to this one.
         mailbox = self._run.mailbox if get_spawning_popen() else None
         own = {name: value for name, value in super().__getstate__().items() if name not in _NOT_PICKLED}
-        return own | {"_results": self._latest(), "_state": self.state_dict(), "_mailbox": mailbox}
+        return own | {"_results": self._latest(), "_state": self._state(), "_mailbox": mailbox}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         state = dict(state)
@@ -116,8 +116,8 @@ class GradWatch(HasResults, internals.BothCallbacks):
 
     @override
     def state_dict(self) -> dict[str, Any]:
-        self._run.collect()
-        return dict(self._run.state) if self._fit is None else self._fit.state()
+        state = self._state()
+        return state if self._fit is None else state | {"fingerprint": self._fit.fingerprint()}
 
     @override
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
@@ -131,6 +131,7 @@ class GradWatch(HasResults, internals.BothCallbacks):
     @override
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
         if stage == "fit":
+            self._run.state.pop("fingerprint", None)  # only one that a checkpoint brings next counts
             self._stop_listening()
             self._listener = SampleListener()
 
@@ -211,9 +212,14 @@ class GradWatch(HasResults, internals.BothCallbacks):
         given = given_folder(self._options.dirpath, trainer.loggers)
         return given or (self.dirpath if is_second_fit else None) or new_version(trainer.default_root_dir)
 
+    def _state(self) -> dict[str, Any]:
+        """During a fit it lacks the fingerprint, which takes reads from the device."""
+        self._run.collect()
+        return dict(self._run.state) if self._fit is None else self._fit.state()
+
     def _post(self) -> None:
         if self._run.mailbox.is_away:
-            self._run.mailbox.post(self._run.results, self.state_dict())
+            self._run.mailbox.post(self._run.results, self._state())
 
     def _end(self) -> None:
         self._run.state, self._fit = self.state_dict(), None

@@ -30,7 +30,7 @@ from lightning_gradwatch.runtime.private import is_unscaled, tensor_versions
 from lightning_gradwatch.runtime.snapshots.untouched import is_untouchable
 from lightning_gradwatch.step import UpdateRequest
 
-STATE_FORMAT = 2
+STATE_FORMAT = 3
 
 
 class LightningHooks:
@@ -229,6 +229,7 @@ class LightningHooks:
         patches: list[tuple[Any, str, Callable[..., Any]]] = [
             (internals.logger_connector(trainer), "LoggerConnector.update_train_step_metrics", self._after_end_hooks),
             (internals.validation_loop(trainer), "EvaluationLoop.run", self._validate),
+            (trainer.strategy, "Strategy.on_train_start", self._after_train_start),
             (trainer.strategy, "Strategy.on_train_end", self._after_train_end),
             (trainer.strategy, "Strategy.on_exception", self._unused.explain),
             (trainer.strategy, "Strategy.teardown", self._teardown),
@@ -256,6 +257,9 @@ class LightningHooks:
             "policy": self._watcher.policy.state(),
             "rollback": self._watcher.rollbacks.state(),
         }
+
+    def fingerprint(self) -> dict[str, Any] | None:
+        return self._watcher.setup_checks.fingerprint()
 
     def pause(self) -> None:
         """The user's code between epochs gets its optimizers as they were, and may copy or pickle them."""
@@ -286,8 +290,19 @@ class LightningHooks:
         if self._callback not in self._trainer.callbacks:
             return run()
         self.pause()
-        with wrapped(self._trainer.strategy, "Strategy.validation_step", self._watcher.setup_checks.validate):
-            return run() if self._validation is None else self._validation.run(run)
+        with wrapped(self._trainer.strategy, "Strategy.validation_step", self._validation_step):
+            result = run() if self._validation is None else self._validation.run(run)
+        self._watcher.setup_checks.end_validation()
+        self._announce()
+        return result
+
+    def _validation_step(self, step: Callable[..., Any], *arguments: Any) -> Any:
+        has_several_loaders = len(self._trainer.num_val_batches) > 1 and isinstance(arguments[-1], int)
+        return self._watcher.setup_checks.validate(step, arguments, arguments[-1] if has_several_loaders else 0)
+
+    def _after_train_start(self, hook: Callable[[], None]) -> None:
+        hook()
+        self._watcher.setup_checks.after_start_hooks()
 
     def _after_train_end(self, hook: Callable[[], None]) -> None:
         """A later ``on_train_end`` than ours may have given the model other weights, as weight averaging does."""

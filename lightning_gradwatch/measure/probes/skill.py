@@ -27,7 +27,7 @@ def _binary_cross_entropy(probability: np.ndarray, target: np.ndarray) -> np.nda
 
 
 _CLASSIFYING = ("NllLoss", "NllLoss2D")
-_ELEMENTWISE: dict[str, Callable[[np.ndarray, np.ndarray], np.ndarray]] = {
+ELEMENTWISE: dict[str, Callable[[np.ndarray, np.ndarray], np.ndarray]] = {
     "MseLoss": lambda output, target: (output - target) ** 2,
     "SmoothL1Loss": lambda output, target: abs(output - target),
     "HuberLoss": lambda output, target: abs(output - target),
@@ -76,7 +76,7 @@ def _terms(loss: Tensor) -> list[Any]:
         if (node := stack.pop()) is None:
             continue
         operator, parents = operator_of(node), parents_of(node)
-        if (operator in _CLASSIFYING or operator in _ELEMENTWISE) and saved(node, "reduction") != _NO_REDUCTION:
+        if (operator in _CLASSIFYING or operator in ELEMENTWISE) and saved(node, "reduction") != _NO_REDUCTION:
             terms[node] = None
         elif operator == "LogSoftmax":  # label smoothing adds the mean of the log-probabilities
             smoothed.add(node)
@@ -91,17 +91,26 @@ def _sample(term: Any) -> Tensor:
     output, target = saved(term, "self"), saved(term, "target")
     if output.ndim == 0 or output.numel() == 0 or (output.shape[1:] == () and operator_of(term) in _CLASSIFYING):
         raise Unreadable
-    if operator_of(term) in _ELEMENTWISE:
-        both = (tensor[_spaced(len(tensor), _MOST_SAMPLES)] for tensor in (output, target))
-        rows = [tensor.reshape(len(tensor), -1) for tensor in both]
-        return torch.stack([each[:, _spaced(each.shape[1], _MOST_FEATURES)].float() for each in rows])
+    if operator_of(term) in ELEMENTWISE:
+        return pairs_of(output, target)
     # For each sample: its loss under each sample's label, then its label, and whether that counts.
-    places = torch.arange(0, target.numel(), _spaced(target.numel(), _MOST_SAMPLES).step, device=target.device)
-    pixels, labels = target[0].numel(), target.flatten()[places]
+    rows, pixels, labels = spaced_labels(target)
     counts = labels != saved(term, "ignore_index")
-    by_pixel = output.reshape(*output.shape[:2], pixels)
-    losses = -by_pixel[places[:, None] // pixels, labels * counts, places[:, None] % pixels].float()
+    losses = -output.reshape(*output.shape[:2], -1)[rows[:, None], labels * counts, pixels[:, None]].float()
     return torch.cat([losses, labels[:, None].float(), counts[:, None].float()], 1)
+
+
+def pairs_of(output: Tensor, target: Tensor) -> Tensor:
+    """Some features of some samples, of the output and of the target."""
+    both = (tensor[_spaced(len(tensor), _MOST_SAMPLES)] for tensor in (output, target))
+    rows = [tensor.reshape(len(tensor), -1) for tensor in both]
+    return torch.stack([each[:, _spaced(each.shape[1], _MOST_FEATURES)].float() for each in rows])
+
+
+def spaced_labels(target: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """Some labels, each with its sample and its place in that sample."""
+    places = torch.arange(0, target.numel(), _spaced(target.numel(), _MOST_SAMPLES).step, device=target.device)
+    return places // target[0].numel(), places % target[0].numel(), target.flatten()[places]
 
 
 def _spaced(size: int, most: int) -> slice:
@@ -115,7 +124,7 @@ def _skill(operator: str, sample: np.ndarray) -> float:
         losses, targets = sample[counts, :-2][:, counts], sample[counts, -2]
     else:
         outputs, targets = sample
-        losses = _ELEMENTWISE[operator](outputs[:, None], targets[None]).mean(-1)
+        losses = ELEMENTWISE[operator](outputs[:, None], targets[None]).mean(-1)
     if len(losses) < _FEWEST_SAMPLES or (targets == targets[0]).all() or (losses < 0).any():
         return np.nan
     shuffled = (losses.sum() - losses.trace()) / (len(losses) - 1)
