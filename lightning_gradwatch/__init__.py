@@ -11,12 +11,14 @@ if TYPE_CHECKING:
     from lightning_gradwatch.history.errors import GradWatchWarning, HistoryError
     from lightning_gradwatch.history.events import Finding, Incident, NonFiniteError, Origin
     from lightning_gradwatch.history.options import Rollback
+    from lightning_gradwatch.history.spikes import Spike
     from lightning_gradwatch.integrations.lightning.callback import GradWatch
     from lightning_gradwatch.integrations.lightning.capture import TensorCapture
     from lightning_gradwatch.integrations.loop import watch_loop
     from lightning_gradwatch.integrations.reproduce import reproduce
     from lightning_gradwatch.measure.norms import GradNorms, Norms, find_nonfinite, grad_norms
     from lightning_gradwatch.measure.observations import observe
+    from lightning_gradwatch.measure.terms import loss_terms
     from lightning_gradwatch.measure.tracker import Stash, Tracker, track
     from lightning_gradwatch.origin.replay import find_origin
     from lightning_gradwatch.report.comparison import Difference, compare
@@ -36,6 +38,7 @@ __all__ = [
     "Norms",
     "Origin",
     "Rollback",
+    "Spike",
     "Stash",
     "TensorCapture",
     "Tracker",
@@ -44,6 +47,7 @@ __all__ = [
     "find_nonfinite",
     "find_origin",
     "grad_norms",
+    "loss_terms",
     "observe",
     "plot",
     "reproduce",
@@ -63,6 +67,7 @@ _HOMES = {
     "history.events": ("Finding", "Incident", "NonFiniteError", "Origin"),
     "history.options": ("Options", "Rollback"),
     "history.reader": ("NotRecordedError", "Series"),
+    "history.spikes": ("Spike",),
     "integrations.lightning.callback": ("GradWatch",),
     "integrations.lightning.capture": ("TensorCapture",),
     "integrations.loop.watch": ("LoopWatch", "watch_loop"),
@@ -70,6 +75,7 @@ _HOMES = {
     "integrations.results": ("Mailbox", "Results"),
     "measure.norms": ("GradNorms", "Norms", "find_nonfinite", "grad_norms"),
     "measure.observations": ("observe",),
+    "measure.terms": ("loss_terms",),
     "measure.tracker": ("Stash", "TrackOptions", "Tracker", "track"),
     "origin.replay": ("find_origin",),
     "report.comparison": ("Difference", "compare"),

@@ -1,5 +1,6 @@
 """All the state of one step, from its first batch to the last hook of its last. Only the Watcher writes it."""
 
+import math
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -49,6 +50,7 @@ class UpdateRequest(NamedTuple):
         skips_overflow: Whether a scaler is going to skip non-finite gradients. It is asked only about those.
         clipped: Whether the trainer has clipped them since they were noted.
         altered: Whether the user's code may have changed them since then, or may yet do so.
+        max_norm: The limit of the trainer's clipping by norm. ``max_value`` is that of its clipping by value.
     """
 
     optimizer: int
@@ -56,6 +58,8 @@ class UpdateRequest(NamedTuple):
     skips_overflow: Callable[[], bool]
     clipped: bool = False
     altered: bool = False
+    max_norm: float = math.inf
+    max_value: float = math.inf
 
 
 @dataclass(slots=True)

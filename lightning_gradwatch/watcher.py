@@ -23,6 +23,7 @@ from lightning_gradwatch.history.options import Options, Rollback, as_tuple
 from lightning_gradwatch.history.row import Note, Position, StepOutcome, StepStatus
 from lightning_gradwatch.measure.collector import StatsCollector
 from lightning_gradwatch.measure.gradients import GradientCheck, Gradients, GradNormResult
+from lightning_gradwatch.measure.spikes import SpikeFinder
 from lightning_gradwatch.origin.batch_cache import BatchCache
 from lightning_gradwatch.origin.extra_pass import ExtraPass
 from lightning_gradwatch.runtime.adapter import Adapter
@@ -78,6 +79,7 @@ class Watcher:
             adapter, layers, options, self._extra, failures, sink.on_note, state.get("fingerprint")
         )
         self._stats = StatsCollector(adapter, layers, options, every, self._extra, failures)
+        self._spikes = SpikeFinder(layers, adapter.layout.ranks)
         self._snapshot = StepSnapshot(adapter, layers, failures)
         rollback = options.rollback if isinstance(options.rollback, Rollback) else None
         self.rollbacks = Rollbacks(adapter, layers, rollback, state.get("rollback", {}), self._stats.checkups, failures)
@@ -205,7 +207,7 @@ class Watcher:
         if step.incident is None and keeps_state:
             self.rollbacks.advance(step.position.step)
         self.setup_checks.end_step(step.readings, self._stats.is_due)
-        self._conclude(step)
+        self._conclude(step, is_whole=True)
 
     def on_batch_end(self) -> StepStatus | None:
         """After the last of the user's hooks for a batch. Returns the step's status, or ``None`` if it goes on."""
@@ -329,14 +331,16 @@ class Watcher:
             self._conclude(step)
             raise NonFiniteError(incident)
 
-    def _conclude(self, step: Step) -> None:
-        """Count the step, and hand its outcome to the history, the loggers and the diagnosis."""
+    def _conclude(self, step: Step, is_whole: bool = False) -> None:
+        """Count the step, and hand its outcome on. It is whole if all ranks have come to its end."""
         incident, step.phase, self._last = step.incident, Phase.CONCLUDED, step.position
         self.has_dropped_steps |= step.status is StepStatus.DROPPED
-        self._batch_cache.close()
         self.setup_checks.end_forward()
         step.notes += self.setup_checks.take_notes()
         curves = self._stats.curves.close(step, self.rollbacks.lr_factor)
+        is_finite = step.readings and not step.overflowed and (incident is None or incident.kind == "spike")
+        spike = self._spikes.check(step, curves, self._batch_cache.indices) if is_finite and is_whole else None
+        self._batch_cache.close()
         if incident is not None and incident.action == "rolled_back":
             self.rollbacks.go_back()
             self._snapshot.rebase()
@@ -345,7 +349,8 @@ class Watcher:
         self.policy.count(step.status, incident)
         summary, row = self._stats.close(step, lambda: self.policy.summary(step.scale) | self.rollbacks.summary())
         public = incident and self._incidents.for_the_record(incident)
-        self._sink.on_outcome(StepOutcome(step.position, incident, public, summary, row, curves, tuple(step.notes)))
+        outcome = StepOutcome(step.position, incident, public, summary, row, curves, tuple(step.notes), spike)
+        self._sink.on_outcome(outcome)
         if incident is not None and incident.action == "stopped":
             self._adapter.stop()
         self._failures.report_unread()

@@ -190,7 +190,7 @@ class RuleContext:
     def add_curves(self, step: int, curves: Mapping[str, float]) -> None:
         self.points.update(curves)
         if math.isfinite(loss := curves.get("loss", math.nan)):
-            self.course.note_loss(loss)
+            self.course.note_loss(loss, curves.get("grad_l2", 0.0))
         for name in curves:
             self.curve_spans.setdefault(name.partition("/")[0], [step, step])[1] = step
 

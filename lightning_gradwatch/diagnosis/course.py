@@ -47,7 +47,7 @@ class Course:
     """
 
     def __init__(self) -> None:
-        self.first_loss = self.first_skill = self._best_skill = self._smoothed = math.nan
+        self.first_loss = self.first_norm = self.first_skill = self._best_skill = self._smoothed = math.nan
         self.lowest_loss, self.highest_level, self._highest_loss = math.inf, -math.inf, -math.inf
         self.largest_update, self._growth, self.epochs_at_chance = 0.0, 1.0, 0
         self.conflicts: Mapping[str, int] = {}
@@ -62,10 +62,11 @@ class Course:
     def has_stayed_at_chance(self) -> bool:
         return self._best_skill < _AT_CHANCE
 
-    def note_loss(self, loss: float) -> None:
-        """A finite one. It runs on every step."""
+    def note_loss(self, loss: float, norm: float) -> None:
+        """A finite one, with the total gradient norm. It runs on every step."""
         if not self._losses:
             self.first_loss = self._smoothed = loss
+            self.first_norm = norm
         self._losses.append(loss)
         self._smoothed += _SMOOTHING * (loss - self._smoothed)
         self.lowest_loss = min(self.lowest_loss, self._smoothed)

@@ -112,6 +112,11 @@ class Diagnoser:
         if moment.incident is not None:
             for rule in self._open:
                 rule.on_incident(moment.incident)
+        if moment.spike is not None:
+            for rule in self._open:
+                if type(rule).on_spike is not Rule.on_spike:
+                    rule.on_spike(moment.spike)
+                    due.append(rule)
         if moment.row is not None:
             with np.errstate(all="ignore"):
                 readers, moved = [rule for rule in self._open if rule.needs.stats], seen.add_row(moment.row)
@@ -188,6 +193,7 @@ def _finding(rule: Rule, detection: Detection, causes: list[Rule]) -> Finding:
         message=message,
         file=detection.file,
         line=detection.line,
+        samples=detection.samples,
     )
 
 

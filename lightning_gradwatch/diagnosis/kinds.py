@@ -32,6 +32,7 @@ _FILES = {
     "inputs_not_scaled": "setup.inputs",
     "validation_mismatch": "setup.validation_mismatch",
     "not_in_optimizer": "symptoms.not_in_optimizer",
+    "spiking_samples": "symptoms.spiking_samples",
     "exploding_gradients": "symptoms.gradients",
     "update_too_large": "symptoms.updates",
     "activations_growing": "symptoms.growth",

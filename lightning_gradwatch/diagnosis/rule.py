@@ -7,6 +7,7 @@ from lightning_gradwatch.diagnosis.context import FEWEST_ROWS, SHORTEST_SPAN, Ru
 from lightning_gradwatch.diagnosis.course import Advice
 from lightning_gradwatch.history.events import Incident
 from lightning_gradwatch.history.row import Note, Row
+from lightning_gradwatch.history.spikes import SpikeRecord
 from lightning_gradwatch.history.stats import shown_name
 from lightning_gradwatch.history.wording import listing, printable
 
@@ -33,6 +34,7 @@ class Detection(NamedTuple):
     file: str | None = None
     line: int | None = None
     remedy: str | None = None
+    samples: tuple[int, ...] = ()
 
     def advised(self, advice: Advice | None) -> "Detection":
         return self._replace(evidence=f"{self.evidence} {advice.evidence}", remedy=advice.remedy) if advice else self
@@ -60,8 +62,8 @@ class Rule:
     """One kind of finding. An instance lives for one run, and its state must not grow with that run's length.
 
     The ``on_`` methods fold what happens into that state. ``check`` is called when a window of ``seen`` has moved
-    on, after a note, when ``on_curves`` asks for it, after another rule has found something, and at the end. The first
-    detection that it returns is final.
+    on, after a note or a spike, when ``on_curves`` asks for it, after another rule has found something, and at the end.
+    The first detection that it returns is final.
     """
 
     kind: ClassVar[str]
@@ -94,6 +96,9 @@ class Rule:
         pass
 
     def on_incident(self, incident: Incident) -> None:
+        pass
+
+    def on_spike(self, record: SpikeRecord) -> None:
         pass
 
     def check(self) -> Detection | None:

@@ -6,8 +6,6 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import numpy as np
-
 from lightning_gradwatch.guard import message
 from lightning_gradwatch.guard.bad_step import BadStep
 from lightning_gradwatch.guard.policy import Spike
@@ -16,6 +14,7 @@ from lightning_gradwatch.history.events import Action, Incident, Origin
 from lightning_gradwatch.history.options import Options
 from lightning_gradwatch.history.row import Note, Position
 from lightning_gradwatch.measure.gradients import GradNormResult
+from lightning_gradwatch.measure.spikes import carrying_layers
 from lightning_gradwatch.origin import repro
 from lightning_gradwatch.origin.batch_cache import BatchCache
 from lightning_gradwatch.origin.reasons import Cause
@@ -28,8 +27,6 @@ from lightning_gradwatch.runtime.snapshots.untouched import untouched
 
 # A replay costs several steps, and later incidents mostly repeat the first ones.
 MOST_REPLAYS = 3
-# A spike is put down to the fewest layers that hold this share of the squared norm.
-_SPIKE_SHARE = 0.9
 _LISTS_OF_ALL_RANKS = (
     *("bad_parameters", "spoiled_buffers", "weights_put_back", "weights_moved"),
     *("bad_from_start", "arrived_spoiled"),
@@ -73,7 +70,7 @@ class IncidentBuilder:
         )
         self._rewound, self._from_start = rewound, from_start
         self._search = OriginSearch(adapter, batch_cache, rewound, from_start, failures)
-        self._count = 0
+        self._count = self._spikes = 0
         self._public_messages: dict[str, str] = {}
 
     def for_the_record(self, incident: Incident) -> Incident:
@@ -134,15 +131,15 @@ class IncidentBuilder:
         return message.mending_message(position, results[first_traced(results) or first_bad_rank or 0])
 
     def spike(self, position: Position, spike: Spike, reading: GradNormResult, layers: Layers) -> Incident:
-        shares = (reading.norms / reading.total) ** 2
-        largest = np.argsort(-shares)
-        slots = largest[: np.searchsorted(shares[largest].cumsum(), _SPIKE_SHARE) + 1]
-        names = [layers.entries[slot].name for slot in slots if slot != layers.outside]
-        ranks = self._adapter.layout.ranks
-        text = message.spike_message(
-            position, spike, names, sum(ranks.all_gather_object(self._search.samples()), Suspects())
-        )
-        return replace(_incident(position, "skipped", names, text, 0 if ranks.size == 1 else None), kind="spike")
+        ranks, names, self._spikes = self._adapter.layout.ranks, carrying_layers(reading, layers), self._spikes + 1
+        own = self._search.samples()
+        if self._options.explain and self._spikes <= MOST_REPLAYS:
+            own += self._search.rows_of_spike(reading.reduced[0].parameters, spike.norm, spike.usual)
+        by_rank = ranks.all_gather_object(own)
+        suspects = sum(by_rank, Suspects())
+        rank = next((at for at, each in enumerate(by_rank) if each.guilty or each.quotes or ranks.size == 1), None)
+        incident = _incident(position, "skipped", names, message.spike_message(position, spike, names, suspects), rank)
+        return replace(incident, kind="spike", samples=tuple(sorted(suspects.guilty)))
 
     def _incident_of(
         self, step_facts: BadStep, result: ReplayResult, rank: int | None, folder: Path | None, remarks: list[str]

@@ -86,6 +86,7 @@ class Finding(Shown):
         message: The evidence in numbers, and what to try; also ``str(finding)``.
         file: The file of the line that is at fault, if one is known.
         line: The line in that file.
+        samples: The data-set indices of the samples that it is about, if it is about any.
     """
 
     kind: str
@@ -94,6 +95,7 @@ class Finding(Shown):
     message: str
     file: str | None = None
     line: int | None = None
+    samples: tuple[int, ...] = ()
 
     def __str__(self) -> str:
         return self.message

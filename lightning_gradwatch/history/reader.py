@@ -20,7 +20,8 @@ from lightning_gradwatch.history.errors import HistoryError, import_extra
 from lightning_gradwatch.history.events import Finding, Incident, incident_from_json
 from lightning_gradwatch.history.files import decoding, find_file, find_run, reading, run_in, run_name
 from lightning_gradwatch.history.row import Column, Layer, Note, Row
-from lightning_gradwatch.history.stats import STATS, source_of
+from lightning_gradwatch.history.spikes import Spike, SpikeRecord
+from lightning_gradwatch.history.stats import STATS, TERM_STATS, source_of
 from lightning_gradwatch.history.wording import counted, printable
 from lightning_gradwatch.pickles import pickled_by_name
 
@@ -104,9 +105,15 @@ class HistoryReader:
             return [incident_from_json(json.loads(data)) for (data,) in rows]
 
     @property
+    def spikes(self) -> list[Spike]:
+        """The finite steps whose loss or gradient norm stood far out, in order. Of many, the 500 largest are kept."""
+        return [record.spike for record in read_spikes(self)]
+
+    @property
     def curves(self) -> dict[str, Curve]:
         """``"loss"``, ``"grad_l2"``, ``"lr"`` and ``"loss_scale"`` at every step, as far as the run has them.
 
+        ``"clipped_share"`` has the measured steps of a run that clips.
         With several optimizers, the names take suffixes: ``"lr/opt0"``.
         """
         with reading(self.path) as db:
@@ -251,6 +258,8 @@ def _row(
 def _why_missing(stat: str, step_count: int) -> str:
     if step_count == 0:
         return f"{stat!r} was not recorded, because no step was measured. `every_n_steps` above 0 measures steps."
+    if stat in TERM_STATS:
+        return f"{stat!r} was not recorded. It is recorded for a loss that is added up with `loss_terms`."
     needed = f"It is recorded when `sources` includes {source_of(stat)!r}."
     return f"{stat!r} was not recorded. {needed}{_RECORDED_WHEN.get(stat, '')}"
 
@@ -263,6 +272,7 @@ class Moment(NamedTuple):
     notes: tuple[Note, ...] = ()
     row: Row | None = None
     incident: Incident | None = None
+    spike: SpikeRecord | None = None
 
 
 class Diagnosis(NamedTuple):
@@ -283,15 +293,15 @@ def read_diagnosis(history: HistoryReader, even_if_outdated: bool = False) -> Di
 
 
 def finding_from_json(data: dict[str, Any]) -> Finding:
-    restored: dict[str, Any] = {"layers": tuple(data["layers"])}
+    restored: dict[str, Any] = {"layers": tuple(data["layers"]), "samples": tuple(data.get("samples", ()))}
     return Finding(**data | restored)
 
 
 def read_timeline(history: HistoryReader, stats: Sequence[str] = (), most_rows: int | None = None) -> Iterator[Moment]:
     """The moments of a run, as its diagnosis was given them. Rows have only ``stats``.
 
-    With ``most_rows``, a longer run is cut down to its start, its end and evenly spaced steps between them. Notes and
-    incidents are always whole.
+    With ``most_rows``, a longer run is cut down to its start, its end and evenly spaced steps between them. Notes,
+    incidents and spikes are always whole.
     """
     steps = _sample(read_steps(history), most_rows)
     with reading(history.path) as db:
@@ -312,9 +322,10 @@ def read_timeline(history: HistoryReader, stats: Sequence[str] = (), most_rows: 
         for step, point in chunk.points(mask)
     )
     rows = ((row.step, 0, "row", row) for row in read_rows(history, stats, steps=steps))
+    spikes = [(record.spike.step, 0, "spike", record) for record in read_spikes(history)]
     time = itemgetter(0, 1)
-    for (step, alone), entries in groupby(heapq.merge(points, notes, rows, incidents, key=time), time):
-        parts: dict[str, list[Any]] = {"curves": [], "note": [], "row": [], "incident": []}
+    for (step, alone), entries in groupby(heapq.merge(points, notes, rows, incidents, spikes, key=time), time):
+        parts: dict[str, list[Any]] = {"curves": [], "note": [], "row": [], "incident": [], "spike": []}
         for _, _, kind, value in entries:
             parts[kind].append(value)
         if alone:
@@ -322,8 +333,14 @@ def read_timeline(history: HistoryReader, stats: Sequence[str] = (), most_rows: 
             continue
         (curves,), (row,) = parts["curves"] or [{}], parts["row"] or [None]
         incident, *later = parts["incident"] or [None]
-        yield Moment(step, curves, tuple(parts["note"]), row, incident)
+        yield Moment(step, curves, tuple(parts["note"]), row, incident, *parts["spike"])
         yield from (Moment(step, {}, incident=each) for each in later)
+
+
+def read_spikes(history: HistoryReader) -> list[SpikeRecord]:
+    with reading(history.path) as db:
+        stored = db.execute("SELECT data FROM spikes ORDER BY step").fetchall()
+        return [SpikeRecord.from_json(json.loads(data)) for (data,) in stored]
 
 
 def _notes(db: sqlite3.Connection) -> list[tuple[int, int, Note]]:

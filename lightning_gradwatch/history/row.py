@@ -8,6 +8,7 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 
 from lightning_gradwatch.history.events import Incident
+from lightning_gradwatch.history.spikes import SpikeRecord
 
 Holds = Literal["nothing", "vectors", "matrix", "embedding"]
 UNCHECKED = "unchecked"
@@ -115,6 +116,7 @@ class StepOutcome(NamedTuple):
         row: The statistics of a measured step.
         curves: The numbers that are kept of every step: the loss, the total norm, the rate and the loss scale.
         notes: What the checks saw in it.
+        spike: Its record, if it was finite and stood far out.
     """
 
     position: Position
@@ -124,3 +126,4 @@ class StepOutcome(NamedTuple):
     row: Row | None
     curves: dict[str, float]
     notes: tuple[Note, ...]
+    spike: SpikeRecord | None

@@ -1,4 +1,4 @@
-"""Format 2 of ``history.db``: its tables, and how arrays become blobs. docs/formats.md describes it for readers."""
+"""Format 3 of ``history.db``: its tables, and how arrays become blobs. docs/formats.md describes it for readers."""
 
 import sqlite3
 import zlib
@@ -11,16 +11,17 @@ from lightning_gradwatch.history.bins import BIN_COUNT
 from lightning_gradwatch.history.row import Column
 
 FILE_NAME = "history.db"
-FORMAT = 2
+FORMAT = 3
 APPLICATION_ID = 0x47726457  # "GrdW"
 
-_SINCE_FORMAT_2 = {
+_NEWER_TABLES = {
     "curves": "step INTEGER PRIMARY KEY, names TEXT NOT NULL, data BLOB NOT NULL",
     "notes": "step INTEGER NOT NULL, alone INTEGER NOT NULL, data TEXT NOT NULL",
     "diagnoses": "step INTEGER PRIMARY KEY, data TEXT NOT NULL",
+    "spikes": "step INTEGER PRIMARY KEY, size REAL NOT NULL, data TEXT NOT NULL",
 }
 UPGRADE = (
-    *(f"CREATE TABLE IF NOT EXISTS {table} ({columns})" for table, columns in _SINCE_FORMAT_2.items()),
+    *(f"CREATE TABLE IF NOT EXISTS {table} ({columns})" for table, columns in _NEWER_TABLES.items()),
     f"PRAGMA user_version = {FORMAT}",
 )
 # Values are blobs because a REAL column turns NaN into NULL, and a row per value is 75 times slower to write.
@@ -38,7 +39,7 @@ CREATE TABLE incidents (step INTEGER NOT NULL, data TEXT NOT NULL);
 {"; ".join(UPGRADE)};
 COMMIT;
 """
-STEP_TABLES = ("steps", "incidents", "curves", "notes", "diagnoses")
+STEP_TABLES = ("steps", "incidents", "curves", "notes", "diagnoses", "spikes")
 NAMED_TABLES = {"stats": "stat", "histograms": "source"}
 """The tables whose key is a name and then the step."""
 
@@ -46,8 +47,8 @@ NAMED_TABLES = {"stats": "stat", "histograms": "source"}
 def stand_in_for_newer_tables(db: sqlite3.Connection) -> None:
     """Give an older file empty tables in memory, so that a reader needs one set of queries and changes nothing."""
     stored = {name for (name,) in db.execute("SELECT name FROM sqlite_master")}
-    for table in _SINCE_FORMAT_2.keys() - stored:
-        db.execute(f"CREATE TEMP TABLE {table} ({_SINCE_FORMAT_2[table]})")
+    for table in _NEWER_TABLES.keys() - stored:
+        db.execute(f"CREATE TEMP TABLE {table} ({_NEWER_TABLES[table]})")
 
 
 def names_in(db: sqlite3.Connection, table: str) -> list[str]:

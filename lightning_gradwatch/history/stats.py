@@ -18,6 +18,9 @@ _SPECIAL = {
     "act_dead": ("act", "share of dead units"),
     "act_saturated": ("act", "share of saturated values"),
     "attn_logit_max": ("act", "largest attention logit"),
+    "term_value": ("term", "value of a loss term"),
+    "term_grad_l2": ("term", "L2 norm of a loss term's gradient"),
+    "term_cosine": ("term", "cosine between a term's gradient and the sum's"),
 }
 _TABLE = {
     f"{source}_{measure}": (source, f"{SOURCE_NOUNS[source]} {meaning}")
@@ -26,6 +29,7 @@ _TABLE = {
 } | _SPECIAL
 
 STATS = tuple(_TABLE)
+TERM_STATS = tuple(stat for stat in STATS if _TABLE[stat][0] == "term")
 SHARES = frozenset({"act_dead", "act_saturated", *(f"{source}_near_zero" for source in SOURCES)})
 SIGNED = frozenset(f"{source}_mean" for source in SOURCES) | {"attn_logit_max"}
 
@@ -47,6 +51,7 @@ OVERSHOOT = "_overshoot"
 SKILL = "_skill"
 
 SUMMARY = "gradwatch/"
+CLIPPED_SHARE = "clipped_share"
 
 
 def source_of(stat: str) -> str:

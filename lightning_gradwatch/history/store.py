@@ -21,6 +21,7 @@ from lightning_gradwatch.history.events import Incident, incident_to_json
 from lightning_gradwatch.history.files import FolderInUseError, aside_name, is_locked, run_in
 from lightning_gradwatch.history.reader import Diagnosis, Moment
 from lightning_gradwatch.history.row import Column, Layer, Note, Row
+from lightning_gradwatch.history.spikes import MOST_SPIKES, SpikeRecord
 
 # Each write adds a chunk of curve points. Small chunks are joined into one once they hold this many.
 _CHUNK_POINTS = 512
@@ -107,6 +108,8 @@ class Tables:
                     _insert_note(db, record.step, False, note)
                 self._insert(db, record.row)
                 self._insert(db, record.incident)
+                if record.spike is not None:
+                    _insert_spike(db, record.spike)
             case LoneNote():
                 _insert_note(db, record.step, True, record.note)
             case Diagnosed(step, diagnosis):
@@ -138,6 +141,12 @@ class Tables:
 
 def _insert_note(db: sqlite3.Connection, step: int, alone: bool, note: Note) -> None:
     db.execute("INSERT INTO notes VALUES (?, ?, ?)", (step, alone, _as_json(note._asdict())))
+
+
+def _insert_spike(db: sqlite3.Connection, record: SpikeRecord) -> None:
+    db.execute("REPLACE INTO spikes VALUES (?, ?, ?)", (record.spike.step, record.size, _as_json(record.to_json())))
+    smallest = "SELECT step FROM spikes ORDER BY size DESC LIMIT -1 OFFSET ?"
+    db.execute(f"DELETE FROM spikes WHERE step IN ({smallest})", (MOST_SPIKES,))
 
 
 def _as_json(data: object) -> str:

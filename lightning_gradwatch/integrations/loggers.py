@@ -13,7 +13,7 @@ from lightning.fabric.loggers import TensorBoardLogger
 from lightning_gradwatch.history import bins
 from lightning_gradwatch.history.errors import Failures
 from lightning_gradwatch.history.row import Row
-from lightning_gradwatch.history.stats import SUMMARY, shown_name
+from lightning_gradwatch.history.stats import SUMMARY, TERM_STATS, shown_name
 from lightning_gradwatch.runtime.modules import is_a
 
 FIGURE_KEY = f"{SUMMARY}flow"
@@ -107,7 +107,7 @@ class Loggers:
 
     def __init__(self, loggers: Sequence[Any], log_stats: Sequence[str], failures: Failures) -> None:
         self._loggers = [(logger, _adapter_for(logger)) for logger in loggers]
-        self._log_stats, self._failures = log_stats, failures
+        self._log_stats, self._failures = (*log_stats, *TERM_STATS) if log_stats else (), failures
         self._layers: tuple[Any, ...] = ()
         self._keys: dict[str, np.ndarray] = {}
 

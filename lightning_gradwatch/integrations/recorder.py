@@ -87,7 +87,7 @@ class Recorder:
         curves = outcome.curves if step > self._step else {}  # a check of the state can conclude a step again
         self._step = step
         public = outcome.public_incident
-        moment = Moment(step, curves, outcome.notes, outcome.row, public)
+        moment = Moment(step, curves, outcome.notes, outcome.row, public, outcome.spike)
         news = self._diagnose(lambda diagnoser: diagnoser.update(moment))
         self._write(moment, *(self._diagnosed() if news or outcome.row is not None else ()))
         if outcome.incident is not None and public is not None:

@@ -14,7 +14,7 @@ from lightning_gradwatch.measure.accumulator import Accumulator
 from lightning_gradwatch.measure.observations import Observations
 from lightning_gradwatch.measure.probes.probe import Probe, Run
 from lightning_gradwatch.runtime import private
-from lightning_gradwatch.runtime.hooks import Hooks, running_modules, takes_hooks
+from lightning_gradwatch.runtime.hooks import OBSERVE, Hooks, are_muted, running_modules, takes_hooks
 from lightning_gradwatch.runtime.nested import tensors_in
 from lightning_gradwatch.runtime.private import view_base
 from lightning_gradwatch.runtime.readable import PLAIN, is_partial_sum, local_part, why_unreadable
@@ -142,7 +142,7 @@ class Activations:
         if not self._sees_batches and takes_hooks(self._layers.root):  # a loop has no loss from which to walk the graph
             self._hooks.after([self._layers.root], self._on_result)
         if self._outputs is not None or self._gradients is not None:
-            self._hooks.on_observe(self._on_observed)
+            self._hooks.on_observe(OBSERVE, self._on_observed)
         self._attach_for_returns(self._targets(is_eager))
         self._hooks.keep_fast_paths(self._layers.modules)
 
@@ -246,7 +246,7 @@ class Activations:
             private.hook_gradient(tensor, hook)
 
     def take_gradient(self, index: int | str, geometry: Any, gradient: Tensor | None) -> None:
-        counts = self._in_backward if self._sees_batches else not torch.is_grad_enabled()
+        counts = self._in_backward if self._sees_batches else not (torch.is_grad_enabled() or are_muted())
         if not counts or gradient is None or self._undo is None or self._gradients is None:
             return
         try:

@@ -11,6 +11,7 @@ from torch import Tensor
 from lightning_gradwatch.history.errors import Failures
 from lightning_gradwatch.history.options import Options
 from lightning_gradwatch.history.row import UNCHECKED, Note, Row
+from lightning_gradwatch.history.stats import CLIPPED_SHARE, SUMMARY
 from lightning_gradwatch.history.wording import listing
 from lightning_gradwatch.measure.accumulator import Accumulator
 from lightning_gradwatch.measure.gradients import GradientCheck, Gradients, GradNormResult
@@ -114,7 +115,7 @@ class StatsCollector:
             self.owing = set(range(len(self._adapter.optimizers())))
 
     def before_forward(self, arguments: tuple[Any, ...] | None) -> None:
-        if self._measurement is not None and self._measurement.has_hooks:
+        if self._measurement is not None:
             self._hook_or_run_extra_pass(self._measurement, arguments)
         if self.checkups.measurement is not None:
             self._hook(self.checkups.measurement)
@@ -158,7 +159,7 @@ class StatsCollector:
             holder = self._adapter.optimizers()[optimizer]
             self._measurement.before_update(holder, parameters, None if overflowed else gradients)
         if not overflowed and step.updates[optimizer].under_way is None:  # LBFGS comes back many times in one update
-            self._peaks.note(optimizer, norms, request.clipped)
+            self._peaks.note(norms, request)
             self._readings.setdefault(optimizer, norms)
 
     def after_update(self) -> None:
@@ -183,6 +184,8 @@ class StatsCollector:
         is_reported = self._result is not None or step.incident is not None
         summary, row = self._peaks.totals(self._readings) | counters() if is_reported else {}, None
         if self._result is not None:
+            shares = {key.removeprefix(SUMMARY): value for key, value in summary.items() if CLIPPED_SHARE in key}
+            self.curves.note_measured(shares)
             with self._failures.contained("record a step"):
                 optimizers = sorted(self._measured & self._readings.keys())
                 row = self._peaks.row(step.position, self._result, optimizers, summary, step.loss)
@@ -199,14 +202,14 @@ class StatsCollector:
     def _hook_or_run_extra_pass(self, measurement: Measurement, arguments: tuple[Any, ...] | None) -> None:
         """Where compiled code hides layers, all activations are taken from an extra pass, if there can be one."""
         is_hidden = self._context.unseen or "compiled" in self._layers.opaque.values()
-        if arguments is not None and is_hidden and self._extra.is_ready:
+        if arguments is not None and measurement.has_hooks and is_hidden and self._extra.is_ready:
             self._measure_extra_pass(measurement, arguments)
         else:
             self._hook(measurement)
 
     def _hook(self, measurement: Measurement) -> None:
         self._hooked.append(measurement)
-        self._hooks.enter_context(measurement.hooked())
+        self._hooks.enter_context(measurement.hooked(with_terms=measurement is self._measurement))
 
     def _measure_extra_pass(self, measurement: Measurement, arguments: tuple[Any, ...]) -> None:
         def backward(loss: Tensor, *args: Any, **kwargs: Any) -> None:

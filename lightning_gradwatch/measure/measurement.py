@@ -21,6 +21,7 @@ from lightning_gradwatch.measure.observations import Observations
 from lightning_gradwatch.measure.probes import PROBES
 from lightning_gradwatch.measure.probes.probe import Run
 from lightning_gradwatch.measure.pseudo_layers import PseudoLayer
+from lightning_gradwatch.measure.terms import LossTerms
 from lightning_gradwatch.measure.totals import Merger, Totals
 from lightning_gradwatch.runtime.adapter import Adapter
 from lightning_gradwatch.runtime.distributed import AllGather, Parts, Received
@@ -86,6 +87,7 @@ class Measurement:
         """The parameters that each source has counted, by ``id``. One that two optimizers share counts once."""
         self._loss_scale = self._adapter.loss_scale
         self._observations = self._new_observations()
+        self._terms = LossTerms(context.run, context.failures)
         self._activations: Activations | None = None
         if whole and (not context.knows_order or self._sources.keys() & _HOOKED):
             outputs, gradients = map(self._sources.get, _HOOKED)
@@ -93,18 +95,25 @@ class Measurement:
                 context.run, self._probes, outputs, gradients, self._observations, context.failures
             )
 
-    def hooked(self) -> AbstractContextManager[None]:
-        return nullcontext() if self._activations is None else self._activations.attached()
+    @contextmanager
+    def hooked(self, with_terms: bool) -> Iterator[None]:
+        with (
+            nullcontext() if self._activations is None else self._activations.attached(),
+            self._terms.listening(self._adapter.loss_scale()) if with_terms and self._whole else nullcontext(),
+        ):
+            yield
 
     @property
     def has_hooks(self) -> bool:
         return self._activations is not None
 
-    def hooked_in_extra_pass(self) -> AbstractContextManager[None]:
+    @contextmanager
+    def hooked_in_extra_pass(self) -> Iterator[None]:
         assert self._activations is not None
         scale = self._adapter.loss_scale()  # the scaler is set aside while the pass runs
         self._loss_scale = lambda: scale
-        return self._activations.attached(is_extra_pass=True)
+        with self._activations.attached(is_extra_pass=True), self._terms.listening(scale):
+            yield
 
     def forget_activations(self) -> None:
         """A pass broke off, and numbers of a part of the step would pass for those of the whole."""
@@ -112,6 +121,7 @@ class Measurement:
         self._sources = {source: own for source, own in self._sources.items() if source not in _HOOKED}
         self._probes = [probe for probe in self._probes if probe.source not in _HOOKED]
         self._observations = self._new_observations()
+        self._terms = LossTerms(self._context.run, self._context.failures)
         self._context.run.nonlinearities.learn()
 
     def backward(self, loss: Tensor) -> AbstractContextManager[None]:
@@ -162,14 +172,17 @@ class Measurement:
             tables, parts = own, {**merger.parts(own), **self._notes(overflowed)}
         by_rank: list[Received] = []
         totals: dict[str, Totals] = {}
+        terms: list[PseudoLayer] = []
         # A rank that passed over a failed collective would be out of step with the others.
         with self._contained() if ranks.size == 1 else no_grad_no_autocast():
             by_rank = self._context.exchange.gather({**parts, "alarm": np.False_ if alarm is None else alarm})  # type: ignore[dict-item]
             totals = merger.totals(tables, by_rank)
+            terms = self._terms.pseudo_layers(_under("terms:", by_rank), overflowed)
         measured = Measured({}, {}, [], {}, alarm=not by_rank or any(rank["alarm"] for rank in by_rank))
         if by_rank and all(len(rank) > 1 for rank in by_rank):
             with self._contained(), np.errstate(all="ignore"):
                 self._fill(measured, totals, by_rank)
+                measured.pseudo_layers.extend(terms)
         return measured
 
     @contextmanager
@@ -210,6 +223,7 @@ class Measurement:
     def _notes(self, overflowed: bool) -> Parts:
         notes = {f"{at}:{name}": note for at, probe in enumerate(self._probes) for name, note in probe.notes().items()}
         notes |= {f"observed:{name}": note for name, note in self._observations.notes(overflowed).items()}
+        notes |= {f"terms:{name}": note for name, note in self._terms.notes().items()}
         if not self._context.knows_order and self._activations is not None:
             notes["unseen"] = np.array(self._activations.unseen(), int)
         return notes

@@ -17,7 +17,7 @@ from lightning_gradwatch.measure.probes.probe import Run
 from lightning_gradwatch.measure.pseudo_layers import PseudoLayer
 from lightning_gradwatch.measure.totals import Merger, Totals
 from lightning_gradwatch.runtime.distributed import Parts, Received
-from lightning_gradwatch.runtime.hooks import tell_observers
+from lightning_gradwatch.runtime.hooks import OBSERVE, tell_observers
 
 _TYPE = "Observed"
 
@@ -141,4 +141,4 @@ def _observe(name: object, tensor: object) -> None:
     if not name:
         raise ValueError("`observe` needs a name that is not empty.")
     if not torch.compiler.is_compiling() and isinstance(tensor, Tensor):
-        tell_observers(name, tensor)
+        tell_observers(OBSERVE, name, tensor)

@@ -7,14 +7,14 @@ from itertools import compress
 import numpy as np
 
 from lightning_gradwatch.history.row import Column, Position, Row
-from lightning_gradwatch.history.stats import SUMMARY
+from lightning_gradwatch.history.stats import CLIPPED_SHARE, SUMMARY
 from lightning_gradwatch.measure.gradients import GradNormResult
 from lightning_gradwatch.measure.measurement import Measured
 from lightning_gradwatch.measure.pseudo_layers import PseudoLayers
 from lightning_gradwatch.runtime.adapter import Adapter
 from lightning_gradwatch.runtime.layers import Layers
 from lightning_gradwatch.runtime.modules import learning_rate
-from lightning_gradwatch.step import Step
+from lightning_gradwatch.step import Step, UpdateRequest
 
 _ABSENT = -1.0
 
@@ -72,20 +72,33 @@ class PeakNorms:
         self._layer_peaks: dict[int, np.ndarray] = {}
         self._total_peaks: dict[int, float] = {}
         self._clipping: set[int] = set()
+        self._with_share: set[int] = set()
+        self._clipped: dict[int, tuple[int, int]] = {}
+        """For each optimizer, its steps and how many of them were clipped."""
         self._pseudo_layers = PseudoLayers()
 
-    def note(self, optimizer: int, reading: GradNormResult, clips: bool) -> None:
+    def note(self, reading: GradNormResult, request: UpdateRequest) -> None:
         """Raise the peaks to this step's norms. A NaN stays a NaN."""
         if not reading.has_gradients:
             return
+        optimizer = request.optimizer
         total, peak = reading.total, self._total_peaks.get(optimizer, 0.0)
         self._total_peaks[optimizer] = total if total > peak or math.isnan(total) else peak
         peaks = self._layer_peaks.get(optimizer)
         if peaks is None or len(peaks) != len(reading.norms) - 1:
             peaks = self._layer_peaks[optimizer] = self._padded(peaks)
         np.maximum(peaks, reading.norms[:-1], out=peaks, where=reading.present[:-1])
-        if reading.applied is not None and (clips or abs(reading.applied.total - total) > 1e-5 * total):
+        if reading.applied is not None and (request.clipped or abs(reading.applied.total - total) > 1e-5 * total):
             self._clipping.add(optimizer)
+        if request.altered and reading.applied is not None:
+            was_clipped = reading.applied.total < (1 - 1e-6) * total
+        else:
+            was_clipped = total > request.max_norm or reading.peak > request.max_value
+        if was_clipped or min(request.max_norm, request.max_value) < math.inf:
+            self._with_share.add(optimizer)
+        if math.isfinite(total):
+            steps, clipped = self._clipped.get(optimizer, (0, 0))
+            self._clipped[optimizer] = steps + 1, clipped + was_clipped
 
     def totals(self, readings: Mapping[int, GradNormResult]) -> dict[str, float]:
         totals: dict[str, float] = {}
@@ -95,6 +108,8 @@ class PeakNorms:
                 values["grad_inf"] = reading.peak
                 if optimizer in self._clipping and reading.applied is not None:
                     values["grad_l2_clipped"] = reading.applied.total
+                if optimizer in self._with_share and optimizer in self._clipped:
+                    values[CLIPPED_SHARE] = self._clipped[optimizer][1] / self._clipped[optimizer][0]
                 suffix = f"/opt{optimizer}" if len(self._adapter.optimizers()) > 1 else ""
                 totals |= {f"{SUMMARY}{name}{suffix}": value for name, value in values.items()}
         return totals
@@ -111,6 +126,7 @@ class PeakNorms:
         peaks = self._padded(None)
         for optimizer in optimizers:
             self._total_peaks.pop(optimizer, None)
+            self._clipped.pop(optimizer, None)
             peaks = np.maximum(peaks, self._padded(self._layer_peaks.pop(optimizer, None)))
         peaks = np.append(peaks, _ABSENT)  # for the slot of tensors outside the model
         stats = measured.stats | ({"grad_l2_peak": Column.where(peaks != _ABSENT, peaks)} if self._keeps_peaks else {})

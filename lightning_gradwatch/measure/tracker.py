@@ -17,7 +17,7 @@ from lightning_gradwatch.history.wording import listing
 from lightning_gradwatch.measure.activations import as_view, gradient_carrier, view_geometry
 from lightning_gradwatch.pickles import pickled_by_name
 from lightning_gradwatch.runtime import private
-from lightning_gradwatch.runtime.hooks import Hooks, opaque_kind, takes_hooks
+from lightning_gradwatch.runtime.hooks import Hooks, are_muted, opaque_kind, takes_hooks
 from lightning_gradwatch.runtime.modules import ancestors, called_modules, require_module
 from lightning_gradwatch.runtime.nested import map_tensors, tensors_in
 
@@ -170,7 +170,7 @@ class _GradientStash:
         self._taken: dict[int, Any] = {}
 
     def take(self, place: int, geometry: Any, gradient: Tensor | None) -> None:
-        if gradient is None:
+        if gradient is None or are_muted():
             return
         if not self._taken or place in self._taken:
             self._taken, self._stash = {}, Stash(self._stash.name, self._stash.type, True, ())

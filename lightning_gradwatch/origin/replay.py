@@ -1,5 +1,6 @@
 """Runs a step again under the tracer."""
 
+import math
 import re
 import sys
 from collections.abc import Callable, Collection, Iterator, Sequence
@@ -15,7 +16,14 @@ from lightning_gradwatch.history.events import Origin
 from lightning_gradwatch.origin.batch_cache import Microbatch
 from lightning_gradwatch.origin.invocation import loss_in
 from lightning_gradwatch.origin.reasons import Cause
-from lightning_gradwatch.origin.replay_mode import Float32Mode, Lockstep, NanToNumMode, NeedsOtherRanks, ReplayMode
+from lightning_gradwatch.origin.replay_mode import (
+    Float32Mode,
+    Lockstep,
+    NanToNumMode,
+    NeedsOtherRanks,
+    NormMode,
+    ReplayMode,
+)
 from lightning_gradwatch.origin.sites import Line, failing_line
 from lightning_gradwatch.origin.tracer import Found, Trace, Tracer
 from lightning_gradwatch.runtime.adapter import Replay, Rerun
@@ -111,6 +119,11 @@ class Replayer:
         """Whether a batch neither raises nor gives a non-finite loss or gradient."""
         tracer = Tracer(self.module, from_start=self.from_start)
         return self._failure_under(tracer, microbatch) is None and tracer.trace is None
+
+    def gradient_norm(self, microbatch: Microbatch, parameters: Sequence[torch.Tensor]) -> float:
+        """That of one batch alone. It is infinite if the step raises."""
+        mode = NormMode(self.module, parameters)
+        return mode.norm if self._failure_under(mode, microbatch) is None else math.inf
 
     def without_trace(self, function: Callable[[], Any], start: Microbatch, others: Sequence[Any]) -> Any:
         """Run the user's data code again, from the state that ``start`` began in. ``others`` are put back too."""

@@ -1,6 +1,7 @@
 """The dispatch mode that every replay runs under. It undoes the replay's writes, and guards its collectives."""
 
-from collections.abc import Iterator
+import math
+from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from types import FrameType
 from typing import Any
@@ -190,6 +191,24 @@ class NanToNumMode(ReplayMode):
                 whole = values.data.as_strided((values.untyped_storage().nbytes() // values.element_size(),), (1,), 0)
                 self._undo_later(whole, whole.clone())
                 whole.masked_fill_(~whole.isfinite(), HARMLESS)
+
+
+class NormMode(ReplayMode):
+    """Takes the norm of some parameters' gradients after each backward pass, before the step can clip them.
+
+    Attributes:
+        norm: The highest so far.
+    """
+
+    def __init__(self, root: nn.Module, parameters: Sequence[Tensor]) -> None:
+        super().__init__(root)
+        self._parameters, self.norm = parameters, 0.0
+
+    def backward(self, loss: Any, *args: Any, **kwargs: Any) -> None:
+        super().backward(loss, *args, **kwargs)
+        with private.outside_modes(), private.outside_function_modes():
+            gradients = [p.grad.to_dense().abs().float() for p in self._parameters if p.grad is not None]
+            self.norm = max(self.norm, math.hypot(*(float(gradient.norm()) for gradient in gradients)))
 
 
 class Float32Mode(ReplayMode):

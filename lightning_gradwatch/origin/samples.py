@@ -122,7 +122,7 @@ class RowFinder:
     def from_trace(self, microbatches: Sequence[Microbatch], trace: Trace, passes: Passes) -> Suspects:
         """A row that was computed counts only if the step ``passes`` once other rows stand in for it."""
         microbatch, source = microbatches[trace.microbatch], trace.source
-        (batch, *rest), size = microbatch.arguments, _size(microbatch)
+        size = _size(microbatch)
         rows = _rows_of(source, size)
         if source.path is not None:
             for path, others in self._bad_rows(microbatch).items():
@@ -142,6 +142,13 @@ class RowFinder:
             return _no_one(microbatch)
         if _peak_beside(rows, source, size) >= _CLOSE_TO_THE_LIMIT:
             return replace(_no_one(microbatch), others_come_close=True)
+        return self.by_trial(microbatch, rows, passes)
+
+    def by_trial(self, microbatch: Microbatch, rows: set[int], passes: Passes) -> Suspects:
+        """These rows if the step ``passes`` without them, or else the one row without which it does."""
+        (batch, *rest), size = microbatch.arguments, _size(microbatch)
+        if size == 1 and not rows:
+            return _named(microbatch, {0}, {0})
         if microbatch.samples is None and not any(labels_in(batch, size)):
             return Suspects()  # no row could be named
         if size > 1 and is_packed(batch, size):

@@ -1,9 +1,12 @@
 """Decides which ranks replay a step, alone or together, and gathers what they found."""
 
+import math
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from dataclasses import dataclass, field, replace
 from typing import Any, cast
+
+from torch import Tensor
 
 from lightning_gradwatch.history.errors import Failures, describe_error, pass_on_if_not_ours
 from lightning_gradwatch.history.events import Origin
@@ -119,6 +122,19 @@ class OriginSearch:
     def samples(self) -> Suspects:
         """The samples of this rank's batches, with none singled out."""
         return Suspects(present=list(self._batch_cache.indices))
+
+    def rows_of_spike(self, parameters: Sequence[Tensor], norm: float, usual: float) -> Suspects:
+        """The row without which the norm of these parameters' gradients is nearer the usual one. No collective."""
+        if is_sharded(self._adapter.module) or self.obstacle():
+            return Suspects()
+        with self._failures.contained("name the samples of a spike"), suppress(NeedsOtherRanks):
+            replayer, microbatches = self._replayer(), self._batch_cache.microbatches
+            norms = [replayer.gradient_norm(microbatch, parameters) for microbatch in microbatches]
+            if (largest := max(norms)) >= norm / 2:
+                bound = largest * math.sqrt(usual / norm)
+                microbatch = microbatches[norms.index(largest)]
+                return self._rows.by_trial(microbatch, set(), lambda m: replayer.gradient_norm(m, parameters) < bound)
+        return Suspects()
 
     def obstacle(self) -> str | None:
         if isinstance(self._adapter.replay, NoReplay):

@@ -13,6 +13,7 @@ from lightning_gradwatch.history.files import run_name
 from lightning_gradwatch.history.reader import HistoryReader, describe_extent, read_layers, read_rows, read_steps
 from lightning_gradwatch.history.row import Column
 from lightning_gradwatch.history.wording import card, counted
+from lightning_gradwatch.report.trouble import Trouble
 
 COLUMNS = ("grad_l2", "act_rms", "weight_update_ratio", "act_dead", "act_saturated", "attn_logit_max")
 _TRENDS, _TREND_LENGTH = 2, 12
@@ -65,6 +66,7 @@ class Digest:
     incidents: list[Incident]
     columns: list[str]
     layers: list[LayerLine]
+    trouble: Trouble
 
     @classmethod
     def of(cls, history: HistoryReader) -> "Digest":
@@ -75,7 +77,8 @@ class Digest:
             for layer in read_layers(history)
         ]
         _fill(lines, history, columns, steps)
-        return cls(run_name(history.path), steps, findings, unchecked, history.incidents, columns, lines)
+        trouble = Trouble.of(history, steps, recorded)
+        return cls(run_name(history.path), steps, findings, unchecked, history.incidents, columns, lines, trouble)
 
     @property
     def extent(self) -> str:

@@ -9,11 +9,14 @@ import numpy as np
 from lightning_gradwatch.history.curves import Curve
 from lightning_gradwatch.history.options import Patterns, clean_patterns, is_selected
 from lightning_gradwatch.history.reader import HistoryReader, Series, read_rows
-from lightning_gradwatch.history.stats import source_of
+from lightning_gradwatch.history.stats import CLIPPED_SHARE, source_of
 from lightning_gradwatch.history.wording import listing
 from lightning_gradwatch.report.scale import Scale, is_mean
 
 _TITLES = {"loss": "loss", "grad_l2": "total gradient norm", "lr": "learning rate", "loss_scale": "loss scale"}
+_TITLES[CLIPPED_SHARE] = "share clipped"
+SPIKING = (_TITLES["loss"], _TITLES["grad_l2"])
+"""The charts on which spikes are marked."""
 
 _MOST_PATCHES = 4000
 # A mean that is this small beside the values themselves may be rounding noise.
@@ -44,6 +47,8 @@ class Envelope(NamedTuple):
 
 def chart_scale(title: str, named: Mapping[str, Curve]) -> Scale:
     """A schedule is known by its shape on a linear axis."""
+    if title == _TITLES[CLIPPED_SHARE]:
+        return Scale("linear", 0.0, 1.0, 0.0, 1.0)
     values = np.concatenate([curve.values for curve in named.values()])
     return Scale.of_curve(values, "linear" if title == _TITLES["lr"] else None)
 

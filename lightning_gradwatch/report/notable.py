@@ -22,6 +22,7 @@ class Events(NamedTuple):
     kinds: Sequence[str] = ()
     """Those of the findings, in words and in the order of their steps."""
     layers: Sequence[str] = ()
+    spikes: Sequence[int] = ()
 
     @classmethod
     def of(cls, history: HistoryReader, by: str = "step") -> "Events":
@@ -32,6 +33,7 @@ class Events(NamedTuple):
             sorted({max(finding.step, 0) for finding in findings if by == "step"}),
             [kind_in_words(finding) for finding in sorted(findings, key=lambda finding: finding.step)],
             blamed_layers(findings, incidents),
+            [spike.step for spike in history.spikes if by == "step"],
         )
 
 

@@ -15,10 +15,11 @@ from lightning_gradwatch.history.reader import HistoryReader, as_history, read_l
 from lightning_gradwatch.history.stats import SOURCE_NOUNS, meaning_of, shown_name
 from lightning_gradwatch.report.blocks import find_stacks
 from lightning_gradwatch.report.digest import COLUMNS, Digest, cell, kind_in_words
-from lightning_gradwatch.report.grid import Envelope, Grid, by_title, chart_scale
+from lightning_gradwatch.report.grid import SPIKING, Envelope, Grid, by_title, chart_scale
 from lightning_gradwatch.report.histograms import Distribution, read_distributions, telling_steps
 from lightning_gradwatch.report.notable import blamed_layers, notable_layers
 from lightning_gradwatch.report.scale import Scale
+from lightning_gradwatch.report.trouble import spike_in_words
 
 # At four bytes a cell and one a bin, both in base64, the page stays under 15 MB.
 _MOST_CELLS, _MOST_BINS = 1_800_000, 2_000_000
@@ -61,6 +62,7 @@ def payload(history: HistoryReader, digest: Digest) -> dict[str, Any]:
         "stacks": [stack._asdict() for stack in find_stacks(layers)],
         "opening": _opening_stat(digest, list(weights)),
         "events": events,
+        "spikes": [{"step": spike.step, "text": spike_in_words(spike)} for spike in digest.trouble.spikes],
         "curves": [_chart(title, named) for title, named in by_title(curves).items()],
         "stats": [_stat(grid, step_count, places, blamed) for grid, step_count in grids],
         "histograms": [_histograms(*each, places) for each in histograms if each[-1]],
@@ -92,7 +94,7 @@ def _chart(title: str, named: dict[str, Curve]) -> dict[str, Any]:
         values = {key: _floats(getattr(line, key)) for key in ("mean", "low", "high")}
         nonfinite = line.nonfinite[:: len(line.nonfinite) // _MOST_COLUMNS + 1]
         lines.append({"name": name, "steps": line.steps.tolist(), "nonfinite": nonfinite.tolist(), **values})
-    return {"title": title, "scale": _scale(chart_scale(title, named)), "lines": lines}
+    return {"title": title, "scale": _scale(chart_scale(title, named)), "lines": lines, "spiking": title in SPIKING}
 
 
 def _stat(grid: Grid, step_count: int, places: dict[str, int], blamed: list[str]) -> dict[str, Any]:

@@ -35,6 +35,8 @@ class Scale(NamedTuple):
         """For a statistic of many layers. NaN is ignored. A signed scale reaches at least ``least_reach``."""
         if stat in SHARES:
             return cls("linear", 0.0, 1.0, 0.0, 1.0)
+        if stat == "term_cosine":
+            return cls("signed", -1.0, 1.0, -1.0, 1.0, knee=100.0)  # and so linear
         least, most = (float(pick.reduce(values, axis=None, initial=0)) for pick in (np.fmin, np.fmax))
         sizes = np.abs(values) if least < 0 else values
         if not (sizes := sizes[sizes > 0]).size:

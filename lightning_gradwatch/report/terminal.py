@@ -9,10 +9,11 @@ from pathlib import Path
 
 from lightning_gradwatch.history.events import failing_samples, incident_to_json
 from lightning_gradwatch.history.reader import HistoryReader, describe_extent, read_layers, read_steps
-from lightning_gradwatch.history.stats import shown_name
+from lightning_gradwatch.history.stats import TERM_STATS, shown_name
 from lightning_gradwatch.history.wording import listing, printable, shortened
 from lightning_gradwatch.report.comparison import Difference
 from lightning_gradwatch.report.digest import Digest, cell
+from lightning_gradwatch.report.trouble import Trouble
 
 _MOST_INCIDENTS = 5
 _WIDTH = 100
@@ -40,6 +41,7 @@ def as_text(digest: Digest, file: Path | None) -> str:
             ]
         elif at == _MOST_INCIDENTS - 1:
             lines += ["", f"({left_out:,} more between these; --json has all)"]
+    lines += _trouble(digest.trouble)
     if digest.unchecked:
         lines += ["", "[not checked]", *(line for text in digest.unchecked_by_reason for line in _indented(text))]
     if digest.columns:
@@ -53,7 +55,7 @@ def as_json(digest: Digest, file: Path | None) -> str:
         {
             "name": line.name,
             "type": line.type,
-            "latest": {stat: value if math.isfinite(value) else str(value) for stat, value in line.latest.items()},
+            "latest": {stat: _strict(value) for stat, value in line.latest.items()},
         }
         for line in digest.layers
     ]
@@ -66,6 +68,11 @@ def as_json(digest: Digest, file: Path | None) -> str:
         "incidents": [incident_to_json(incident) for incident in digest.incidents],
         "unchecked": digest.unchecked,
         "samples": [{"sample": sample, "times": n} for sample, n in failing_samples(digest.incidents).most_common()],
+        "spikes": [asdict(spike) for spike in digest.trouble.spikes],
+        "terms": {
+            term.name: dict(zip(TERM_STATS, map(_strict, term.values), strict=True)) for term in digest.trouble.terms
+        },
+        "clipped_share": {name: overall for name, (overall, _) in digest.trouble.clipped.items()},
         "layers": layers,
     }
     return json.dumps(content, indent=2, allow_nan=False)
@@ -87,6 +94,25 @@ def comparison_as_text(a: HistoryReader, b: HistoryReader, difference: Differenc
 
 def comparison_as_json(a: HistoryReader, b: HistoryReader, difference: Difference | None) -> str:
     return json.dumps({"paths": [str(a.path), str(b.path)], "difference": difference and asdict(difference)}, indent=2)
+
+
+def _strict(value: float | None) -> float | str | None:
+    return value if value is None or math.isfinite(value) else str(value)
+
+
+def _trouble(trouble: Trouble) -> Iterator[str]:
+    if trouble.spikes:
+        yield from ("", "[spikes]")
+        yield from (line for text in (trouble.spike_count, *trouble.spike_lines) for line in _indented(text))
+    if trouble.terms:
+        yield from ("", "[loss terms, lately]")
+        rows = [("term", "value", "gradient norm", "cosine with the sum's")]
+        rows += [(printable(term.name), *map(cell, term.values)) for term in trouble.terms]  # type: ignore[misc]
+        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+        for name, *numbers in rows:
+            yield "  ".join(["", name.ljust(widths[0]), *map(str.rjust, numbers, widths[1:])])
+    if trouble.clipped:
+        yield from ("", "[clipping]", *(line for text in trouble.clipping for line in _indented(text)))
 
 
 def _indented(text: str) -> list[str]:

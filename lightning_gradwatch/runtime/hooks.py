@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 from torch.nn.modules.module import register_module_forward_hook
 
 from lightning_gradwatch.runtime import private
@@ -23,7 +23,8 @@ from lightning_gradwatch.runtime.nested import tensors_in
 _has_compiled: WeakKeyDictionary[type, bool] = WeakKeyDictionary()
 
 _keys = itertools.count(-2, -1)  # torch numbers its hooks from 0
-_observers: list[Callable[[str, Tensor], None]] = []
+OBSERVE, LOSS_TERMS = "observe", "loss_terms"
+_observers: dict[str, list[Callable[..., None]]] = {OBSERVE: [], LOSS_TERMS: []}
 
 
 def opaque_kind(chain: Sequence[nn.Module]) -> str | None:
@@ -136,10 +137,10 @@ class Hooks:
         """Calls ``function(module, args, kwargs)``."""
         self._attach(modules, function, is_pre_hook=True)
 
-    def on_observe(self, function: Callable[[str, Tensor], None]) -> None:
-        """Calls ``function(name, tensor)`` for each call of ``observe``."""
-        _observers.append(hook := _Hook(function))
-        self._undo.callback(_observers.remove, hook)
+    def on_observe(self, source: str, function: Callable[..., None]) -> None:
+        """Calls ``function`` with what the user gives to ``observe`` or to ``loss_terms``."""
+        _observers[source].append(hook := _Hook(function))
+        self._undo.callback(_observers[source].remove, hook)
 
     def keep_fast_paths(self, modules: Sequence[nn.Module]) -> None:
         """Step aside when an encoder layer is about to run in eval mode without gradients.
@@ -234,9 +235,14 @@ def changing_hooks(modules: Iterable[nn.Module], function: Callable[..., Any], i
         attachment.take_off(attachment.modules.values())
 
 
-def tell_observers(name: str, tensor: Tensor) -> None:
-    for observer in tuple(_observers):
-        observer(name, tensor)
+def tell_observers(source: str, *given: Any) -> None:
+    for observer in tuple(_observers[source]):
+        observer(*given)
+
+
+def are_muted() -> bool:
+    """For hooks on gradients, which outlast their forward."""
+    return _Hook.muted
 
 
 def running_modules() -> Iterator[nn.Module]:
@@ -248,7 +254,7 @@ def running_modules() -> Iterator[nn.Module]:
 
 @contextmanager
 def hooks_muted() -> Iterator[None]:
-    """For a replay, which must not be measured."""
+    """For a replay or a backward pass of our own, which must not be measured."""
     before, _Hook.muted = _Hook.muted, True
     try:
         yield

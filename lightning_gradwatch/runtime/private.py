@@ -271,6 +271,21 @@ def is_reentrant_checkpoint(frame: FrameType) -> bool:
     return frame.f_code is _CHECKPOINT_FORWARD
 
 
+def is_custom_function(node: Any) -> bool:
+    """Whether a node's backward is Python code."""
+    return isinstance(node, torch.autograd.function.BackwardCFunction)
+
+
+def holds_tensors(node: Any) -> bool:
+    """Whether the node of a custom function keeps any for its backward."""
+    return bool(node._raw_saved_tensors) or any(isinstance(value, Tensor) for value in vars(node).values())
+
+
+def is_static_ddp_sink(node: Any) -> bool:
+    """With ``static_graph=True``, the first backward through DDP's outputs starts its all-reduce."""
+    return hasattr(node, "ddp_weakref") and bool(node.ddp_weakref().static_graph)
+
+
 def is_backward_call(frame: FrameType) -> bool:
     return frame.f_code.co_name == "_engine_run_backward"
 

@@ -6,7 +6,6 @@ from functools import partial
 import lightning as L
 import pytest
 import torch
-import torch.nn.functional as F
 import torchmetrics
 from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint
 from torch import nn
@@ -316,7 +315,7 @@ def test_a_large_buffer_is_put_back_if_steps_write_to_it(monkeypatch):
     class Queue(Regressor):
         def forward(self, x):
             self.queue.data[self.global_step] = x[2]
-            return F.relu(self.net(x))
+            return self.net(x)
 
     monkeypatch.setattr("lightning_gradwatch.runtime.snapshots.tensors.ON_SUSPICION", 100)
     module = Queue()

@@ -1,4 +1,4 @@
-"""The committed samples of format 2. The samples of format 1 are tested beside the code that reads them."""
+"""The committed samples. Those of format 1 are tested beside the code that reads them."""
 
 import json
 import sqlite3
@@ -64,7 +64,16 @@ def test_a_reproduction_reproduces(name):
     assert origin.reason == "batch[0] held NaN (1 of 48 values, first at row 2, index [2, 1])"
 
 
-@pytest.mark.parametrize("version", [1, 2])
+def test_format_3_has_spikes_terms_and_clipping_and_the_older_ones_have_none():
+    history = History.load(SAMPLES / "history-3.db")
+    (spike,) = (spike for spike in history.spikes if spike.loss > 100)
+    assert (spike.step, spike.samples) == (40, tuple(range(320, 328)))
+    assert history["term_cosine"].layers == ["fit", "decay"]
+    assert history.curves["clipped_share"].steps.tolist() == [0, *range(9, 60, 10)]
+    assert [History.load(SAMPLES / f"history-{version}.db").spikes for version in (1, 2)] == [[], []]
+
+
+@pytest.mark.parametrize("version", [1, 2, 3])
 def test_a_history_is_diagnosed_and_drawn_without_torch(version):
     """The first format stores no diagnosis, and the rules of the set-up import torch."""
     program = f"""if True:

@@ -207,8 +207,8 @@ def test_the_sample_of_state_format_1_resumes():
     watch = watched(Regressor(), data(6), {"ckpt_path": "sample.ckpt", "max_epochs": 2, "logger": (logger := Memory())})
     assert watch.history["grad_l2"].steps.tolist() == list(range(12))
     assert logger.series("gradwatch/nonfinite_steps")[6] == 1
-    with pytest.raises(ValueError, match="newer format 3"):
-        watch.load_state_dict(state | {"format": 3})
+    with pytest.raises(ValueError, match="newer format 4"):
+        watch.load_state_dict(state | {"format": 4})
 
 
 def test_a_second_fit_appends_and_a_fresh_one_starts_anew():

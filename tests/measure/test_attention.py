@@ -171,7 +171,7 @@ def test_the_same_kernels_run_also_on_the_fast_path_of_a_frozen_encoder(precisio
 def test_a_softmax_over_classes_or_experts_is_no_attention():
     class Router(nn.Linear):
         def forward(self, x):
-            return super().forward(x).softmax(-1)
+            return x * super().forward(x).softmax(-1)
 
     assert "attn_logit_max" not in watched(Regressor(Router(8, 8)), sequences()).history.stats
 

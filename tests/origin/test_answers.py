@@ -65,7 +65,7 @@ def test_a_run_that_diverged_from_the_start_is_offered_nothing_to_go_back_to():
     diagnoser.catch_up(run("line_fit_diverges")[1].history)
     diagnoser.finish()
     assert [finding.message.partition("Try: ")[2] for finding in diagnoser.findings] == [
-        "start again with a lower learning rate, or scaled inputs."
+        "start again with a tenth of the learning rate."
     ]
     assert run("line_fit_diverges", fixed=True)[1].findings == []
 

@@ -12,7 +12,7 @@ from lightning_gradwatch.history.stats import STATS
 SHARED = (
     "sources=('grad', 'weight', 'act', 'act_grad'), log_stats=('grad_l2', 'grad_inf', 'act_l2', 'act_inf'), "
     "histograms=False, include=None, exclude=None, blocks=None, on_nonfinite='raise', max_skips=10, "
-    "spike_threshold=None, explain=True, save_repro=True, diagnose=True, log_figures=True, dirpath=None, "
+    "spike_threshold=None, explain=True, save_repro=True, diagnose=True, ignore=(), log_figures=True, dirpath=None, "
     "rollback=False, extra_pass=None, notify=None"
 )
 FILTER = "*, include=None, exclude=None"
@@ -30,6 +30,9 @@ SIGNATURES = {
     package.find_origin: "compute_loss, module",
     package.reproduce: "path, module, compute_loss=None",
     package.observe: "name, tensor",
+    package.loss_terms: "**terms",
+    package.Spike: "*, step, loss, usual_loss, grad_l2, usual_grad_l2, layers, samples",
+    plot.terms: "history",
     package.compare: "a, b",
     package.Difference: "*, step, stat, layers, message",
     package.diagnose: "history",
@@ -37,7 +40,7 @@ SIGNATURES = {
     package.History.load: "path",
     package.Incident: "*, step, epoch, batch_idx, rank, kind, action, layers, origin, repro, message, samples=()",
     package.Origin: "*, phase, op, layer, file, line, reason",
-    package.Finding: "*, kind, layers, step, message, file=None, line=None",
+    package.Finding: "*, kind, layers, step, message, file=None, line=None, samples=()",
     plot.flow: f"history, stat='grad_l2', kind='heatmap', by='step', {FILTER}",
     plot.stats: f"history, source='act', smooth=0.0, {FILTER}",
     plot.distributions: f"history, source='act', {FILTER}",
@@ -53,8 +56,8 @@ SIGNATURES = {
 def test_the_public_names():
     assert " ".join(package.__all__) == (
         "Difference Finding GradNorms GradWatch GradWatchWarning History HistoryError Incident NonFiniteError Norms "
-        "Origin Rollback Stash TensorCapture Tracker compare diagnose find_nonfinite find_origin grad_norms observe "
-        "plot reproduce track watch_loop write_report"
+        "Origin Rollback Spike Stash TensorCapture Tracker compare diagnose find_nonfinite find_origin grad_norms "
+        "loss_terms observe plot reproduce track watch_loop write_report"
     )
     assert all(getattr(package, name).__doc__ for name in package.__all__)
     assert issubclass(package.NonFiniteError, RuntimeError)
@@ -77,6 +80,7 @@ def test_the_statistics():
     assert set(STATS) == regular | {
         "grad_l2_peak",
         "weight_update_ratio",
+        *("term_value", "term_grad_l2", "term_cosine"),
         "act_dead",
         "act_saturated",
         "attn_logit_max",

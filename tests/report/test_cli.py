@@ -1,5 +1,6 @@
 import json
 import os
+import re
 import shutil
 import sys
 from importlib.metadata import PackageNotFoundError
@@ -133,3 +134,16 @@ def test_a_missing_extra_gives_the_install_command(monkeypatch, capsys):
     monkeypatch.setitem(sys.modules, "jinja2", None)
     assert main(["report", SAMPLE]) == 1
     assert 'pip install "lightning-gradwatch[report]"' in capsys.readouterr().err
+
+
+def test_show_has_the_spikes_the_terms_and_the_clipping(capsys):
+    sample = str(ROOT / "tests/samples/history-3.db")
+    main(["show", sample])
+    text = " ".join(capsys.readouterr().out.split())
+    assert re.search(r"spikes. .*Step 40: loss 1.25e.03 .usually 1.31., gradient .* Samples: 320, 321,", text)
+    assert re.search(r"cosine with the sum's fit [\d. ]+ decay [\d. -]+ \[clipping\] Clipping acted on \d+% of", text)
+    main(["show", sample, "--json"])
+    content = json.loads(capsys.readouterr().out)
+    assert 40 in [spike["step"] for spike in content["spikes"]]
+    assert list(content["terms"]["fit"]) == ["term_value", "term_grad_l2", "term_cosine"]
+    assert 0 < content["clipped_share"]["clipped_share"] <= 1

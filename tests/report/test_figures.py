@@ -18,7 +18,7 @@ FLOWS = {
     kind: lambda history, kind=kind, **more: plot.flow(history, kind=kind, **more)
     for kind in ("heatmap", "3d", "lines")
 }
-FIGURES = FLOWS | {name: getattr(plot, name) for name in plot.__all__ if name not in ("flow", "curves")}
+FIGURES = FLOWS | {name: getattr(plot, name) for name in plot.__all__ if name not in ("flow", "curves", "terms")}
 FIGURES["compare"] = lambda history, **more: plot.compare(history, history, **more)
 
 
@@ -201,3 +201,16 @@ def test_errors_name_the_argument(draw, message):
     with pytest.raises(ValueError, match=message):
         draw(history)
     assert "grad_l2" in texts(plot.overview(history))
+
+
+def test_the_curves_mark_the_spikes_and_the_terms_have_a_figure():
+    history = History.load(ROOT / "tests/samples/history-3.db")
+    figure = plot.curves(history)
+    marks = [line.get_xydata().tolist() for line in figure.axes[0].lines if line.get_marker() == "^"]
+    assert marks == [[[spike.step, spike.loss] for spike in history.spikes]]
+    assert figure.axes[-1].get_ylabel() == "share clipped"
+    figure = plot.terms(history)
+    assert [axes.get_ylabel() for axes in figure.axes] == ["term_value", "term_grad_l2", "term_cosine"]
+    assert [text.get_text() for text in figure.axes[0].get_legend().texts] == ["fit", "decay"]
+    with pytest.raises(KeyError, match="loss_terms"):
+        plot.terms(History.load(ROOT / "tests/samples/history-2.db"))

@@ -188,3 +188,14 @@ def test_the_size_is_bounded():
     names = [f"model.encoder.layers.{index}.attention.output" for index in range(500)]
     history = history_of(row(step, names, **dict.fromkeys(STATS, np.ones(500))) for step in range(700))
     assert write_report(history, Path("report.html")).stat().st_size < 12e6
+
+
+def test_spikes_terms_and_clipping(page):
+    visit(page, History.load(ROOT / "tests/samples/history-3.db"))
+    assert "Samples: 320, 321" in page.inner_text("#spikes")
+    assert hover(page, "#curves canvas", 40, 0.95).startswith("Step 40: loss 1.25e+03 (usually 1.31)")
+    assert page.inner_text("#clipping").startswith("Clipping acted on 70% of the steps")
+    assert page.get_attribute("#curves canvas >> nth=-1", "aria-label") == "share clipped"
+    page.click("#terms >> text=decay")
+    charts = page.eval_on_selector_all("#layer canvas", "all => all.map(canvas => canvas.ariaLabel.split(':')[0])")
+    assert charts == ["term_value", "term_grad_l2", "term_cosine"]

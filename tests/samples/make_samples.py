@@ -25,6 +25,7 @@ from lightning_gradwatch import (
     Rollback,
     TensorCapture,
     grad_norms,
+    loss_terms,
     track,
     watch_loop,
 )
@@ -37,12 +38,25 @@ SAMPLES = Path(__file__).parent.absolute()
 PICKLES = "0.3.0"  # the release that first writes them as they are now
 
 
+def in_terms(output, target):
+    return loss_terms(fit=torch.nn.functional.mse_loss(output, target), decay=0.1 * output.square().mean())
+
+
 def history(file):
-    """Its optimizer lacks the first layer, and sample 26 holds a NaN."""
+    """Its optimizer lacks the first layer, sample 26 holds a NaN, and sample 321 has a wild target."""
     x, y = (torch.cat(part) for part in zip(*data(60, bad=[3]), strict=True))
+    y[321] = 100
     loader = torch.utils.data.DataLoader(torch.utils.data.TensorDataset(x, y), 8)
-    module = Regressor(optimizer=lambda parameters: torch.optim.Adam(list(parameters)[2:]))
-    watch = watched(module, loader, every_n_steps=10, on_nonfinite="skip", histograms=True, dirpath="run")
+    module = Regressor(optimizer=lambda parameters: torch.optim.Adam(list(parameters)[2:]), loss=in_terms)
+    watch = watched(
+        module,
+        loader,
+        {"gradient_clip_val": 1.2},
+        every_n_steps=10,
+        on_nonfinite="skip",
+        histograms=True,
+        dirpath="run",
+    )
     shutil.copy(watch.history.path, file)
     with closing(sqlite3.connect(file)) as db:
         for table in ("incidents", "notes", "diagnoses"):

@@ -13,6 +13,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 
 from lightning_gradwatch.diagnosis.setup.node_sites import NodeSite, NodeSites, site_of
+from lightning_gradwatch.history.errors import tolerated
 from lightning_gradwatch.origin.sites import is_users, spelling
 from lightning_gradwatch.runtime import private
 from lightning_gradwatch.runtime.nested import tensors_in
@@ -88,20 +89,20 @@ class GraphCuts(TorchFunctionMode):
             return
         passed = frozenset[Cut]().union(*map(self._cuts_before, inputs))
         live = [tensor for tensor in inputs if tensor.requires_grad]
-        if is_enabled and any(each.grad_fn or any(each is tensor for tensor in live) for each in outputs):
+        if is_enabled and any(_node_of(each) or any(each is tensor for tensor in live) for each in outputs):
             self._note_uses(live, outputs)
         elif live and _is_called_by_user() and (cut := self._cut(op, is_enabled, is_wanted)):
-            cut.sources += [tensor.grad_fn or tensor for tensor in live]
+            cut.sources += [_node_of(tensor) or tensor for tensor in live]
             passed |= {cut}
         if passed and not outputs and _is_called_by_user():
             for cut in passed:
                 cut.leaves_torch |= op in ("numpy", "array") or bool(live)
         for tensor in outputs if passed else ():
-            self._after_cuts[tensor] = self._nodes[tensor.grad_fn] = passed
+            self._after_cuts[tensor] = self._nodes[_node_of(tensor)] = passed
 
     def _cuts_before(self, tensor: Tensor) -> frozenset[Cut]:
         """``Variable(tensor)`` calls no torch function. It shows as a leaf in the memory of a result."""
-        is_new_leaf = tensor not in self._after_cuts and tensor.grad_fn is None and is_plain(tensor)
+        is_new_leaf = tensor not in self._after_cuts and _node_of(tensor) is None and is_plain(tensor)
         if is_new_leaf and (node := self._makers.get(tensor.untyped_storage())) is not None:
             site = site_of(node)
             cut = self._cuts.setdefault(("wrapped", site.line), Cut("wrapped", "", site))
@@ -111,10 +112,10 @@ class GraphCuts(TorchFunctionMode):
 
     def _note_uses(self, live: list[Tensor], outputs: list[Tensor]) -> None:
         for tensor in live:
-            if tensor.is_leaf and id(tensor) not in self.first_uses:
+            if _node_of(tensor) is None and id(tensor) not in self.first_uses:
                 self.first_uses[id(tensor)] = self._sites.here()
         for tensor in outputs:
-            if tensor.grad_fn is not None and is_plain(tensor) and private.view_base(tensor) is None:
+            if is_plain(tensor) and private.view_base(tensor) is None and tensor.grad_fn is not None:
                 self._makers[tensor.untyped_storage()] = tensor.grad_fn
 
     def _cut(self, op: str, is_enabled: bool, is_wanted: bool) -> Cut | None:
@@ -127,6 +128,12 @@ class GraphCuts(TorchFunctionMode):
         else:  # inside an `autograd.Function`, which has a backward of its own
             return None
         return self._cuts.setdefault((why, op, site.line), Cut(why, op, site))
+
+
+def _node_of(tensor: Tensor) -> Any:
+    with tolerated(RuntimeError):  # a view that was made under `no_grad`, and whose base has changed since
+        return tensor.grad_fn
+    return None
 
 
 def _callers() -> Iterator[FrameType]:

@@ -41,9 +41,9 @@ class GradWatch(HasResults, internals.BothCallbacks):
 
     A statistic is logged as ``<statistic>/<layer>``, such as ``grad_l2/encoder.0``. The summary is
     ``gradwatch/grad_l2``, ``gradwatch/grad_inf``, ``gradwatch/grad_l2_peak``, ``gradwatch/nonfinite_steps`` and
-    ``gradwatch/skipped_steps``, and where they apply ``gradwatch/grad_l2_clipped``, ``gradwatch/loss_scale``,
-    ``gradwatch/scaler_overflows``, ``gradwatch/rollbacks`` and ``gradwatch/lr_factor``. It is also in
-    ``trainer.callback_metrics``.
+    ``gradwatch/skipped_steps``, and where they apply ``gradwatch/grad_l2_clipped``, ``gradwatch/clipped_share``,
+    ``gradwatch/loss_scale``, ``gradwatch/scaler_overflows``, ``gradwatch/rollbacks`` and ``gradwatch/lr_factor``. It is
+    also in ``trainer.callback_metrics``.
 
     Args:
         every_n_steps: Measure every so many steps, and on the first. ``None`` follows the Trainer's

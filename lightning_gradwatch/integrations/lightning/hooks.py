@@ -1,5 +1,6 @@
 """Connects a Watcher to one call of ``Trainer.fit``."""
 
+import math
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 from operator import attrgetter
@@ -76,6 +77,7 @@ class LightningHooks:
         self._optimizer_wrapper = OptimizerStepWrapper(
             self._before_optimizer_step, self._after_optimizer_step, self._watcher.rollbacks
         )
+        self._clips_by_value = trainer.gradient_clip_algorithm == "value"
         self._unused = UnusedParameters(trainer)
         check = ValidationCheck(self._adapter, options.explain, self._watcher.is_finite, self._on_note)
         self._validation = check if options.diagnose else None
@@ -176,11 +178,13 @@ class LightningHooks:
 
     def _before_optimizer_step(self, index: int, scaled: bool, skips_overflow: Callable[[], bool]) -> bool:
         self._unused.look()
-        clipped = bool(self._trainer.gradient_clip_val)
+        limit = self._trainer.gradient_clip_val or math.inf
+        limits = (math.inf, limit) if self._clips_by_value else (limit, math.inf)
+        clipped = limit < math.inf
         if self._adapter.step_unscales_and_clips:
             scaled, clipped, skips_overflow = True, False, lambda: True
         scale = self._adapter.loss_scale() if scaled else None
-        request = UpdateRequest(index, scale, skips_overflow, clipped, self._hooks.may_alter_gradients)
+        request = UpdateRequest(index, scale, skips_overflow, clipped, self._hooks.may_alter_gradients, *limits)
         may_step = self._watcher.before_optimizer_step(request)
         if not may_step:
             self._adapter.after_refusal()

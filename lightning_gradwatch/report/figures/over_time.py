@@ -11,7 +11,7 @@ from lightning_gradwatch.diagnosis.diagnoser import diagnosis_of
 from lightning_gradwatch.history.files import run_name
 from lightning_gradwatch.history.options import Patterns, check_choice, wrong
 from lightning_gradwatch.history.reader import HistoryReader, NotRecordedError, as_history
-from lightning_gradwatch.history.stats import SOURCES, meaning_of
+from lightning_gradwatch.history.stats import SOURCES, TERM_STATS, meaning_of
 from lightning_gradwatch.report.digest import verdict_of
 from lightning_gradwatch.report.figures import panels, style
 from lightning_gradwatch.report.grid import Grid, by_title
@@ -70,7 +70,7 @@ def flow(
 
 
 def curves(history: HistoryReader) -> Figure:
-    """The loss, the total gradient norm, the learning rate and the loss scale, at every step."""
+    """The loss and the total gradient norm with their spikes, the rate, the loss scale and the share clipped."""
     history = as_history(history)
     if not (charts := by_title(history.curves)):
         raise NotRecordedError("No curve was recorded, because the run has no step yet.")
@@ -114,6 +114,22 @@ def stats(
     for axes, grid in zip(figure.subplots(1, 2), grids, strict=True):
         marks |= panels.lines(axes, grid, "step", events, chosen, with_legend=grid is grids[-1])
         axes.set_title(grid.stat + (f", smoothed by {smooth:g}" if smooth else ""), pad=10)
+    style.add_key(figure, marks)
+    return figure
+
+
+def terms(history: HistoryReader) -> Figure:
+    """Each term of ``loss_terms``: its value, the norm of its gradient, and that gradient's cosine with the sum's."""
+    history = as_history(history)
+    grids = [Grid.of(history, stat) for stat in TERM_STATS if stat in history or stat == TERM_STATS[0]]
+    events, figure = Events.of(history), style.new_figure(10, 0.9 + 2.3 * len(grids))
+    chosen = panels.highlighted(grids, events)
+    marks: set[str] = set()
+    for axes, grid in zip(figure.subplots(len(grids), sharex=True, squeeze=False)[:, 0], grids, strict=True):
+        marks |= panels.lines(axes, grid, "step", events, chosen, with_legend=grid is grids[0])
+        axes.set(ylabel=grid.stat, title=meaning_of(grid.stat))
+        axes.label_outer()
+    figure.axes[0].get_legend().set_title("term")  # type: ignore[union-attr]
     style.add_key(figure, marks)
     return figure
 

@@ -13,7 +13,7 @@ from matplotlib.ticker import FuncFormatter, MaxNLocator
 from lightning_gradwatch.history.curves import Curve
 from lightning_gradwatch.history.stats import meaning_of
 from lightning_gradwatch.report.figures import style
-from lightning_gradwatch.report.grid import Envelope, Grid, chart_scale
+from lightning_gradwatch.report.grid import SPIKING, Envelope, Grid, chart_scale
 from lightning_gradwatch.report.notable import Events, notable_layers
 from lightning_gradwatch.report.scale import Scale
 
@@ -111,6 +111,9 @@ def curves(axes: Any, title: str, named: Mapping[str, Curve], events: Events) ->
         if (low < high).any():
             axes.fill_between(steps, low, high, color=colour, alpha=0.3, lw=0.8)
         marks |= style.mark_edge(axes, "non-finite value", nonfinite, at_top=True)
+        if title in SPIKING:
+            is_spike = np.isin(curve.steps, events.spikes)
+            marks |= style.mark_spikes(axes, curve.steps[is_spike], curve.values[is_spike].clip(scale.low, scale.high))
     style.set_value_axis(axes, scale)
     axes.set_ylabel(title.replace(" norm", "\nnorm"))
     style.label_time(axes, "step")

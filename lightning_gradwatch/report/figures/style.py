@@ -29,6 +29,7 @@ _MOST_EVENT_LINES = 20
 _MARKERS = {
     "zero value": {"marker": "o", "color": "black", "mfc": "white"},
     "non-finite value": {"marker": "x", "color": ALARM},
+    "spike": {"marker": "^", "color": "black", "mfc": "#F0E442"},
     "off the scale": {"marker": "d", "color": "black", "mfc": "white"},
 }
 _EVENTS = {"incident": (ALARM, "v", "dashed"), "finding": (NOTICE, "D", "dotted")}
@@ -118,6 +119,12 @@ def mark_edge(axes: Any, name: str, times: np.ndarray, at_top: bool) -> set[str]
     heights = np.full(len(times), 0.96 if at_top else 0.03)
     axes.plot(times, heights, ls="none", ms=5, transform=axes.get_xaxis_transform(), zorder=4, **_MARKERS[name])
     return {name}
+
+
+def mark_spikes(axes: Any, steps: np.ndarray, values: np.ndarray) -> set[str]:
+    if len(steps):
+        axes.plot(steps, values, ls="none", ms=5, mew=0.6, zorder=4, **_MARKERS["spike"])
+    return {"spike"} if len(steps) else set()
 
 
 def mark_events(axes: Any, events: Events, lines: bool = True) -> set[str]:

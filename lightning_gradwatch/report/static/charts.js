@@ -141,7 +141,7 @@ function titledChart(parent, view, title, { height, withSteps }) {
 
 function drawCurves(parent, view) {
   const colours = [view.theme.accent, "#009e73", "#cc79a7", "#e69f00"];
-  view.run.curves.forEach(({ title, scale, lines }, place) => {
+  view.run.curves.forEach(({ title, scale, lines, spiking }, place) => {
     const names = lines.length > 1 ? ` (${lines.map((line, at) => `${line.name} ${["blue", "green", "pink", "amber"][at % 4]}`).join(", ")})` : "";
     const withSteps = place === view.run.curves.length - 1;
     const chart = titledChart(parent, view, title + names, { height: place < 2 ? 76 : 44, withSteps });
@@ -156,7 +156,10 @@ function drawCurves(parent, view) {
       chart.line(line.steps, line.mean, y, colour, 1.4);
       chart.crosses(line.nonfinite);
     }));
-    chart.describe = (x) => lines.map((line) => {
+    const spikes = spiking ? view.run.spikes : [];
+    chart.clipped(() => spikes.forEach(({ step }) => chart.text("▲", chart.x(step), chart.bottom - 4, { align: "center" })));
+    const spikeAt = (x, height) => height > chart.bottom - 12 && spikes.find(({ step }) => Math.abs(chart.x(step) - x) < 5);
+    chart.describe = (x, height) => spikeAt(x, height)?.text || lines.map((line) => {
       const bad = line.nonfinite.find((step) => Math.abs(chart.x(step) - x) < 3);
       if (bad !== undefined || !line.steps.length) return `${line.name} at step ${bad ?? line.nonfinite[0]}: not finite`;
       const at = nearest(line.steps, chart.stepAt(x));

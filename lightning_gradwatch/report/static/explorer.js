@@ -57,7 +57,7 @@ class Explorer {
     part("layer").hidden = !stat || view.opened === undefined;
     if (stat) this.drawNetwork(view, stat, found);
     if (!part("layer").hidden) drawLayer(part("layer"), view, stat);
-    arrangeTable(this.root.querySelector("table"), new Set(found.map((layer) => run.layers[layer].name)), this.sorting);
+    arrangeTable(part("table").querySelector("table"), new Set(found.map((layer) => run.layers[layer].name)), this.sorting);
     this.root.style.minHeight = "";
   }
 

@@ -1,6 +1,6 @@
 // One layer, opened: its curves and histograms beside those of its siblings in the other blocks.
 
-const MAIN_STATS = ["grad_l2", "act_rms", "weight_update_ratio", "act_dead", "attn_logit_max"];
+const MAIN_STATS = ["grad_l2", "act_rms", "weight_update_ratio", "act_dead", "attn_logit_max", "term_value", "term_grad_l2", "term_cosine"];
 const MOST_HISTOGRAMS = 10;
 // The square root of the share of values that gives a bin its full colour.
 const FULL_COLOUR = 0.45;

@@ -84,8 +84,10 @@ class Run {
     return this.layers.flatMap((layer, at) => (matches(layer) ? [at] : []));
   }
 
-  /** The layers with the same role in every block, this one included. */
+  /** The layers with the same role in every block, or the terms of the loss. This one is among them. */
   siblings(layer) {
+    const terms = this.stats.get("term_value")?.layers ?? [];
+    if (terms.includes(layer)) return terms;
     for (const { cells } of this.stacks) {
       const role = cells.find((block) => block.includes(layer))?.indexOf(layer);
       if (role !== undefined) return cells.map((block) => block[role]).filter((other) => other >= 0);
