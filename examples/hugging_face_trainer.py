@@ -1,14 +1,12 @@
-"""Watch a Hugging Face Trainer through `watch_loop`. Needs transformers and accelerate, and downloads nothing."""
+"""Watch a Hugging Face Trainer. Needs transformers and accelerate, and downloads nothing."""
 
 import torch
-from lightning.pytorch.loggers import CSVLogger
 from transformers import GPT2Config, GPT2LMHeadModel, Trainer, TrainingArguments
 
-from lightning_gradwatch import watch_loop
+from lightning_gradwatch import watch_trainer
 
 torch.manual_seed(0)
 config = GPT2Config(vocab_size=64, n_positions=16, n_embd=32, n_layer=2, n_head=2, bos_token_id=0, eos_token_id=0)
-model = GPT2LMHeadModel(config)
 counting = [(start + torch.arange(16)) % 64 for start in range(640)]
 arguments = TrainingArguments(
     "hf_output",
@@ -20,12 +18,12 @@ arguments = TrainingArguments(
     report_to="none",
     dataloader_pin_memory=False,
 )
-trainer = Trainer(model, arguments, train_dataset=[{"input_ids": ids, "labels": ids} for ids in counting])
-trainer.create_optimizer()
+trainer = Trainer(GPT2LMHeadModel(config), arguments, train_dataset=[{"input_ids": t, "labels": t} for t in counting])
 
-with watch_loop(model, trainer.optimizer, CSVLogger("hf_output"), every_n_steps=1) as watch:
-    trainer.train()
+watch = watch_trainer(trainer)
+trainer.train()
 
 theirs = [entry["grad_norm"] for entry in trainer.state.log_history if "grad_norm" in entry]
 ours = watch.history.curves["grad_l2"].values
 print(f"The last step's gradient norm, before clipping: {ours[-1]:.5f}. The Trainer reports {theirs[-1]:.5f}.")
+print(f"For the rest, run: gradwatch show {watch.dirpath}")

@@ -12,6 +12,8 @@ if TYPE_CHECKING:
     from lightning_gradwatch.history.events import Finding, Incident, NonFiniteError, Origin
     from lightning_gradwatch.history.options import Rollback
     from lightning_gradwatch.history.spikes import Spike
+    from lightning_gradwatch.integrations.gate import assert_trains
+    from lightning_gradwatch.integrations.hugging_face.watch import watch_trainer
     from lightning_gradwatch.integrations.lightning.callback import GradWatch
     from lightning_gradwatch.integrations.lightning.capture import TensorCapture
     from lightning_gradwatch.integrations.loop import watch_loop
@@ -42,6 +44,7 @@ __all__ = [
     "Stash",
     "TensorCapture",
     "Tracker",
+    "assert_trains",
     "compare",
     "diagnose",
     "find_nonfinite",
@@ -53,6 +56,7 @@ __all__ = [
     "reproduce",
     "track",
     "watch_loop",
+    "watch_trainer",
     "write_report",
 ]
 
@@ -68,6 +72,9 @@ _HOMES = {
     "history.options": ("Options", "Rollback"),
     "history.reader": ("NotRecordedError", "Series"),
     "history.spikes": ("Spike",),
+    "integrations.gate": ("assert_trains",),
+    "integrations.hugging_face.callback": ("TrainerWatch",),
+    "integrations.hugging_face.watch": ("watch_trainer",),
     "integrations.lightning.callback": ("GradWatch",),
     "integrations.lightning.capture": ("TensorCapture",),
     "integrations.loop.watch": ("LoopWatch", "watch_loop"),

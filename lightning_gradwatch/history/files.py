@@ -158,7 +158,7 @@ def run_name(file: Path | None) -> str:
     if file is None:
         return "an empty run"
     folders = [part for part in file.parts[1:-1] if part != ".."]
-    if folders[-1:] == ["gradwatch"]:
+    if folders[-1:] in (["gradwatch"], ["_gradwatch"]):
         folders.pop()
     numbered = next(
         (at for at, part in enumerate(reversed(folders)) if not re.fullmatch(r"(version|run)_\d+", part)), 0

@@ -15,6 +15,7 @@ from lightning_gradwatch.runtime.graph import saved_tensors_readable
 from lightning_gradwatch.watcher import Watcher
 
 DEFAULT_INTERVAL = 50
+STATE_FORMAT = 3
 
 
 def checked_options(given: Mapping[str, Any]) -> Options:
@@ -49,6 +50,27 @@ def build(
     undo.callback(recorder.close)
     undo.enter_context(saved_tensors_readable())
     return Watcher(adapter, options, every, state, recorder, lambda: results.folder), recorder
+
+
+def state_of(watcher: Watcher, results: Results, first_step: int) -> dict[str, Any]:
+    """What a checkpoint keeps, without the fingerprint. ``first_step`` counts until a step has been made."""
+    return {
+        "format": STATE_FORMAT,
+        "next_step": watcher.next_step or first_step,
+        "history": results.file,
+        "run": results.run,
+        "policy": watcher.policy.state(),
+        "rollback": watcher.rollbacks.state(),
+    }
+
+
+def checked_state(state: Mapping[str, Any]) -> dict[str, Any]:
+    if state.get("format", STATE_FORMAT) > STATE_FORMAT:
+        raise ValueError(
+            f"The checkpoint's GradWatch state has the newer format {state['format']}, and this version "
+            f"reads up to {STATE_FORMAT}. Upgrade lightning-gradwatch."
+        )
+    return dict(state)
 
 
 def sync_ranks(adapter: Adapter, watcher: Watcher, results: Results) -> None:

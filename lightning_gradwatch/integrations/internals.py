@@ -11,6 +11,7 @@ import lightning.fabric.wrappers
 import lightning.pytorch
 import lightning_fabric.wrappers
 import pytorch_lightning
+import torch
 from lightning.pytorch.utilities import CombinedLoader
 from torch import Tensor
 
@@ -143,3 +144,17 @@ def as_if_in_fabric_backward() -> Iterator[None]:
 
 def tensor_parallel_size(strategy: Any) -> int:
     return strategy.device_mesh["tensor_parallel"].size() if is_a(strategy, "ModelParallelStrategy") else 1
+
+
+def namespace_of(module: object) -> Any:
+    return pytorch_lightning if isinstance(module, pytorch_lightning.LightningModule) else lightning.pytorch
+
+
+def on_device(device: torch.device) -> dict[str, Any]:
+    """The arguments that make a Trainer use it."""
+    return {"accelerator": device.type, "devices": [device.index] if device.type == "cuda" else 1}
+
+
+def lift_limits(trainer: Any, epochs: int) -> None:
+    """Let a ``fast_dev_run`` go through a short loader several times, however many optimizers step in a batch."""
+    trainer.fit_loop.max_epochs, trainer.fit_loop.epoch_loop.max_steps = epochs, -1

@@ -1,7 +1,9 @@
 """Hands a run's rows and incidents to the history, the loggers, the diagnosis and the user."""
 
+import os
 import time
 from collections.abc import Callable, Sequence
+from dataclasses import asdict
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -9,8 +11,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from lightning_gradwatch.diagnosis.diagnoser import Diagnoser
+from lightning_gradwatch.history import launch
 from lightning_gradwatch.history.errors import Failures, HistoryError, tolerated, warn
-from lightning_gradwatch.history.events import Finding, Incident, failing_samples, tally_of_samples
+from lightning_gradwatch.history.events import Finding, Incident, failing_samples, incident_to_json, tally_of_samples
 from lightning_gradwatch.history.files import find_run, reading_patience
 from lightning_gradwatch.history.options import Options, as_tuple
 from lightning_gradwatch.history.reader import Diagnosis, HistoryReader, Moment
@@ -74,6 +77,8 @@ class Recorder:
         if self._leads and results.folder is not None:
             with reading_patience(LOCK_PATIENCE_S):
                 self._open(Path(results.folder), earlier)
+        self._letter = f"{time.time_ns()}-{os.getpid()}"
+        self._post()
 
     def tell(self, message: str) -> None:
         if self._leads:
@@ -176,6 +181,7 @@ class Recorder:
         if writer is not None:
             writer.close()
             self._can_read = not writer.has_hung
+        self._post()
         try:
             self._on_findings(news)
             self._sum_up_incidents()
@@ -183,6 +189,16 @@ class Recorder:
             with Snapshot(OwnDraws()):
                 self._draw()
                 self._loggers.flush()
+
+    def _post(self) -> None:
+        """Tell ``gradwatch run``, if that has started this process. It reads the history, where there is one."""
+        if launch.VARIABLE in os.environ:
+            results = self._results
+            letter = {"leads": self._leads, "file": results.file, "run": results.run}
+            incidents = list(map(incident_to_json, results.incidents))
+            launch.post(
+                self._letter, letter | {"findings": list(map(asdict, results.findings)), "incidents": incidents}
+            )
 
     def _sum_up_incidents(self) -> None:
         """Only where that is news: a sample failed again, or not every incident had its warning."""

@@ -8,8 +8,6 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
-import lightning.pytorch
-import pytorch_lightning
 from torch import nn
 
 from lightning_gradwatch.history.errors import describe_error, warn
@@ -35,7 +33,7 @@ def reproduce(
         path: The incident's ``repro`` folder.
         module: A module of the same class and shape, on the device to run on. It is left as it was.
         compute_loss: For a step of a plain loop, the function that ``watch.call`` was given, unless that was the
-            module itself or its ``training_step``. It must use ``module``.
+            module itself or its ``training_step``. It must use ``module``. For ``watch_trainer``, it is the Trainer's.
 
     Returns:
         The origin, or ``None`` if the step does not fail, as after a fix. An exception of the step that has no
@@ -110,8 +108,7 @@ def _step_of_a_trainer(
 
 def _idle_trainer(module: Any, setting: dict[str, Any]) -> Any:
     """A training step may ask its Trainer anything, so it gets a real one, which never fits."""
-    namespace: Any = pytorch_lightning if isinstance(module, pytorch_lightning.LightningModule) else lightning.pytorch
-    device = device_of(module)
+    namespace, device = internals.namespace_of(module), device_of(module)
     precision: dict[str, Any] = {"precision": setting["precision"]}
     if setting["precision"] == "16-mixed":  # on the CPU, that name alone would be turned into bfloat16
         precision = {"plugins": [namespace.plugins.MixedPrecision("16-mixed", device.type)]}
@@ -120,8 +117,7 @@ def _idle_trainer(module: Any, setting: dict[str, Any]) -> Any:
         undo.callback(logging.disable, logging.root.manager.disable)
         logging.disable(logging.INFO)  # its greeting
         trainer = namespace.Trainer(
-            accelerator=device.type,
-            devices=[device.index] if device.type == "cuda" else 1,
+            **internals.on_device(device),
             logger=namespace.loggers.logger.DummyLogger(),
             accumulate_grad_batches=setting["accumulate_grad_batches"],
             max_epochs=setting.get("max_epochs", 1000),  # format 1 has neither, and this is Lightning's default

@@ -1,6 +1,7 @@
 """``grad_norms``, ``GradNorms`` and ``find_nonfinite``: checks that need no Trainer."""
 
 import json
+from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -28,6 +29,8 @@ from lightning_gradwatch.runtime.modules import (
     named_state,
     require_module,
 )
+from lightning_gradwatch.runtime.nested import find_tensors
+from lightning_gradwatch.runtime.nonfinite import are_infinities_meant, count_nonfinite
 from lightning_gradwatch.runtime.private import no_grad_no_autocast
 from lightning_gradwatch.runtime.readable import local_part, packed_weights
 
@@ -78,16 +81,21 @@ def layer_norms(layers: Layers) -> tuple[list[str], Tensor]:
     return [entry.name for entry in layers.entries], moments
 
 
-def find_nonfinite(module: nn.Module) -> list[str]:
+def find_nonfinite(module: nn.Module | Mapping[str, Any]) -> list[str]:
     """The names of the parameters, gradients and buffers that hold a NaN or an infinity.
 
     Infinities in buffers are left out, since masks and observers hold them by design, except in a norm layer's running
     statistics. Of a sharded model it sees this rank's part.
 
+    It also takes a ``state_dict``, of a module or an optimizer, or a whole checkpoint. There, masks and observers are
+    told by their values and their names.
+
     Example::
 
         find_nonfinite(model)  # ["fc2.weight.grad", "bn.running_mean"]
     """
+    if isinstance(module, Mapping):
+        return list(_nonfinite_in_state(module))
     modules = inner_modules(require_module(module))
     packed = packed_weights(module.modules())
     named: list[tuple[str, Tensor, bool]] = []
@@ -102,6 +110,17 @@ def find_nonfinite(module: nn.Module) -> list[str]:
     peaks = read({"peaks": table.moments[:, PEAK]})["peaks"]
     states = zip(named, np.isnan(peaks), np.isinf(peaks), strict=True)
     return [name for (name, _, strict), is_nan, is_infinite in states if is_nan or (strict and is_infinite)]
+
+
+def _nonfinite_in_state(state: Mapping[str, Any]) -> Iterator[str]:
+    for path, tensor in find_tensors(state):
+        name, (nan, infinite) = ".".join(map(str, path)), count_nonfinite(tensor)
+        if infinite and not nan and not (values := local_part(tensor).to_dense()).is_complex():
+            signs = bool(values.isposinf().any()), bool(values.nan_to_num(0, 0, 0).any())
+            is_score = path[0] == "callbacks" and values.numel() == 1  # a best score begins as infinity
+            infinite = not (is_score or are_infinities_meant(name, *signs, values.numel() - infinite))
+        if nan or infinite:
+            yield name
 
 
 @pickled_by_name

@@ -43,11 +43,18 @@ class Invocation(Sealed):
         batch: Any = parts
         if all(isinstance(key, int) for key in parts):
             batch = next(iter(parts.values())) if len(parts) == 1 else tuple(parts.values())
+        return batch, cls.of(function, others, tuple(parts), device)
+
+    @classmethod
+    def of(
+        cls, function: Callable[..., Any], others: dict[Key, Any], batch_keys: tuple[Key, ...], device: torch.device
+    ) -> "Invocation":
+        """Under the present autocast."""
         autocast = {
             kind: torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else None
             for kind in filter(torch.amp.is_autocast_available, {"cpu", device.type})
         }
-        return batch, cls(function, name_of(function), others, tuple(parts), autocast)
+        return cls(function, name_of(function), others, batch_keys, autocast)
 
     def __call__(self, batch: Any) -> Any:
         assert self.function is not None
@@ -68,7 +75,8 @@ class Invocation(Sealed):
 
         owner = getattr(self.function, "__self__", self.function)
         method = "forward" if owner is self.function else getattr(self.function, "__name__", None)
-        plain = {key: value for key, value in self.others.items() if _is_literal(value)}
+        numbers = {key: value.item() for key, value in self.others.items() if type(value) is Tensor and not value.ndim}
+        plain = {key: value for key, value in self.others.items() if _is_literal(value)} | numbers
         modules = {key: name for key, value in self.others.items() if (name := module_name(value)) is not None}
         return {
             "name": self.name,

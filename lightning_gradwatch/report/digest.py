@@ -24,7 +24,7 @@ _BARS = "▁▂▃▄▅▆▇█"
 _LEAST_DECADES = 1.0
 
 
-def verdict_of(findings: Sequence[Finding], incidents: Sequence[Incident], unchecked: Collection[str]) -> str:
+def verdict_of(findings: Sequence[Finding], incidents: Sequence[Incident], unchecked: Collection[str] = ()) -> str:
     parts = list(map(kind_in_words, findings))
     if incidents:
         ended = f", and the run ended at step {incidents[-1].step}" if has_ended_badly(incidents) else ""

@@ -91,5 +91,5 @@ def _folders(context: TBContext) -> list[tuple[str, Path]]:
 def _name(label: str, folder: Path, file: Path) -> str:
     """As TensorBoard names the run, where the history is in a logger's folder."""
     parts = file.parent.relative_to(folder).parts
-    is_loggers = file.parent.name == "gradwatch"
+    is_loggers = file.parent.name in ("gradwatch", "_gradwatch")
     return "/".join(filter(None, [label, *(parts[:-1] if is_loggers else parts)])) or run_name(file)

@@ -39,6 +39,12 @@ def count_nonfinite(value: Any) -> Counts:
     return Counts(sum(counts.nan for counts in found), sum(counts.infinite for counts in found))
 
 
+def are_infinities_meant(name: str, has_positive: bool, has_other_values: bool, finite_count: int) -> bool:
+    """For a tensor of a state dict: a mask holds zeros and minus infinity, and an observer begins with its extremes."""
+    is_mask = not (has_positive or has_other_values) and finite_count > 0
+    return is_mask or name.endswith(("min_val", "max_val"))
+
+
 def _found(value: Any, path: Path, opened: dict[int, Any]) -> Iterator[NonFinite]:
     if isinstance(value, float | np.floating):
         if not math.isfinite(value):

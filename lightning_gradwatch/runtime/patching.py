@@ -6,7 +6,7 @@ refused. Patches of one attribute may end in any order.
 
 from collections.abc import Callable
 from enum import Enum
-from functools import wraps
+from functools import partial, wraps
 from types import MethodType, ModuleType
 from typing import Any, NamedTuple
 
@@ -19,7 +19,8 @@ active: list["Patch"] = []
 class Lifetime(Enum):
     """The longest that a patch stays in place."""
 
-    RUN = "a fit, or the block of watch_loop"
+    OWNER = "as long as its owner lives"
+    RUN = "a fit, a call of train(), or the block of watch_loop"
     VALIDATION = "one run of the validation loop"
     STEP = "one step"
     RERUN = "a replay or an extra pass"
@@ -31,7 +32,7 @@ class Row(NamedTuple):
     reason: str
 
 
-RUN, VALIDATION, STEP, RERUN, CALL = Lifetime
+OWNER, RUN, VALIDATION, STEP, RERUN, CALL = Lifetime
 
 PATCHES = {
     # Lightning has no hook at these places.
@@ -53,6 +54,14 @@ PATCHES = {
     "Strategy.on_train_end": Row(RUN, "To check the model after the last hook that may change it."),
     "FitLoop.min_epochs": Row(RUN, 'It would override on_nonfinite="stop".'),
     "TrainingEpochLoop.min_steps": Row(RUN, 'It would override on_nonfinite="stop".'),
+    # Nor has a Hugging Face Trainer.
+    "Trainer.train": Row(OWNER, "A callback is not given its Trainer, nor told of an exception."),
+    "Trainer.training_step": Row(RUN, "To get the loss as the Trainer adds it up, and the gradients before clipping."),
+    "Trainer.compute_loss": Row(RUN, "To keep the batch, and to see an exception."),
+    "Accelerator.backward": Row(RUN, "To get the loss's graph."),
+    "Trainer.evaluation_loop": Row(RUN, "To check the buffers before it, and the validation skill after it."),
+    "Trainer.prediction_step": Row(VALIDATION, "To see dropout and the losses."),
+    "Trainer._save_checkpoint": Row(RUN, "`on_save` comes when the checkpoint has been written."),
     # Nor has torch.
     "Optimizer.step": Row(RUN, "Leaving the call out is the one way to skip that holds for every optimizer."),
     "GradScaler.step": Row(RUN, "To judge the gradients before the scaler does."),
@@ -183,6 +192,14 @@ def replaced(owner: object, target: str, value: object) -> Patch:
 def wrapped(owner: object, target: str, around: Callable[..., Any]) -> Patch:
     """Route calls through ``around(original, *args, **kwargs)``. For a class, the instance is the first of ``args``."""
     return _Wrapper(owner, target, around)
+
+
+def wrap_for_good(owner: object, target: str, around: Callable[..., Any]) -> None:
+    """Route a method's calls through ``around(owner, original, *args, **kwargs)``. Only the owner holds the wrapper."""
+    if PATCHES[target].lifetime is not OWNER:
+        raise LookupError(f"{target} must end before its owner does.")
+    original = getattr(owner, name := target.rpartition(".")[2])
+    vars(owner)[name] = wraps(original)(partial(around, owner, original))
 
 
 def silenced(owner: object, target: str) -> Patch:

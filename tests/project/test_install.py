@@ -2,10 +2,12 @@
 
 import shutil
 import subprocess
+import sys
 from pathlib import Path
 
 import pytest
 
+from tests.integrations.test_run_command import SCRIPT
 from tests.project.test_docs import PAGES, snippets
 from tests.support.runs import ROOT, python
 
@@ -34,3 +36,7 @@ def test_an_installed_copy_does_the_main_job(source, tmp_path):
     assert str(tmp_path / "site") in result.stdout
     python("site/bin/gradwatch", "report", "lightning_logs", "-o", "report.html", env=env, check=True)
     assert all(Path(name).exists() for name in ("flow.png", "report.html", "site/lightning_gradwatch/py.typed"))
+    Path("train.py").write_text(SCRIPT)
+    result = python("site/bin/gradwatch", "run", "--", sys.executable, "train.py", "lightning.pytorch", 3, 1, env=env)
+    assert (result.returncode, "# culprit" in result.stderr) == (1, True)
+    assert result.stderr.splitlines()[-1].startswith("gradwatch: The history is ")

@@ -140,7 +140,7 @@ def test_the_diverging_llama_is_foretold_and_saved():
     assert loss[-50:].mean() < 1.1 * loss[200:250].mean() < loss.max() / 10
 
 
-def test_a_hugging_face_trainer_in_watch_loop_has_the_norms_that_it_reports():
+def test_the_example_of_a_hugging_face_trainer_has_the_norms_that_it_reports():
     example = runpy.run_path(str(ROOT / "examples/hugging_face_trainer.py"))
     assert len(example["theirs"]) == 20
     assert max(example["theirs"]) > 1.05  # so it was clipped

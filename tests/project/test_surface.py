@@ -19,6 +19,8 @@ FILTER = "*, include=None, exclude=None"
 SIGNATURES = {
     package.GradWatch: f"*, every_n_steps=None, {SHARED}",
     package.watch_loop: f"module, optimizer, logger=None, scaler=None, *, every_n_steps=50, {SHARED}",
+    package.watch_trainer: f"trainer, *, every_n_steps=None, {SHARED}",
+    package.assert_trains: f"module, data, *, frozen=(), every_n_steps=None, {SHARED}",
     package.TensorCapture: "steps, *, grad=True, include=None, exclude=None, stash_value=None",
     package.track: "module, grad=True, include=None, exclude=None, stash_value=None",
     package.Rollback: "every_n_steps=100, max_times=3, lr_factor=0.5",
@@ -56,8 +58,8 @@ SIGNATURES = {
 def test_the_public_names():
     assert " ".join(package.__all__) == (
         "Difference Finding GradNorms GradWatch GradWatchWarning History HistoryError Incident NonFiniteError Norms "
-        "Origin Rollback Spike Stash TensorCapture Tracker compare diagnose find_nonfinite find_origin grad_norms "
-        "loss_terms observe plot reproduce track watch_loop write_report"
+        "Origin Rollback Spike Stash TensorCapture Tracker assert_trains compare diagnose find_nonfinite find_origin "
+        "grad_norms loss_terms observe plot reproduce track watch_loop watch_trainer write_report"
     )
     assert all(getattr(package, name).__doc__ for name in package.__all__)
     assert issubclass(package.NonFiniteError, RuntimeError)

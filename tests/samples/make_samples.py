@@ -30,7 +30,7 @@ from lightning_gradwatch import (
     watch_loop,
 )
 from lightning_gradwatch.history import schema
-from lightning_gradwatch.integrations.lightning.hooks import STATE_FORMAT
+from lightning_gradwatch.integrations.builder import STATE_FORMAT
 from lightning_gradwatch.origin import repro
 from tests.support.runs import ROOT, Regressor, data, fit, watched
 

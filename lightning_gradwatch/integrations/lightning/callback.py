@@ -14,10 +14,10 @@ from typing_extensions import override
 from lightning_gradwatch.history.options import Options, show_options
 from lightning_gradwatch.history.writer import given_folder, new_version
 from lightning_gradwatch.integrations import internals
-from lightning_gradwatch.integrations.builder import checked_options
-from lightning_gradwatch.integrations.lightning.hooks import STATE_FORMAT, LightningHooks
-from lightning_gradwatch.integrations.lightning.sampling import SampleListener
+from lightning_gradwatch.integrations.builder import checked_options, checked_state
+from lightning_gradwatch.integrations.lightning.hooks import LightningHooks
 from lightning_gradwatch.integrations.results import HasResults, LastRun, Mailbox, Results
+from lightning_gradwatch.integrations.sampling import SampleListener
 from lightning_gradwatch.pickles import pickled_by_name
 
 P = ParamSpec("P")
@@ -121,12 +121,7 @@ class GradWatch(HasResults, internals.BothCallbacks):
 
     @override
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        if state_dict.get("format", STATE_FORMAT) > STATE_FORMAT:
-            raise ValueError(
-                f"The checkpoint's GradWatch state has the newer format {state_dict['format']}, and this version "
-                f"reads up to {STATE_FORMAT}. Upgrade lightning-gradwatch."
-            )
-        self._run.state = dict(state_dict)
+        self._run.state = checked_state(state_dict)
 
     @override
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from lightning_gradwatch.integrations.lightning.adapter import TrainerAdapter
-from lightning_gradwatch.integrations.lightning.sampling import SampleListener
+from lightning_gradwatch.integrations.sampling import SampleListener
 from lightning_gradwatch.runtime.adapter import NoReplay
 from lightning_gradwatch.runtime.layout import Layout, Shards
 from lightning_gradwatch.runtime.modules import is_a

@@ -14,15 +14,15 @@ from lightning_gradwatch.history.options import Options
 from lightning_gradwatch.history.row import Note, StepStatus
 from lightning_gradwatch.history.stats import SUMMARY
 from lightning_gradwatch.integrations import internals
-from lightning_gradwatch.integrations.builder import build, sync_ranks
+from lightning_gradwatch.integrations.builder import build, state_of, sync_ranks
 from lightning_gradwatch.integrations.exceptions import UnusedParameters, lost_loss, note_device_assert, survives
 from lightning_gradwatch.integrations.lightning.adapter import TrainerAdapter, UserHooks
 from lightning_gradwatch.integrations.lightning.checkpoints import CheckpointGuard
 from lightning_gradwatch.integrations.lightning.deepspeed import DeepSpeedAdapter
-from lightning_gradwatch.integrations.lightning.sampling import SampleListener
 from lightning_gradwatch.integrations.lightning.validation import ValidationCheck
 from lightning_gradwatch.integrations.optimizer_step import OptimizerStepWrapper
 from lightning_gradwatch.integrations.results import Results
+from lightning_gradwatch.integrations.sampling import SampleListener
 from lightning_gradwatch.runtime.devices import is_capturing
 from lightning_gradwatch.runtime.modules import is_a
 from lightning_gradwatch.runtime.nested import tensors_in
@@ -30,8 +30,6 @@ from lightning_gradwatch.runtime.patching import Patches, wrapped
 from lightning_gradwatch.runtime.private import is_unscaled, tensor_versions
 from lightning_gradwatch.runtime.snapshots.untouched import is_untouchable
 from lightning_gradwatch.step import UpdateRequest
-
-STATE_FORMAT = 3
 
 
 class LightningHooks:
@@ -253,14 +251,7 @@ class LightningHooks:
         sync_ranks(self._adapter, self._watcher, self._results)
 
     def state(self) -> dict[str, Any]:
-        return {
-            "format": STATE_FORMAT,
-            "next_step": self._watcher.next_step or self._first_step,
-            "history": self._results.file,
-            "run": self._results.run,
-            "policy": self._watcher.policy.state(),
-            "rollback": self._watcher.rollbacks.state(),
-        }
+        return state_of(self._watcher, self._results, self._first_step)
 
     def fingerprint(self) -> dict[str, Any] | None:
         return self._watcher.setup_checks.fingerprint()

@@ -12,7 +12,7 @@ from lightning_gradwatch.history.row import Position
 from lightning_gradwatch.integrations import internals
 from lightning_gradwatch.integrations.optimizer_step import active_scaler, scale_of
 from lightning_gradwatch.origin.invocation import loss_in
-from lightning_gradwatch.runtime.adapter import NoReplay, Replay, Rerun
+from lightning_gradwatch.runtime.adapter import NoReplay, Plan, Replay, Rerun, Samples
 from lightning_gradwatch.runtime.distributed import Ranks
 from lightning_gradwatch.runtime.layout import compute_device, is_sharded, layout_of
 from lightning_gradwatch.runtime.modules import is_a
@@ -56,10 +56,10 @@ class LoopAdapter:
     def position(self) -> Position:
         return Position(self.step, epoch=0, batch_idx=-1)
 
-    def plan(self) -> None:
+    def plan(self) -> Plan | None:
         return None
 
-    def samples(self) -> None:
+    def samples(self) -> Samples | None:
         return None
 
     def optimizers(self) -> Sequence[Any]:

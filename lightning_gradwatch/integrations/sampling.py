@@ -15,6 +15,7 @@ from lightning_gradwatch.runtime.patching import wrapped
 _ITERATORS = (dataloader._SingleProcessDataLoaderIter, dataloader._MultiProcessingDataLoaderIter)
 # Lightning fetches ahead of the step if a loader has no length.
 _FETCHED_AHEAD = 4
+_MOST_DATA_SETS = 16
 
 
 class SampleListener:
@@ -24,9 +25,12 @@ class SampleListener:
     Lightning may make it as early as in ``configure_optimizers``, so this must be there before.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, fetched_ahead: int = _FETCHED_AHEAD) -> None:
+        self._fetched_ahead = fetched_ahead
         self._drawn: dict[int, tuple[weakref.ref[Any], deque[tuple[int, Any]]]] = {}
         """By the ``id`` of an iterator: the number and the indices of its latest batches."""
+        self._newest: dict[int, deque[tuple[int, Any]]] = {}
+        """The same by the ``id`` of a data set. It outlasts an iterator that has been read to its end."""
         self._undo = ExitStack()
         self._undo.enter_context(wrapped(dataloader._BaseDataLoaderIter, "_BaseDataLoaderIter._next_index", self._draw))
 
@@ -46,6 +50,10 @@ class SampleListener:
         indices = dict(self._drawn[id(iterator)][1]).get(number)
         return None if indices is None else (indices, loader)
 
+    def newest_over(self, dataset: object) -> deque[tuple[int, Any]]:
+        """The latest batches of the iterator over this data set that began last. They are kept up to date."""
+        return self._newest.get(id(dataset), deque())
+
     def _knows(self, iterator: Any) -> bool:
         return id(iterator) in self._drawn and self._drawn[id(iterator)][0]() is iterator
 
@@ -53,9 +61,11 @@ class SampleListener:
         drawn = next_index(iterator)
         if type(iterator) in _ITERATORS and not isinstance(iterator._dataset, IterableDataset):
             if not self._knows(iterator):
-                ahead = iterator._num_workers * getattr(iterator, "_prefetch_factor", 0) + _FETCHED_AHEAD
+                ahead = iterator._num_workers * getattr(iterator, "_prefetch_factor", 0) + self._fetched_ahead
                 self._drawn = {key: entry for key, entry in list(self._drawn.items()) if entry[0]() is not None}
                 self._drawn[id(iterator)] = weakref.ref(iterator), deque(maxlen=ahead)
+                self._newest = dict([*self._newest.items()][-_MOST_DATA_SETS:])
+                self._newest[id(iterator._dataset)] = self._drawn[id(iterator)][1]
             number = getattr(iterator, "_send_idx", iterator._num_yielded)
             self._drawn[id(iterator)][1].append((number, _whole_numbers(drawn)))
         return drawn

@@ -1,0 +1,1 @@
+"""A Hugging Face ``Trainer``. Only ``callback.py`` imports transformers."""
