@@ -19,7 +19,8 @@ from lightning_gradwatch.history.errors import HistoryError
 from lightning_gradwatch.history.events import Finding, Incident, incident_from_json
 from lightning_gradwatch.history.options import check_options
 from lightning_gradwatch.history.reader import HistoryReader, finding_from_json
-from lightning_gradwatch.report.digest import Digest, verdict_of
+from lightning_gradwatch.report.digest import Digest
+from lightning_gradwatch.report.verdict import verdict_of
 
 _PASSED_ON = ("SIGINT", "SIGTERM", "SIGHUP", "SIGQUIT", "SIGUSR1", "SIGUSR2")
 _LISTS, _TEXTS = ("sources", "log_stats", "ignore"), ("include", "exclude", "blocks", "dirpath")
@@ -105,8 +106,8 @@ def _outcomes(letters: list[dict[str, Any]]) -> Iterator[Outcome]:
             with suppress(HistoryError):  # the script may have removed its logs
                 history = HistoryReader(Path(letter["file"]), letter["run"])
                 digest = Digest.of(history)
-                yield Outcome(digest.findings, digest.incidents, [digest.verdict, f"The history is {history.path}"])
+                yield Outcome(digest.findings, digest.incidents, [*digest.story, f"The history is {history.path}"])
                 continue
         findings, incidents = map(finding_from_json, letter["findings"]), map(incident_from_json, letter["incidents"])
         outcome = Outcome(list(findings), list(incidents), [])
-        yield outcome._replace(lines=[verdict_of(outcome.findings, outcome.incidents), "The run left no history."])
+        yield outcome._replace(lines=[*verdict_of(outcome.findings, outcome.incidents), "The run left no history."])

@@ -1,5 +1,6 @@
 """What a run reports: incidents with their origins, and findings."""
 
+import re
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
@@ -128,6 +129,18 @@ def incident_from_json(data: dict[str, Any]) -> Incident:
         "repro": data["repro"] and Path(data["repro"]),
     }
     return Incident(**(data | restored))
+
+
+def nonfinite_subject(incident: Incident) -> str:
+    """What was not finite, such as "loss and gradients". Stored incidents of every release have it in these words."""
+    opening = re.match(r"Non-finite (.+?)( made the training step fail)? at step ", incident.message)
+    return opening[1] if opening else "values"
+
+
+def rollback_target(incident: Incident) -> int | None:
+    """The step to which the run went back. The same holds for these words."""
+    words = re.search(r"Rolled back from step \d+ to the start of step (\d+)", incident.message)
+    return int(words[1]) if words else None
 
 
 def failing_samples(incidents: Sequence[Incident]) -> Counter[int]:

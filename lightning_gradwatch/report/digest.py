@@ -2,7 +2,6 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -14,6 +13,7 @@ from lightning_gradwatch.history.reader import HistoryReader, describe_extent, r
 from lightning_gradwatch.history.row import Column
 from lightning_gradwatch.history.wording import card, counted
 from lightning_gradwatch.report.trouble import Trouble
+from lightning_gradwatch.report.verdict import has_ended_badly, verdict_of
 
 COLUMNS = ("grad_l2", "act_rms", "weight_update_ratio", "act_dead", "act_saturated", "attn_logit_max")
 _TRENDS, _TREND_LENGTH = 2, 12
@@ -22,25 +22,6 @@ _SPACED_ROWS, _LAST_ROWS = 20 * _TREND_LENGTH, 60
 _BARS = "▁▂▃▄▅▆▇█"
 # A trend spans at least a factor of ten, so that the noise of a steady layer looks flat.
 _LEAST_DECADES = 1.0
-
-
-def verdict_of(findings: Sequence[Finding], incidents: Sequence[Incident], unchecked: Collection[str] = ()) -> str:
-    parts = list(map(kind_in_words, findings))
-    if incidents:
-        ended = f", and the run ended at step {incidents[-1].step}" if has_ended_badly(incidents) else ""
-        parts.append(counted(len(incidents), "incident") + ended)
-    verdict = f"Needs attention: {'; '.join(parts)}." if parts else "No findings and no incidents."
-    if unchecked:
-        verdict += f" {counted(len(unchecked), 'kind')} of finding could not be checked."
-    return verdict
-
-
-def has_ended_badly(incidents: Sequence[Incident]) -> bool:
-    return any(incident.action in ("raised", "stopped") for incident in incidents[-1:])
-
-
-def kind_in_words(finding: Finding) -> str:
-    return finding.kind.replace("_", " ")
 
 
 @dataclass(frozen=True)
@@ -67,6 +48,8 @@ class Digest:
     columns: list[str]
     layers: list[LayerLine]
     trouble: Trouble
+    story: list[str]
+    """The sentences of the verdict."""
 
     @classmethod
     def of(cls, history: HistoryReader) -> "Digest":
@@ -77,8 +60,10 @@ class Digest:
             for layer in read_layers(history)
         ]
         _fill(lines, history, columns, steps)
-        trouble = Trouble.of(history, steps, recorded)
-        return cls(run_name(history.path), steps, findings, unchecked, history.incidents, columns, lines, trouble)
+        incidents, curves = history.incidents, history.curves
+        trouble = Trouble.of(history, steps, recorded, curves)
+        story = verdict_of(findings, incidents, curves.get("loss"))
+        return cls(run_name(history.path), steps, findings, unchecked, incidents, columns, lines, trouble, story)
 
     @property
     def extent(self) -> str:
@@ -95,7 +80,7 @@ class Digest:
 
     @property
     def verdict(self) -> str:
-        return verdict_of(self.findings, self.incidents, self.unchecked)
+        return " ".join(self.story)
 
     @property
     def main_incident(self) -> Incident | None:
@@ -117,6 +102,8 @@ class Digest:
 def as_card(history: HistoryReader) -> str:
     digest = Digest.of(history)
     texts = [digest.verdict, digest.samples, *digest.findings, digest.main_incident]
+    if digest.unchecked:
+        texts.append(f"{counted(len(digest.unchecked), 'kind')} of finding could not be checked: see `unchecked`.")
     return card(f"{digest.name}: {digest.extent}", [str(text) for text in texts if text], digest.needs_attention)
 
 

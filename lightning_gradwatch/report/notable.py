@@ -7,8 +7,8 @@ import numpy as np
 
 from lightning_gradwatch.history.events import Finding, Incident
 from lightning_gradwatch.history.reader import HistoryReader, read_diagnosis
-from lightning_gradwatch.report.digest import kind_in_words
 from lightning_gradwatch.report.grid import Grid
+from lightning_gradwatch.report.verdict import title_of
 
 # An event that names more layers than this is about the whole network.
 _MOST_BLAMED = 4
@@ -31,7 +31,7 @@ class Events(NamedTuple):
         return cls(
             sorted({getattr(incident, by) for incident in incidents}),
             sorted({max(finding.step, 0) for finding in findings if by == "step"}),
-            [kind_in_words(finding) for finding in sorted(findings, key=lambda finding: finding.step)],
+            [title_of(finding) for finding in sorted(findings, key=lambda finding: finding.step)],
             blamed_layers(findings, incidents),
             [spike.step for spike in history.spikes if by == "step"],
         )

@@ -14,12 +14,13 @@ from lightning_gradwatch.history.errors import import_extra
 from lightning_gradwatch.history.reader import HistoryReader, as_history, read_layers
 from lightning_gradwatch.history.stats import SOURCE_NOUNS, meaning_of, shown_name
 from lightning_gradwatch.report.blocks import find_stacks
-from lightning_gradwatch.report.digest import COLUMNS, Digest, cell, kind_in_words
+from lightning_gradwatch.report.digest import COLUMNS, Digest, cell
 from lightning_gradwatch.report.grid import SPIKING, Envelope, Grid, by_title, chart_scale
 from lightning_gradwatch.report.histograms import Distribution, read_distributions, telling_steps
 from lightning_gradwatch.report.notable import blamed_layers, notable_layers
 from lightning_gradwatch.report.scale import Scale
 from lightning_gradwatch.report.trouble import spike_in_words
+from lightning_gradwatch.report.verdict import title_of
 
 # At four bytes a cell and one a bin, both in base64, the page stays under 15 MB.
 _MOST_CELLS, _MOST_BINS = 1_800_000, 2_000_000
@@ -78,7 +79,7 @@ def _opening_stat(digest: Digest, recorded: list[str]) -> str | None:
 
 def _events(digest: Digest) -> list[dict[str, Any]]:
     findings = [
-        {"type": "finding", "id": at, "step": max(finding.step, 0), "text": kind_in_words(finding)}
+        {"type": "finding", "id": at, "step": max(finding.step, 0), "text": title_of(finding)}
         for at, finding in enumerate(digest.findings)
     ]
     return findings + [

@@ -27,7 +27,8 @@ _HEADINGS = {
 
 
 def as_text(digest: Digest, file: Path | None) -> str:
-    lines = [f"{file}: {digest.extent}", "", digest.verdict]
+    lines = [f"{file}: {digest.extent}", ""]
+    lines += [line for sentence in digest.story for line in textwrap.wrap(sentence, _WIDTH, subsequent_indent="  ")]
     lines += textwrap.wrap(digest.samples or "", _WIDTH)
     for finding in digest.findings:
         lines += ["", f"[{finding.kind}]", *_indented(finding.message)]
@@ -42,10 +43,10 @@ def as_text(digest: Digest, file: Path | None) -> str:
         elif at == _MOST_INCIDENTS - 1:
             lines += ["", f"({left_out:,} more between these; --json has all)"]
     lines += _trouble(digest.trouble)
-    if digest.unchecked:
-        lines += ["", "[not checked]", *(line for text in digest.unchecked_by_reason for line in _indented(text))]
     if digest.columns:
         lines += ["", *_table(digest)]
+    if digest.unchecked:
+        lines += ["", "[not checked]", *(line for text in digest.unchecked_by_reason for line in _indented(text))]
     return "\n".join(printable(line).rstrip() for line in lines)
 
 

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from lightning_gradwatch.history.curves import Curve
 from lightning_gradwatch.history.reader import HistoryReader, read_rows, read_spikes
 from lightning_gradwatch.history.spikes import MOST_SPIKES, Spike
 from lightning_gradwatch.history.stats import CLIPPED_SHARE, TERM_STATS, shown_name
@@ -35,12 +36,12 @@ class Trouble:
     clipped: dict[str, tuple[float, float]]
 
     @classmethod
-    def of(cls, history: HistoryReader, steps: list[int], stats: list[str]) -> "Trouble":
+    def of(cls, history: HistoryReader, steps: list[int], stats: list[str], curves: dict[str, Curve]) -> "Trouble":
         records = read_spikes(history)
         largest = sorted(sorted(records, key=lambda record: -record.size)[:_LISTED_SPIKES], key=lambda r: r.spike.step)
         clipped = {
             name: (float(np.average(curve.values, weights=np.diff(curve.steps, prepend=curve.steps[0] - 1))), last)
-            for name, curve in history.curves.items()
+            for name, curve in curves.items()
             if name.startswith(CLIPPED_SHARE)
             for last in curve.values[-1:].tolist()
         }

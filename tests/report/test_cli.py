@@ -23,7 +23,7 @@ def test_show_starts_without_torch_or_lightning():
     assert not imported & {"torch", "lightning", "matplotlib", "pandas"}
     for words in (
         "6 measured steps (0 to 5), 5 layers",
-        "Needs attention: 1 incident.",
+        "Step 3 was skipped for non-finite loss and gradients, from the batch of the data.",
         "batch[0] held NaN",
         "BatchNorm1d",
         "!",
@@ -45,12 +45,12 @@ def shown(capsys, *arguments):
     return capsys.readouterr().out
 
 
-def test_the_verdict_says_what_was_not_checked(capsys):
+def test_what_was_not_checked_comes_last(capsys):
     reasons = {"dead_units": "too few steps", "loss_stalled": "too few steps", "target_leak": "`extra_pass` is off"}
     history_of([row(0, ["a"], grad_l2=[1]), diagnosed(0, **reasons)])
     text = shown(capsys, "show", "run")
-    assert "No findings and no incidents. 3 kinds of finding could not be checked." in text
-    assert "  dead_units, loss_stalled: too few steps.\n  target_leak: `extra_pass` is off." in text
+    assert "\n\nNo findings and no incidents.\n\n" in text
+    assert text.endswith("  dead_units, loss_stalled: too few steps.\n  target_leak: `extra_pass` is off.\n")
     assert json.loads(shown(capsys, "show", "run", "--json"))["unchecked"] == reasons
     assert "vanishing_gradients" in json.loads(shown(capsys, "show", SAMPLE, "--json"))["unchecked"]
 
@@ -72,7 +72,7 @@ def test_the_table_of_a_long_run_with_a_long_name(capsys):
         )
         for step in range(2999)
     )
-    heading, first, second = shown(capsys, "show", "run").split("\n\n")[-2].splitlines()
+    heading, first, second = shown(capsys, "show", "run").partition("\n[not checked]")[0].split("\n\n")[-2].splitlines()
     assert heading.split() == ["layer", "type", "grad_l2", "its", "trend", "act_rms", "its", "trend"]
     name, _, _, steady, latest, rising = first.split()
     assert (name, len(set(steady)), latest, rising[0] + rising[-1]) == ("net.0", 1, "3", "▁█")
@@ -92,7 +92,7 @@ def test_compare(capsys):
 
 def test_a_checkout_that_is_not_installed(monkeypatch, capsys):
     monkeypatch.setattr("lightning_gradwatch.cli.version", Mock(side_effect=PackageNotFoundError))
-    assert "1 incident" in shown(capsys, "show", SAMPLE)
+    assert "Step 3 was skipped" in shown(capsys, "show", SAMPLE)
 
 
 def test_a_log_folder_gives_its_newest_run_and_names_it(capsys):

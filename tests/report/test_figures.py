@@ -153,7 +153,9 @@ def test_a_short_log_axis_has_more_than_one_number():
 def test_the_overview_opens_with_the_verdict_and_shows_attention_on_a_log_scale():
     rows = [row(step, ["a"], grad_l2=[1], attn_logit_max=[10**step]) for step in range(4)]
     figure = plot.overview(history_of([*rows, incident(7), diagnosed(3, [("dead_units", ("a",))])], "$hot$"))
-    assert figure.get_suptitle() == r"\$hot\$. Needs attention: dead units; 1 incident."
+    assert (
+        figure.get_suptitle() == r"\$hot\$. From step 3: dead units in 'a'. Step 7 was skipped for non-finite values."
+    )
     panels = {axes.get_title(): axes for axes in figure.axes if axes.get_title()}
     assert {axes.get_xlim() for axes in panels.values()} == {(-0.5, 7.5)}
     assert panels["attn_logit_max"].collections[0].norm(10) == pytest.approx(1 / 3)

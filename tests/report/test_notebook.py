@@ -17,7 +17,7 @@ def test_a_watch_before_and_after_its_run():
         watch = watched(Regressor(), data(bad=[3]), on_nonfinite="skip", dirpath="baseline")
     assert repr(watch) == "<GradWatch: 0 findings, 1 incident, in baseline>"
     assert repr(watch.history) == "<History of baseline: 6 measured steps (0 to 5), 5 layers>"
-    assert "Needs attention: 1 incident." in watch._repr_html_()
+    assert "was skipped for non-finite" in watch._repr_html_()
 
 
 def test_an_incident_and_a_finding_are_one_line_and_a_card():

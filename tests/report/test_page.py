@@ -81,7 +81,7 @@ def test_the_verdict_comes_first_and_names_stay_text(page):
     events = [incident(4, message=f"return {HOSTILE}x", samples=(7,)), diagnosed(8, target_leak=HOSTILE)]
     visit(page, history_of([*rows, *events], "<i>run"))
     assert page.title() == "<i>run · GradWatch"
-    assert page.inner_text("body").startswith("Needs attention: 1 incident. 1 kind of finding could not be checked.")
+    assert page.inner_text("body").startswith("Step 4 was skipped for non-finite values, on sample 7.\n")
     assert page.inner_text("#verdict pre") == f"return {HOSTILE}x"
     assert page.text_content("#unchecked li") == f"target_leak: {HOSTILE}."
     assert "sample 7 failed once" in page.inner_text("#samples")
@@ -174,7 +174,7 @@ def test_a_long_run_keeps_its_spike_and_names_its_row(page):
 def test_2000_incidents(page):
     rows = [row(step, ["a"], grad_l2=[np.nan if step % 10 == 0 else 1]) for step in range(20_000)]
     visit(page, history_of(rows + [incident(step) for step in range(0, 20_000, 10)]))
-    assert page.inner_text("h1").startswith("Needs attention: 2,000 incidents.")
+    assert page.inner_text("h1").startswith("2,000 steps from 0 to 19990 were skipped")
     assert page.locator("#incidents details").count() == 200
     page.goto(f"{page.url}#from=0&to=100")
     assert share_of_alarm(page) == pytest.approx(0.1, abs=0.04)

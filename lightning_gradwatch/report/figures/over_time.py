@@ -12,10 +12,10 @@ from lightning_gradwatch.history.files import run_name
 from lightning_gradwatch.history.options import Patterns, check_choice, wrong
 from lightning_gradwatch.history.reader import HistoryReader, NotRecordedError, as_history
 from lightning_gradwatch.history.stats import SOURCES, TERM_STATS, meaning_of
-from lightning_gradwatch.report.digest import verdict_of
 from lightning_gradwatch.report.figures import panels, style
 from lightning_gradwatch.report.grid import Grid, by_title
 from lightning_gradwatch.report.notable import Events
+from lightning_gradwatch.report.verdict import verdict_of
 
 USUAL_UPDATE = 1e-3
 # The overview shows the first four of these that a run has.
@@ -185,9 +185,9 @@ def overview(history: HistoryReader, *, include: Patterns = None, exclude: Patte
     for axes in figure.axes:
         if axes.get_xlabel() == "step":
             axes.set_xlim(steps.min() - 0.5, steps.max() + 0.5)
-    findings, unchecked = diagnosis_of(history)
-    verdict = f"{run_name(history.path)}. {verdict_of(findings, history.incidents, unchecked)}"
-    figure.suptitle("\n".join(map(style.literal, textwrap.wrap(verdict, 140, max_lines=3))), fontweight="bold")
+    story = verdict_of(diagnosis_of(history).findings, history.incidents, charts.get("loss", {}).get("loss"))
+    verdict = " ".join([f"{run_name(history.path)}.", *story])
+    figure.suptitle("\n".join(map(style.literal, textwrap.wrap(verdict, 160, max_lines=4))), fontweight="bold")
     style.add_key(figure, marks)
     return figure
 
