@@ -14,7 +14,7 @@ from lightning_gradwatch.history.reader import HistoryReader
 from lightning_gradwatch.history.wording import printable
 from lightning_gradwatch.report.comparison import compare
 from lightning_gradwatch.report.digest import Digest
-from lightning_gradwatch.report.page import write_report
+from lightning_gradwatch.report.page import write_comparison, write_report
 from lightning_gradwatch.report.terminal import as_json, as_text, comparison_as_json, comparison_as_text
 
 UNREADABLE, FAILED = 1, 3
@@ -59,6 +59,9 @@ def _report(arguments: argparse.Namespace) -> None:
 def _compare(arguments: argparse.Namespace) -> None:
     a, b = HistoryReader.load(arguments.a), HistoryReader.load(arguments.b)
     _say((comparison_as_json if arguments.json else comparison_as_text)(a, b, compare(a, b)))
+    if arguments.output is not None:
+        page = write_comparison(a, b, arguments.output)
+        _say(printable(f"Wrote the comparison to {page}."), sys.stderr if arguments.json else sys.stdout)
 
 
 def _run(arguments: argparse.Namespace) -> int:
@@ -100,6 +103,7 @@ def _parser() -> argparse.ArgumentParser:
     both = commands.add_parser("compare", help="say where two runs first part by more than their noise")
     both.add_argument("a", metavar="A", help=_RUN)
     both.add_argument("b", metavar="B", help=_RUN)
+    both.add_argument("-o", "--output", metavar="FILE", help="also write one HTML file that shows both runs")
     inspect = commands.add_parser("inspect", help="name the tensors of a checkpoint that are non-finite, zero or huge")
     inspect.add_argument("checkpoint", metavar="CHECKPOINT", help="a file of torch.save, safetensors, or their folder")
     inspect.add_argument("--against", metavar="EARLIER", help="also say what has moved since this checkpoint")

@@ -3,6 +3,7 @@
 import os
 import re
 import sqlite3
+import time
 import uuid
 import zlib
 from collections.abc import Iterator
@@ -16,6 +17,10 @@ from lightning_gradwatch.history.schema import APPLICATION_ID, FORMAT
 
 # How long a reader waits. A writer holds its lock for milliseconds, unless the disk is slow.
 _patience_s = ContextVar("patience", default=30.0)
+_LOCK = ".lock"
+# A run waits this long for the folder's lock, since `is_being_written` holds it for an instant.
+_LOCK_PATIENCE_MS = 200
+_RECENT_S = 60
 
 
 class FolderInUseError(Exception):
@@ -77,13 +82,25 @@ def for_writing(file: Path, locks: bool = True) -> sqlite3.Connection:
 def lock_folder(folder: Path) -> sqlite3.Connection | None:
     """A lock that works on every system and ends with its process, or ``None`` where the file system has none."""
     try:
-        return _lock(folder / ".lock")
+        return _lock(folder / _LOCK, _LOCK_PATIENCE_MS)
     except sqlite3.OperationalError as error:
         if refuses_locks(folder):
             return None
         if is_locked(error):
             raise FolderInUseError(f"Another run is writing to {folder}") from error
         raise
+
+
+def is_being_written(file: Path) -> bool:
+    """Whether a run holds the history's folder, or, on a file system without locks, has just written to it."""
+    if not file.with_name(_LOCK).exists():
+        return False
+    try:
+        with closing(sqlite3.connect(f"{uri_of(file.with_name(_LOCK))}?mode=ro", uri=True, timeout=0)) as lock:
+            lock.execute("PRAGMA schema_version")
+    except sqlite3.Error as error:
+        return time.time() - file.stat().st_mtime < _RECENT_S if refuses_locks(file.parent) else is_locked(error)
+    return False
 
 
 def refuses_locks(folder: Path) -> bool:
@@ -102,9 +119,10 @@ def refuses_locks(folder: Path) -> bool:
     return False
 
 
-def _lock(file: Path) -> sqlite3.Connection:
+def _lock(file: Path, patience_ms: int = 0) -> sqlite3.Connection:
     lock = for_writing(file)
     try:
+        lock.execute(f"PRAGMA busy_timeout = {patience_ms}")
         lock.execute("PRAGMA journal_mode = MEMORY")
         lock.execute("BEGIN EXCLUSIVE")
     except BaseException:

@@ -1,101 +1,37 @@
 """Where two runs first part by more than their noise."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
 
-from lightning_gradwatch.history.curves import Curve
-from lightning_gradwatch.history.reader import HistoryReader, Series, as_history
+from lightning_gradwatch.diagnosis.diagnoser import diagnosis_of
+from lightning_gradwatch.history.reader import HistoryReader, as_history, read_layers, read_steps
 from lightning_gradwatch.history.stats import meaning_of, shown_name
 from lightning_gradwatch.history.wording import Shown, listing
 from lightning_gradwatch.pickles import pickled_by_name
+from lightning_gradwatch.report.loss_jump import Jump, first_jump
+from lightning_gradwatch.report.pairs import NONFINITE, ZERO, Pair, curve_pairs, layer_pairs
+from lightning_gradwatch.report.verdict import verdict_of
 
-# In the order in which one causes the next within a step, which settles a tie.
-COMPARED = ("weight_rms", "act_rms", "grad_l2", "act_grad_rms", "weight_update_ratio")
-_FALLBACKS = {"weight_rms": "weight_l2", "act_rms": "act_l2", "act_grad_rms": "act_grad_l2", "grad_l2": "grad_rms"}
-# What stands for the logarithm of these values.
-ZERO, NONFINITE = -700.0, 700.0
+ALIKE = "The runs do not part by more than their noise."
 
 # All of these are natural logarithms of ratios.
 _SEED_GAP = np.log(3)  # what another seed alone can do to a layer, beyond its noise from step to step
 _DRIFT_GAP = np.log(10)  # the same for a few layers of many, if they get there slowly
 _TWIN_GAP = np.log(1.2)  # the same for runs that had been equal until just then
-_SPIKE_GAP = np.log(30)  # what counts without lasting
+_SEED_SPIKE_GAP, _TWIN_SPIKE_GAP = np.log(100), np.log(30)  # what counts without lasting
 _EQUAL = 1e-4
+# Seeds go through the same phases at other times. So a layer may lag by this share of the span that it covers in both.
+_OUT_OF_PHASE = 0.5
+# Layers say more than the loss does, so they are named if they part at most this many steps after it.
+_AS_EARLY = 2
 # A difference lasts if most of this many compared steps show it.
 _WINDOW, _MOST, _FEWEST = 9, 0.75, 3
+# Seeds stray and come back, so for them it takes this share of the run, or all that is left of it.
+_SEED_WINDOW = 1 / 3
 _FEW_LAYERS = 0.25
-
-
-class Pair(NamedTuple):
-    """One statistic of two runs at the same steps, as logarithms of magnitudes by step and layer. NaN is absent.
-
-    Attributes:
-        layers: Those that both runs have. A curve has one column and no layers.
-        exact: Whether both runs measured the step. At the others, one run is interpolated.
-    """
-
-    stat: str
-    steps: np.ndarray
-    layers: list[str]
-    first: np.ndarray
-    second: np.ndarray
-    exact: np.ndarray
-
-    @property
-    def gap(self) -> np.ndarray:
-        return self.second - self.first
-
-
-def layer_pairs(a: HistoryReader, b: HistoryReader) -> list[Pair]:
-    shared = [stat for stat in a.stats if stat in b.stats]
-    wanted = [stat if stat in shared else _FALLBACKS.get(stat) for stat in COMPARED]
-    stats = [stat for stat in shared if stat in wanted] or shared
-    stats.sort(key=lambda stat: wanted.index(stat) if stat in wanted else 0)
-    return [pair for stat in stats if (pair := pair_of(stat, a[stat], b[stat]))]
-
-
-def curve_pairs(a: HistoryReader, b: HistoryReader) -> list[Pair]:
-    def as_series(curve: Curve) -> Series:
-        return Series(curve.steps, curve.steps, [""], curve.values[:, None], np.ones((len(curve.steps), 1), bool))
-
-    first, second = a.curves, b.curves
-    names = [name for name in first if name in second and not name.startswith("loss_scale")]
-    pairs = (pair_of(name, as_series(first[name]), as_series(second[name])) for name in names)
-    return [pair._replace(layers=[]) for pair in pairs if pair]
-
-
-def pair_of(stat: str, a: Series, b: Series) -> Pair | None:
-    """At the steps of the run that has fewer, as far as the other covers them."""
-    known = set(b.layers)
-    layers = [name for name in a.layers if name in known]
-    start, end = max(a.steps[0], b.steps[0]), min(a.steps[-1], b.steps[-1])
-    covered = [steps for run in (a, b) if len(steps := run.steps[(run.steps >= start) & (run.steps <= end)])]
-    if not layers or not covered:
-        return None
-    steps = min(covered, key=len)
-    exact = np.isin(steps, a.steps) & np.isin(steps, b.steps)
-    return Pair(stat, steps, layers, _levels(a, layers, steps), _levels(b, layers, steps), exact)
-
-
-def _levels(series: Series, layers: list[str], steps: np.ndarray) -> np.ndarray:
-    places = {name: at for at, name in enumerate(series.layers)}
-
-    def at(rows: np.ndarray) -> np.ndarray:
-        cells = np.ix_(rows, np.array([places[name] for name in layers]))
-        with np.errstate(divide="ignore"):
-            logs = np.nan_to_num(np.log(np.abs(series.values[cells])), nan=NONFINITE).clip(ZERO, NONFINITE)
-        return np.where(series.present[cells], logs, np.nan)
-
-    before, after = series.steps.searchsorted(steps, "right") - 1, series.steps.searchsorted(steps)
-    if (before == after).all():
-        return at(before)
-    share = ((steps - series.steps[before]) / np.maximum(series.steps[after] - series.steps[before], 1))[:, None]
-    early, late = at(before), at(after)
-    ordinary = (np.abs(early) < NONFINITE) & (np.abs(late) < NONFINITE)
-    return np.where(ordinary, early + share * (late - early), np.where(share <= 0.5, early, late))
 
 
 @pickled_by_name
@@ -104,8 +40,8 @@ class Difference(Shown):
     """Where two runs first part.
 
     Attributes:
-        step: The first compared step that shows it.
-        stat: The statistic that shows it, or a curve such as ``"loss"`` if no layer does.
+        step: The first step that shows it.
+        stat: The statistic that shows it, or a curve such as ``"loss"`` if no layer does as early.
         layers: The layers that part at that step, in the order in which they run.
         message: All of this in words; also ``str(difference)``.
     """
@@ -154,10 +90,24 @@ def compare(a: HistoryReader, b: HistoryReader) -> Difference | None:
     first = min(found, key=lambda parting: parting.step, default=None)
     if first is not None and equal_until is not None:
         first = _first_break(stats, equal_until, first)
-    lone = _lone_incident(a, b, max(int(pair.steps[-1]) for pair in stats + curves))
-    if lone is not None and (first is None or lone.step <= first.step):
-        return lone
-    return first and _worded(first, equal_until, curves)
+    difference = first and _worded(first, equal_until, curves)
+    losses = [history.curves.get("loss") for history in (a, b)]
+    jump = first_jump(losses[0], losses[1]) if losses[0] and losses[1] else None
+    if jump and (first is None or jump.step < first.step - _AS_EARLY):
+        difference = _jump_in_words(jump, first, curves)
+    last_steps = [max(_last_step(history), *(int(pair.steps[-1]) for pair in stats + curves)) for history in (a, b)]
+    lone = _lone_incident(a, b, min(last_steps))
+    if lone is not None and (difference is None or lone.step <= difference.step):
+        difference = lone
+    return _with_late_failure(difference, a, b, last_steps)
+
+
+def left_out(a: HistoryReader, b: HistoryReader) -> Iterator[str]:
+    """A sentence for each run that has layers of its own."""
+    first, second = (dict.fromkeys(layer.name for layer in read_layers(history)) for history in (a, b))
+    for which, names, others in (("first", first, second), ("second", second, first)):
+        if own := [shown_name(name) for name in names if name not in others]:
+            yield f"Not compared, because only the {which} run has them: {listing(own)}."
 
 
 def _equal_until(pairs: list[Pair]) -> int | None:
@@ -182,13 +132,25 @@ def _noise(levels: np.ndarray) -> np.ndarray:
     return np.ma.median(wiggles[:: -(-len(wiggles) // 1000)], axis=0).filled(0) * 1.4826 / 6**0.5
 
 
+def _travel(levels: np.ndarray) -> np.ndarray:
+    """The span that each column covers in the course of its run, without the values of single steps."""
+    levels = np.where(np.abs(levels) < NONFINITE, levels, np.nan)
+    if len(levels) < _FEWEST:
+        return np.zeros(levels.shape[1])
+    before, now, after = levels[:-2], levels[1:-1], levels[2:]
+    medians = np.maximum(np.minimum(before, now), np.minimum(np.maximum(before, now), after))
+    return np.nan_to_num(np.fmax.reduce(medians) - np.fmin.reduce(medians))
+
+
 def _drift(gap: np.ndarray, noise: np.ndarray) -> np.ndarray:
     """How far apart a layer may have wandered by chance: its gap just before, unless many layers are apart."""
     so_far = np.pad(np.nan_to_num(gap).clip(-_DRIFT_GAP, _DRIFT_GAP).cumsum(axis=0), ((2 * _WINDOW, 0), (0, 0)))
     # The mean of the window before the last, so that a change has shown that it lasts before it enters here.
     before = (so_far[_WINDOW:-_WINDOW] - so_far[: -2 * _WINDOW]) / _WINDOW
     are_few = (np.abs(gap) > _SEED_GAP + noise).mean(axis=1, keepdims=True) < _FEW_LAYERS
-    return (before * np.sign(np.nan_to_num(gap))).clip(0, _DRIFT_GAP - _SEED_GAP) * are_few
+    before *= np.sign(np.nan_to_num(gap))
+    before[1 : 2 * _WINDOW] = np.inf  # in a run's first steps, wandering cannot be told from a change
+    return before.clip(0, _DRIFT_GAP - _SEED_GAP) * are_few
 
 
 def _parting(pair: Pair, equal_until: int | None, has_scaler: bool) -> _Parting | None:
@@ -198,19 +160,30 @@ def _parting(pair: Pair, equal_until: int | None, has_scaler: bool) -> _Parting 
     gap = np.where(np.isnan(pair.first) == np.isnan(pair.second), gap, np.where(np.isnan(pair.first), NONFINITE, ZERO))
     if has_scaler:
         gap[(pair.first == NONFINITE) | (pair.second == NONFINITE)] = np.nan
-    limit = _SEED_GAP + noise + _drift(gap, noise)
-    if equal_until is not None:
-        just_then = pair.steps.searchsorted(equal_until, "right") + _WINDOW
-        limit[:just_then] = _TWIN_GAP + noise * np.where(pair.exact[:just_then, None], 0.5, 1.5)
-    ends = np.minimum(np.arange(count) + _WINDOW, count)
-    needed = np.maximum(_MOST * (ends - np.arange(count)), min(_FEWEST, count))[:, None]
-    is_spike = (np.abs(pair.gap) > np.maximum(_SPIKE_GAP, 8 * noise)) & pair.exact[:, None] & ~np.isnan(gap)
+    lag = _OUT_OF_PHASE * np.minimum(_travel(pair.first), _travel(pair.second))
+    # For a few steps after runs were equal, little is needed. After that they are as unlike as two seeds.
+    places = np.arange(count)[:, None]
+    are_twins = places < (0 if equal_until is None else pair.steps.searchsorted(equal_until, "right") + _WINDOW)
+    twin_limit = _TWIN_GAP + noise * np.where(pair.exact[:, None], 0.5, 1.5)
+    to_open = np.where(are_twins, twin_limit, np.maximum(_SEED_GAP + _drift(gap, noise), lag) + noise)
+    to_stay = np.where(are_twins, twin_limit, np.maximum(_SEED_GAP, lag) + noise)
+    to_spike = np.maximum(np.where(are_twins, _TWIN_SPIKE_GAP, _SEED_SPIKE_GAP + lag), 8 * noise)
+    is_spike = (np.abs(pair.gap) > to_spike) & pair.exact[:, None] & ~np.isnan(gap)
     parted = is_spike & (np.minimum(pair.first, pair.second) > ZERO)
-    for beyond in (gap > limit, gap < -limit):
-        so_far = np.pad(beyond.cumsum(axis=0), ((1, 0), (0, 0)))
-        parted |= beyond & (so_far[ends] - so_far[:-1] >= needed) & np.r_[beyond[1:], beyond[-1:]]
+    long = max(_WINDOW, int(_SEED_WINDOW * count))
+    for signed in (gap, -gap):
+        beyond = signed > to_open
+        opens = beyond & np.r_[beyond[1:], beyond[-1:]] & _lasts(beyond, _WINDOW, _FEWEST)
+        parted |= opens & (are_twins | _lasts(signed > to_stay, long, long // _FEWEST))
     rows = np.flatnonzero(parted.any(axis=1))
     return _Parting(pair, int(rows[0]), np.flatnonzero(parted[rows[0]])) if rows.size else None
+
+
+def _lasts(beyond: np.ndarray, window: int, fewest: int) -> np.ndarray:
+    """Whether most of the next ``window`` steps are beyond the limit. At the run's end, ``fewest`` must still be."""
+    count = len(beyond)
+    ends, so_far = np.minimum(np.arange(count) + window, count), np.pad(beyond.cumsum(axis=0), ((1, 0), (0, 0)))
+    return so_far[ends] - so_far[:-1] >= np.maximum(_MOST * (ends - np.arange(count)), min(fewest, count))[:, None]
 
 
 def _first_break(pairs: list[Pair], equal_until: int, parting: _Parting) -> _Parting:
@@ -228,15 +201,14 @@ def _breaks(pairs: list[Pair]) -> Iterator[_Parting]:
 
 
 def _lone_incident(a: HistoryReader, b: HistoryReader, last_step: int) -> Difference | None:
-    """The first incident that only one run had, at a step that the other reached."""
+    """The first incident that only one run had, up to the last step that both reached."""
     runs = {"first": a.incidents, "second": b.incidents}
     steps = [{incident.step for incident in incidents} for incidents in runs.values()]
     lone = [
         (incident, which)
         for which, incidents in runs.items()
         for incident in incidents
-        if (incident.step in steps[0]) != (incident.step in steps[1])
-        and incident.step <= max(last_step, _last_step(b if which == "first" else a))
+        if (incident.step in steps[0]) != (incident.step in steps[1]) and incident.step <= last_step
     ]
     if not lone:
         return None
@@ -248,7 +220,45 @@ def _lone_incident(a: HistoryReader, b: HistoryReader, last_step: int) -> Differ
 
 
 def _last_step(history: HistoryReader) -> int:
-    return max((int(curve.steps[-1]) for curve in history.curves.values()), default=-1)
+    steps = [*(int(curve.steps[-1]) for curve in history.curves.values()), *read_steps(history)[-1:]]
+    return max([*steps, *(incident.step for incident in history.incidents)], default=-1)
+
+
+def _with_late_failure(
+    difference: Difference | None, a: HistoryReader, b: HistoryReader, last_steps: list[int]
+) -> Difference | None:
+    """Add what went wrong in the longer run after the other had ended."""
+    end = min(last_steps)
+    longer, history, shorter = ("first", a, "second") if last_steps[0] > end else ("second", b, "first")
+    incidents = [incident for incident in history.incidents if incident.step > end]
+    findings = [finding for finding in diagnosis_of(history).findings if finding.step > end]
+    if not (steps := [event.step for events in (incidents, findings) for event in events]):
+        return difference
+    opening = f"The {shorter} run ended at step {end}, and the {longer} failed after that."
+    late = " ".join([opening, *verdict_of(findings, incidents)])
+    if difference is not None:
+        return replace(difference, message=f"{difference.message} {late}")
+    message = f"The runs do not part while both go on. {late}"
+    return Difference(step=min(steps), stat="grad_l2" if incidents else "loss", layers=(), message=message)
+
+
+def _jump_in_words(jump: Jump, later: _Parting | None, curves: list[Pair]) -> Difference:
+    own, other = ("first", "second") if jump.run == 0 else ("second", "first")
+    move = f"{'jumps' if jump.after > jump.before else 'drops'} from {jump.before:.3g} to {jump.after:.3g}"
+    sentences = [
+        f"The runs part at step {jump.step}, where the loss of the {own} {move}.",
+        f"That lasts, while the loss of the {other} is {jump.other:.3g}.",
+    ]
+    if later is not None and later.pair.layers:
+        layers = listing((shown_name(later.pair.layers[column]) for column in later.columns), 2)
+        sentences.append(f"At step {later.step} it shows in {later.pair.stat} of {layers}.")
+    return Difference(step=jump.step, stat="loss", layers=(), message=" ".join(sentences + _rates(curves, jump.step)))
+
+
+def _rates(curves: list[Pair], until: int) -> list[str]:
+    rates = [each for each in curves if each.stat.partition("/")[0] == "lr"]
+    changes = [int(step) for each in rates for step in each.steps[_unequal(each)[:, 0]][:1] if step <= until]
+    return [f"Their learning rates differ from step {min(changes)}."] if changes else []
 
 
 def _worded(parting: _Parting, equal_until: int | None, curves: list[Pair]) -> Difference:
@@ -267,10 +277,7 @@ def _worded(parting: _Parting, equal_until: int | None, curves: list[Pair]) -> D
         sentences.append(f"Up to step {equal_until} they are equal.")
     elif at > 0:
         sentences.append(f"Up to step {pair.steps[at - 1]} they are within their noise.")
-    rates = [each for each in curves if each.stat.partition("/")[0] == "lr" and each.stat != pair.stat]
-    changes = [int(step) for each in rates for step in each.steps[_unequal(each)[:, 0]][:1] if step <= parting.step]
-    if changes:
-        sentences.append(f"Their learning rates differ from step {min(changes)}.")
+    sentences += _rates([each for each in curves if each.stat != pair.stat], parting.step)
     return Difference(step=parting.step, stat=pair.stat, layers=layers, message=" ".join(sentences))
 
 

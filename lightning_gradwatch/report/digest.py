@@ -107,6 +107,22 @@ def as_card(history: HistoryReader) -> str:
     return card(f"{digest.name}: {digest.extent}", [str(text) for text in texts if text], digest.needs_attention)
 
 
+def summary_of(history: HistoryReader) -> dict[str, object]:
+    """A run's line in a list of runs."""
+    findings, incidents, curves = diagnosis_of(history).findings, history.incidents, history.curves
+    steps = [*read_steps(history)[-1:], *(incident.step for incident in incidents[-1:])]
+    return {
+        "verdict": " ".join(verdict_of(findings, incidents, curves.get("loss"))),
+        "needsAttention": bool(findings or incidents),
+        "isHalted": has_ended_badly(incidents),
+        "lastStep": max([*steps, *(int(curve.steps[-1]) for curve in curves.values())], default=None),
+    }
+
+
+def extent_of(history: HistoryReader) -> str:
+    return describe_extent(read_steps(history), len(read_layers(history)))
+
+
 def cell(value: float | None) -> str:
     return "" if value is None else "NaN" if math.isnan(value) else f"{value:.3g}"
 

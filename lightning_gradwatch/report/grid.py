@@ -2,11 +2,12 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import numpy as np
 
 from lightning_gradwatch.history.curves import Curve
+from lightning_gradwatch.history.events import nonfinite_subject
 from lightning_gradwatch.history.options import Patterns, clean_patterns, is_selected
 from lightning_gradwatch.history.reader import HistoryReader, Series, read_rows
 from lightning_gradwatch.history.stats import CLIPPED_SHARE, source_of
@@ -18,6 +19,7 @@ _TITLES[CLIPPED_SHARE] = "share clipped"
 SPIKING = (_TITLES["loss"], _TITLES["grad_l2"])
 """The charts on which spikes are marked."""
 
+_OF_GRADIENTS = ("gradients", "loss and gradients", "values")
 _MOST_PATCHES = 4000
 # A mean that is this small beside the values themselves may be rounding noise.
 _LEAST_MEAN = 1e-2
@@ -45,12 +47,16 @@ class Envelope(NamedTuple):
         return cls(steps[starts + counts // 2], mean, low, high, curve.steps[~finite])
 
 
-def chart_scale(title: str, named: Mapping[str, Curve]) -> Scale:
+def axis_of(title: str) -> Literal["share", "linear", "any"]:
     """A schedule is known by its shape on a linear axis."""
-    if title == _TITLES[CLIPPED_SHARE]:
+    return "share" if title == _TITLES[CLIPPED_SHARE] else "linear" if title == _TITLES["lr"] else "any"
+
+
+def chart_scale(title: str, named: Mapping[str, Curve]) -> Scale:
+    if axis_of(title) == "share":
         return Scale("linear", 0.0, 1.0, 0.0, 1.0)
     values = np.concatenate([curve.values for curve in named.values()])
-    return Scale.of_curve(values, "linear" if title == _TITLES["lr"] else None)
+    return Scale.of_curve(values, "linear" if axis_of(title) == "linear" else None)
 
 
 def by_title(curves: dict[str, Curve]) -> dict[str, dict[str, Curve]]:
@@ -88,15 +94,19 @@ class Grid:
         series = selected(history[stat], stat, include, exclude)
         values = series.values
         values[np.isinf(values)] = np.nan
+        unmeasured = _unmeasured_bad_steps(history, stat, series)
+        if stat == "grad_l2_peak":
+            _date_bad_peaks(history, series, unmeasured)
         scale = Scale.of(stat, values, _least_mean(history, stat, series))
+        grid = cls.of_cells(stat, series.steps, series.layers, values, series.present, scale)
+        between = _single_steps(unmeasured)
         if by == "step":
-            return cls.of_cells(stat, series.steps, series.layers, values, series.present, scale)
+            return replace(grid, patches=np.concatenate([grid.patches, between]))
         epochs, firsts, which, counts = np.unique(series.epochs, True, True, True)
         starts = series.epochs - 0.5 + (np.arange(len(which)) - firsts[which]) / counts[which]
+        between[:, :2] = np.interp(between[:, :2], series.steps, starts + 0.5 / counts[which])
         patches = _patches(series.present & np.isnan(values), starts, starts + 1 / counts[which])
-        return cls(stat, series.steps, series.layers, values, series.present, patches, scale)._joined(
-            firsts, 0, times=epochs
-        )
+        return replace(grid, patches=np.concatenate([patches, between]))._joined(firsts, 0, times=epochs)
 
     @classmethod
     def of_cells(
@@ -119,6 +129,11 @@ class Grid:
         """Join each ``size`` neighbouring layers in the same way."""
         starts = np.arange(0, len(self.layers), size)
         return self if size == 1 else self._joined(starts, 1, layers=self.layers[::size])
+
+    def bad_times(self, layer: int) -> np.ndarray:
+        """The middle of each patch that covers a layer."""
+        start, end, first, last = self.patches.T
+        return ((start + end) / 2)[(first <= layer) & (layer <= last)]
 
     def bridged(self) -> np.ndarray:
         """The values, where a cell that lies under a patch takes the layer's value from before it, or else after."""
@@ -162,6 +177,48 @@ def _least_mean(history: HistoryReader, stat: str, series: Series) -> float:
                 sizes = row.stats[rms].values[np.isin([layer.name for layer in row.layers], series.layers)]
                 return _LEAST_MEAN * float(np.median(sizes[np.isfinite(sizes)].tolist() or [0]))
     return 0.0
+
+
+def _unmeasured_bad_steps(history: HistoryReader, stat: str, series: Series) -> dict[int, np.ndarray]:
+    """The steps between the measured ones at which gradients were not finite, each with a mask of its layers."""
+    if not stat.startswith("grad_"):
+        return {}
+    measured, places = set(series.steps.tolist()), {name: at for at, name in enumerate(series.layers)}
+    steps: dict[int, np.ndarray] = {}
+    for incident in history.incidents:
+        subject = nonfinite_subject(incident)
+        if incident.kind == "nonfinite" and incident.step not in measured and subject in _OF_GRADIENTS:
+            mask = steps.setdefault(incident.step, np.zeros(len(places), bool))
+            mask[[places[name] for name in incident.layers if name in places]] = True
+    return steps
+
+
+def _date_bad_peaks(history: HistoryReader, peaks: Series, unmeasured: dict[int, np.ndarray]) -> None:
+    """A bad step spoils the peak of the next measured one. Move it to its own step, also if it was no incident.
+
+    The cell takes the norm of the measured step itself, which the peak was at least.
+    """
+    if not (spoiled := peaks.present & np.isnan(peaks.values)).any():
+        return
+    norms, curves = history["grad_l2"], by_title(history.curves).get(_TITLES["grad_l2"], {})
+    bad = np.unique([*unmeasured, *(s for c in curves.values() for s in c.steps[~np.isfinite(c.values)].tolist())])
+    bad, columns = bad[~np.isin(bad, peaks.steps)].astype(int), {name: at for at, name in enumerate(norms.layers)}
+    order = [columns.get(name, -1) for name in peaks.layers]
+    for step, row in zip(bad.tolist(), peaks.steps.searchsorted(bad).tolist(), strict=True):
+        if row < len(peaks.steps):
+            unmeasured.setdefault(step, spoiled[row])
+            for own in norms.values[norms.steps == peaks.steps[row]]:
+                known = np.append(np.where(np.isfinite(own), own, np.nan), np.nan)[order]
+                peaks.values[row] = np.where(spoiled[row], known, peaks.values[row])
+
+
+def _single_steps(bad_layers: dict[int, np.ndarray]) -> np.ndarray:
+    """Patches that are each one step wide. A sound row between any two steps keeps them apart."""
+    if not bad_layers:
+        return np.zeros((0, 4))
+    steps = np.array(sorted({*bad_layers, *(step + 1 for step in bad_layers)}))
+    sound = np.zeros_like(next(iter(bad_layers.values())))
+    return _patches(np.array([bad_layers.get(step, sound) for step in steps.tolist()]), steps - 0.5, steps + 0.5)
 
 
 def _patches(bad: np.ndarray, starts: np.ndarray, ends: np.ndarray) -> np.ndarray:

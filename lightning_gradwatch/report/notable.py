@@ -5,12 +5,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from lightning_gradwatch.history.events import Finding, Incident
+from lightning_gradwatch.history.events import Finding, Incident, rollback_target
 from lightning_gradwatch.history.reader import HistoryReader, read_diagnosis
 from lightning_gradwatch.report.grid import Grid
 from lightning_gradwatch.report.verdict import title_of
 
-# An event that names more layers than this is about the whole network.
+# An incident that names more layers than this is about the whole network.
 _MOST_BLAMED = 4
 
 
@@ -23,6 +23,8 @@ class Events(NamedTuple):
     """Those of the findings, in words and in the order of their steps."""
     layers: Sequence[str] = ()
     spikes: Sequence[int] = ()
+    targets: Sequence[int] = ()
+    """The steps to which rollbacks went."""
 
     @classmethod
     def of(cls, history: HistoryReader, by: str = "step") -> "Events":
@@ -34,15 +36,17 @@ class Events(NamedTuple):
             [title_of(finding) for finding in sorted(findings, key=lambda finding: finding.step)],
             blamed_layers(findings, incidents),
             [spike.step for spike in history.spikes if by == "step"],
+            sorted({step for step in map(rollback_target, incidents) if step is not None and by == "step"}),
         )
 
 
 def blamed_layers(findings: Sequence[Finding], incidents: Sequence[Incident]) -> list[str]:
+    """The first few of each event come first."""
     names = [name for finding in findings for name in finding.layers[:_MOST_BLAMED]]
     for incident in incidents:
         names += [incident.origin.layer] if incident.origin and incident.origin.layer else []
         names += incident.layers if len(incident.layers) <= _MOST_BLAMED else ()
-    return list(dict.fromkeys(names))
+    return list(dict.fromkeys([*names, *(name for finding in findings for name in finding.layers)]))
 
 
 def standing_out(grid: Grid) -> list[int]:
@@ -63,4 +67,5 @@ def standing_out(grid: Grid) -> list[int]:
 def notable_layers(grid: Grid, blamed: Sequence[str]) -> list[int]:
     """Places in the grid, the most important first."""
     places = {name: at for at, name in enumerate(grid.layers)}
-    return list(dict.fromkeys([*(places[name] for name in blamed if name in places), *standing_out(grid)]))
+    named = [places[name] for name in blamed if name in places]
+    return list(dict.fromkeys([*named[: 2 * _MOST_BLAMED], *standing_out(grid), *named]))

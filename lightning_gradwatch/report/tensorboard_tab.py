@@ -12,7 +12,7 @@ from tensorboard.plugins.base_plugin import FrontendMetadata, TBContext, TBPlugi
 from werkzeug.wrappers import Request
 
 from lightning_gradwatch.history.errors import HistoryError
-from lightning_gradwatch.history.files import files_below, run_name
+from lightning_gradwatch.history.files import files_below, is_being_written, run_name
 from lightning_gradwatch.history.reader import HistoryReader
 
 # Walking a large log folder may take at most this share of the time.
@@ -36,13 +36,14 @@ class Plugin(TBPlugin):
         return bool(self._runs())
 
     def get_plugin_apps(self) -> dict[str, Callable[..., Any]]:
-        routes = {"/index.js": self._script, "/page.css": self._style, "/runs": self._list, "/page": self._page}
+        routes = {"/index.js": self._script, "/page.css": self._style, "/runs": self._list}
+        routes |= {"/summary": self._summary, "/page": self._page}
         return {route: Request.application(serve) for route, serve in routes.items()}
 
     def _script(self, request: Request) -> Any:
         from lightning_gradwatch.report.page import script  # every start of TensorBoard imports this module
 
-        return Respond(request, script("tab.js"), "text/javascript")
+        return Respond(request, script("runs.js", "tab.js"), "text/javascript")
 
     def _style(self, request: Request) -> Any:
         from lightning_gradwatch.report.page import static
@@ -54,20 +55,31 @@ class Plugin(TBPlugin):
         runs = []
         for name, file in self._runs().items():
             try:
-                status = file.stat()
+                status, is_running = file.stat(), is_being_written(file)
             except OSError:  # it has just been deleted
                 continue
-            runs.append({"name": name, "version": f"{status.st_mtime_ns}-{status.st_size}", "time": status.st_mtime})
+            version = f"{status.st_mtime_ns}-{status.st_size}"
+            runs.append({"name": name, "version": version, "time": status.st_mtime, "isRunning": is_running})
         return Respond(request, sorted(runs, key=lambda run: -run["time"]), "application/json")  # type: ignore[operator]
 
-    def _page(self, request: Request) -> Any:
-        from lightning_gradwatch.report.page import render
+    def _summary(self, request: Request) -> Any:
+        from lightning_gradwatch.report.digest import summary_of
 
-        if (file := self._runs().get(request.args.get("run", ""))) is None:
+        return self._about_runs(request, lambda run, *_: summary_of(run), "application/json")
+
+    def _page(self, request: Request) -> Any:
+        from lightning_gradwatch.report.page import render, render_comparison
+
+        return self._about_runs(request, render_comparison if "other" in request.args else render, "text/html")
+
+    def _about_runs(self, request: Request, make: Callable[..., Any], content_type: str) -> Any:
+        """Call ``make`` with the run that the request names, and with the other if it names two."""
+        names, runs = [request.args.get("run", ""), *request.args.getlist("other")[:1]], self._runs()
+        if any(name not in runs for name in names):
             return Respond(request, "There is no such run in the log folder.", "text/plain", 404)
         try:
-            return Respond(request, render(HistoryReader.load(file)), "text/html")
-        except (HistoryError, ImportError) as error:
+            return Respond(request, make(*(HistoryReader.load(runs[name]) for name in names)), content_type)
+        except (HistoryError, ImportError, ValueError) as error:
             return Respond(request, str(error), "text/plain", 500)
 
     def _runs(self) -> dict[str, Path]:

@@ -8,11 +8,11 @@ from dataclasses import asdict
 from pathlib import Path
 
 from lightning_gradwatch.history.events import failing_samples, incident_to_json
-from lightning_gradwatch.history.reader import HistoryReader, describe_extent, read_layers, read_steps
+from lightning_gradwatch.history.reader import HistoryReader
 from lightning_gradwatch.history.stats import TERM_STATS, shown_name
-from lightning_gradwatch.history.wording import listing, printable, shortened
-from lightning_gradwatch.report.comparison import Difference
-from lightning_gradwatch.report.digest import Digest, cell
+from lightning_gradwatch.history.wording import printable, shortened
+from lightning_gradwatch.report.comparison import ALIKE, Difference, left_out
+from lightning_gradwatch.report.digest import Digest, cell, extent_of
 from lightning_gradwatch.report.trouble import Trouble
 
 _MOST_INCIDENTS = 5
@@ -32,7 +32,7 @@ def as_text(digest: Digest, file: Path | None) -> str:
     lines += textwrap.wrap(digest.samples or "", _WIDTH)
     for finding in digest.findings:
         lines += ["", f"[{finding.kind}]", *_indented(finding.message)]
-    left_out = len(digest.incidents) - _MOST_INCIDENTS
+    unlisted = len(digest.incidents) - _MOST_INCIDENTS
     for at, incident in enumerate(digest.incidents):
         if at < _MOST_INCIDENTS - 1 or at == len(digest.incidents) - 1:
             lines += [
@@ -41,7 +41,7 @@ def as_text(digest: Digest, file: Path | None) -> str:
                 *(f"  {line}" for line in incident.message.split("\n")),
             ]
         elif at == _MOST_INCIDENTS - 1:
-            lines += ["", f"({left_out:,} more between these; --json has all)"]
+            lines += ["", f"({unlisted:,} more between these; --json has all)"]
     lines += _trouble(digest.trouble)
     if digest.columns:
         lines += ["", *_table(digest)]
@@ -80,16 +80,11 @@ def as_json(digest: Digest, file: Path | None) -> str:
 
 
 def comparison_as_text(a: HistoryReader, b: HistoryReader, difference: Difference | None) -> str:
-    runs = {"first": a, "second": b}
-    names = {which: [layer.name for layer in read_layers(run)] for which, run in runs.items()}
-    lines = [
-        f"{which:6} {run.path}: {describe_extent(read_steps(run), len(names[which]))}" for which, run in runs.items()
+    lines = [f"{which:6} {run.path}: {extent_of(run)}" for which, run in (("first", a), ("second", b))]
+    lines += [
+        "",
+        *(line for text in (difference or ALIKE, *left_out(a, b)) for line in textwrap.wrap(str(text), _WIDTH)),
     ]
-    lines += ["", *textwrap.wrap(str(difference or "The runs do not part by more than their noise."), _WIDTH)]
-    shared = set(names["first"]) & set(names["second"])
-    for which in runs:
-        if own := [shown_name(name) for name in names[which] if name not in shared]:
-            lines += textwrap.wrap(f"Not compared, because only the {which} run has them: {listing(own)}.", _WIDTH)
     return "\n".join(map(printable, lines))
 
 

@@ -8,9 +8,11 @@ from typing import NamedTuple
 
 import numpy as np
 
+from lightning_gradwatch.diagnosis.diagnoser import diagnosis_of
 from lightning_gradwatch.diagnosis.kinds import RULES, SETUP_KINDS
 from lightning_gradwatch.history.curves import Curve
 from lightning_gradwatch.history.events import Finding, Incident, nonfinite_subject, rollback_target
+from lightning_gradwatch.history.reader import HistoryReader
 from lightning_gradwatch.history.stats import shown_name
 from lightning_gradwatch.history.wording import counted, listing
 
@@ -39,6 +41,10 @@ def verdict_of(findings: Sequence[Finding], incidents: Sequence[Incident], loss:
     return sentences or [ALL_WELL]
 
 
+def story_of(history: HistoryReader) -> list[str]:
+    return verdict_of(diagnosis_of(history).findings, history.incidents, history.curves.get("loss"))
+
+
 def has_ended_badly(incidents: Sequence[Incident]) -> bool:
     return any(incident.action in ("raised", "stopped") for incident in incidents[-1:])
 
@@ -53,7 +59,11 @@ def title_of(finding: Finding) -> str:
     return title[:1].lower() + title[1:]
 
 
-def what_went_wrong(incident: Incident) -> str:
+def heading_of(incident: Incident) -> str:
+    return f"{_what_went_wrong(incident)}, {incident.action.replace('_', ' ')}"
+
+
+def _what_went_wrong(incident: Incident) -> str:
     if incident.kind != "nonfinite":
         return {"spike": "a gradient spike", "divergence": "a diverging loss"}[incident.kind]
     return f"non-finite {nonfinite_subject(incident)}"
@@ -81,7 +91,7 @@ def _blow_up(incidents: Sequence[Incident], loss: Curve | None) -> Iterator[_Eve
 def _incidents(alike: Sequence[Incident]) -> _Event:
     """Incidents of one kind and one action."""
     first, last, count = alike[0], alike[-1], len(alike)
-    what, cause = what_went_wrong(first), _cause(first)
+    what, cause = _what_went_wrong(first), _cause(first)
     steps = f"step {first.step}" if count == 1 else f"{counted(count, 'step')} from {first.step} to {last.step}"
     if first.action == "rolled_back":
         target = rollback_target(first)

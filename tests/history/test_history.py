@@ -104,7 +104,7 @@ def damaged(file):
 def newer(file):
     shutil.copy(SAMPLE, file)
     with closing(sqlite3.connect(file)) as db:
-        db.execute("PRAGMA user_version = 3")
+        db.execute("PRAGMA user_version = 99")
 
 
 def foreign(file):
@@ -119,7 +119,7 @@ def foreign(file):
         (lambda file: file.write_text("step,loss\n" * 99), "is damaged"),
         (Path.touch, "is damaged"),
         (foreign, "not a GradWatch history"),
-        (newer, "newer format 3.*Upgrade"),
+        (newer, "newer format 99.*Upgrade"),
     ],
 )
 def test_a_bad_file_gives_a_clear_error_and_is_left_untouched(make, message):

@@ -4,8 +4,8 @@ import pytest
 
 QUIET = ["--disable-background-networking", "--disable-component-update", "--disable-sync", "--disable-quic"]
 SCREENS = {
-    "desktop": {"viewport": {"width": 1280, "height": 1400}},
-    "phone": {"viewport": {"width": 375, "height": 740}, "has_touch": True, "color_scheme": "dark"},
+    "desktop": {"viewport": {"width": 1280, "height": 800}},
+    "phone": {"viewport": {"width": 390, "height": 720}, "has_touch": True, "color_scheme": "dark"},
 }
 
 

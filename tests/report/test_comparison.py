@@ -1,3 +1,6 @@
+from functools import partial
+from itertools import combinations
+
 import lightning as L
 import numpy as np
 import pytest
@@ -6,7 +9,8 @@ from torch import nn
 
 from lightning_gradwatch import GradWatch, History, compare
 from lightning_gradwatch.history.reader import Moment
-from tests.support.histories import history_of, row
+from tests.support import dynamics
+from tests.support.histories import history_of, incident, row
 from tests.support.runs import Regressor, data, fit
 
 
@@ -102,3 +106,72 @@ def test_runs_with_nothing_in_common_are_refused():
     ):
         with pytest.raises(ValueError, match=message):
             compare(a, other)
+
+
+def losses(folder, seed, change=lambda step: 0, steps=500, *more):
+    noise = np.random.default_rng(seed).normal(0, 0.1, steps)
+    moments = [
+        Moment(
+            s,
+            {"loss": 1 + 4 / (1 + s / 20) + noise[s] + change(s)},
+            row=None if s % 50 else row(s, "a", grad_l2=[1 + seed / 9]),
+        )
+        for s in range(steps)
+    ]
+    return history_of([*moments, *more], folder)
+
+
+@pytest.mark.parametrize(
+    ("change", "step"),
+    [
+        (lambda step: 0.6 * (step >= 263), 263),
+        (lambda step: -0.8 * (step >= 263), 263),
+        (lambda step: 9 * (263 <= step < 275), None),
+        (lambda step: -0.8 * np.clip((step - 263) / 40, 0, 1), None),
+    ],
+    ids=["a jump", "a drop", "a spike that passes", "learning sooner"],
+)
+def test_a_lasting_jump_in_the_loss_is_dated_though_no_layer_shows_it(change, step):
+    a, b = losses("a", 0), losses("b", 1, change)
+    for difference, which in ((compare(a, b), "second"), (compare(b, a), "first")):
+        assert (difference and (difference.step, difference.stat)) == (step and (step, "loss"))
+        assert step is None or f"the loss of the {which} " in difference.message.partition(". ")[0]
+
+
+def test_a_jump_that_both_runs_have_is_no_parting():
+    assert compare(*(losses(f"r{seed}", seed, lambda step: 2 * (step >= 200)) for seed in (0, 1))) is None
+
+
+def test_a_failure_after_the_other_run_has_ended():
+    short, long = losses("a", 0, steps=200), losses("b", 1, lambda step: 0, 400, incident(399, action="raised"))
+    assert compare(short, long).step == 399
+    assert str(compare(long, short)) == (
+        "The runs do not part while both go on. The second run ended at step 199, and the first failed after that. "
+        "At step 399, training was halted by non-finite values."
+    )
+    assert compare(short, losses("c", 2)) is None
+
+
+@pytest.mark.heavy
+@pytest.mark.parametrize("model", ["MLP", "convnet", "Llama"])
+def test_seeds_do_not_part_and_noisy_labels_are_dated(model):
+    if model == "Llama":
+        pytest.importorskip("transformers")
+    make = dynamics.HEALTHY.get(model, partial(dynamics.llama, 2, dynamics.warm_up(5e-3, 50)))
+
+    def with_noisy_labels():
+        setup = make()
+        clean = setup.module.loss
+
+        def loss(net, *batch):
+            labels = batch[-1]
+            noisy = torch.where(torch.rand(labels.shape) < 0.2, torch.randint(10, labels.shape), labels)
+            return clean(net, *batch[:-1], noisy if setup.module.global_step >= 250 else labels)
+
+        setup.module.loss = loss
+        return setup
+
+    for seed, each in enumerate([make] * 5 + [with_noisy_labels]):
+        dynamics.train(each, seed, 500, dirpath=str(seed), every_n_steps=10, diagnose=False)
+    assert sum(compare(a, b) is not None for a, b in combinations("01234", 2)) <= 1
+    assert compare("0", "5").step == pytest.approx(250, abs=15)

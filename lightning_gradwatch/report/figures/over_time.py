@@ -7,7 +7,6 @@ from typing import Any
 import numpy as np
 from matplotlib.figure import Figure
 
-from lightning_gradwatch.diagnosis.diagnoser import diagnosis_of
 from lightning_gradwatch.history.files import run_name
 from lightning_gradwatch.history.options import Patterns, check_choice, wrong
 from lightning_gradwatch.history.reader import HistoryReader, NotRecordedError, as_history
@@ -15,7 +14,7 @@ from lightning_gradwatch.history.stats import SOURCES, TERM_STATS, meaning_of
 from lightning_gradwatch.report.figures import panels, style
 from lightning_gradwatch.report.grid import Grid, by_title
 from lightning_gradwatch.report.notable import Events
-from lightning_gradwatch.report.verdict import verdict_of
+from lightning_gradwatch.report.verdict import story_of
 
 USUAL_UPDATE = 1e-3
 # The overview shows the first four of these that a run has.
@@ -185,8 +184,7 @@ def overview(history: HistoryReader, *, include: Patterns = None, exclude: Patte
     for axes in figure.axes:
         if axes.get_xlabel() == "step":
             axes.set_xlim(steps.min() - 0.5, steps.max() + 0.5)
-    story = verdict_of(diagnosis_of(history).findings, history.incidents, charts.get("loss", {}).get("loss"))
-    verdict = " ".join([f"{run_name(history.path)}.", *story])
+    verdict = " ".join([f"{run_name(history.path)}.", *story_of(history)])
     figure.suptitle("\n".join(map(style.literal, textwrap.wrap(verdict, 160, max_lines=4))), fontweight="bold")
     style.add_key(figure, marks)
     return figure

@@ -19,6 +19,7 @@ from lightning_gradwatch.report.scale import Scale
 
 # Widening bad steps, so that they can be seen, may cover at most this share of the run.
 _MOST_WIDENED = 0.05
+_MOST_DOTS = 30
 
 
 def heatmap(axes: Any, grid: Grid, by: str, pixels: tuple[int, int], most_names: int, events: Events) -> set[str]:
@@ -83,9 +84,12 @@ def lines(axes: Any, grid: Grid, by: str, events: Events, chosen: list[str], wit
         label = f"{len(grid.layers) - len(chosen):,} others"
         if name in chosen:
             look, label = {"color": style.LINE_COLOURS[chosen.index(name)], "lw": 1.5}, style.layer_label(name)
-        marker = "." if there.sum() <= (30 if name in chosen else 1) else ""
         line = values[there, at].clip(scale.low, scale.high)
-        legend[name if name in chosen else None] = *axes.plot(grid.times[there], line, marker=marker, **look), label
+        dots = name in chosen and there.sum() <= _MOST_DOTS
+        legend[name if name in chosen else None] = (
+            _line(axes, grid.times[there], line, grid.bad_times(at), dots, look),
+            label,
+        )
     style.set_value_axis(axes, scale)
     axes.set_ylabel(meaning_of(grid.stat) + (f"\n(values go {scale.beyond})" if scale.beyond else ""))
     style.label_time(axes, by)
@@ -107,7 +111,7 @@ def curves(axes: Any, title: str, named: Mapping[str, Curve], events: Events) ->
         colour, (steps, *values, nonfinite) = style.LINE_COLOURS[at % len(style.LINE_COLOURS)], Envelope.of(curve, 500)
         mean, low, high = (each.clip(scale.low, scale.high) for each in values)
         width = 1.2 if at == len(named) - 1 else 2.4  # an equal curve that comes later does not hide it
-        handles += axes.plot(steps, mean, color=colour, lw=width, marker="." if len(steps) <= 30 else "")
+        handles.append(_line(axes, steps, mean, nonfinite, len(steps) <= _MOST_DOTS, {"color": colour, "lw": width}))
         if (low < high).any():
             axes.fill_between(steps, low, high, color=colour, alpha=0.3, lw=0.8)
         marks |= style.mark_edge(axes, "non-finite value", nonfinite, at_top=True)
@@ -158,6 +162,18 @@ def surface(axes: Any, grid: Grid, by: str, events: Events) -> set[str]:
     axes.set_box_aspect((1.6, 1.5, 0.8), zoom=1.12)
     axes.view_init(elev=30, azim=-72)
     return marks
+
+
+def _line(
+    axes: Any, times: np.ndarray, values: np.ndarray, breaks: np.ndarray, dots: bool, look: dict[str, Any]
+) -> Any:
+    """A line that stops at each of ``breaks``. A point that this leaves alone becomes a dot."""
+    breaks = np.sort(breaks[~np.isin(breaks, times)])
+    places = times.searchsorted(breaks)
+    times, values = np.insert(times.astype(float), places, breaks), np.insert(values, places, np.nan)
+    known = np.pad(~np.isnan(values), 1)
+    marked = known[1:-1] & (dots | ~(known[:-2] | known[2:]))
+    return axes.plot(times, values, marker="." if marked.any() else "", markevery=marked.tolist() or None, **look)[0]
 
 
 def _colours(scale: Scale) -> Any:

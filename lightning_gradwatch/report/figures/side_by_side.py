@@ -2,21 +2,17 @@
 
 import textwrap
 
-import numpy as np
 from matplotlib.figure import Figure
 
 from lightning_gradwatch.history.files import run_name
 from lightning_gradwatch.history.options import Patterns
 from lightning_gradwatch.history.reader import HistoryReader, as_history
 from lightning_gradwatch.report import comparison
-from lightning_gradwatch.report.comparison import NONFINITE, Pair, layer_pairs, pair_of
 from lightning_gradwatch.report.figures import panels, style
-from lightning_gradwatch.report.grid import Grid, by_title, selected
+from lightning_gradwatch.report.grid import selected
 from lightning_gradwatch.report.notable import Events, notable_layers
-from lightning_gradwatch.report.scale import Scale
-
-# In decades. The colours reach at least the first, so that runs which agree look pale.
-_LEAST_REACH, _MOST_REACH = 1, 4
+from lightning_gradwatch.report.pairs import layer_pairs, pair_of
+from lightning_gradwatch.report.ratios import both_curves, ratio_grid
 
 
 def compare(a: HistoryReader, b: HistoryReader, *, include: Patterns = None, exclude: Patterns = None) -> Figure:
@@ -30,13 +26,7 @@ def compare(a: HistoryReader, b: HistoryReader, *, include: Patterns = None, exc
     stats = [pair.stat for pair in layer_pairs(a, b)]
     stat = next((each for each in (difference and difference.stat, "grad_l2", *stats) if each in stats), None)
     pair = pair_of(stat, selected(a[stat], stat, include, exclude), b[stat]) if stat else None
-    charts: dict[str, dict] = {}
-    for which, history in (("first", a), ("second", b)):
-        for title, named in by_title(history.curves).items():
-            for name, curve in named.items():
-                label = f"{which}: {run_name(history.path)} {name.partition('/')[2]}".strip()
-                charts.setdefault(title, {})[label] = curve
-    charts.pop("loss scale", None)
+    charts = both_curves(a, b, (f"first: {run_name(a.path)}", f"second: {run_name(b.path)}"))
     heights = [1.3] * len(charts) + ([min(max(0.14 * len(pair.layers), 2), 6)] if pair else [])
     figure = style.new_figure(11, sum(heights) + 1.8)
     column = figure.subplots(max(len(heights), 1), sharex=True, squeeze=False, height_ratios=heights or None)[:, 0]
@@ -47,7 +37,7 @@ def compare(a: HistoryReader, b: HistoryReader, *, include: Patterns = None, exc
         if axes is not column[0] and axes.get_legend():
             axes.get_legend().remove()
     if pair:
-        grid, axes = _ratios(pair), column[-1]
+        grid, axes = ratio_grid(pair), column[-1]
         parted = difference.layers if difference and 2 * len(difference.layers) <= len(pair.layers) else ()
         marks |= panels.cells(axes, grid, (400, 400))
         bar = panels.colour_bar(figure, axes, grid.scale, f"{pair.stat}, second run / first run")
@@ -59,16 +49,7 @@ def compare(a: HistoryReader, b: HistoryReader, *, include: Patterns = None, exc
         axes.label_outer()
         if difference:
             axes.axvline(difference.step, color="black", ls="dashed", lw=1, zorder=4)
-    verdict = str(difference or "The runs do not part by more than their noise.")
+    verdict = str(difference or comparison.ALIKE)
     figure.suptitle("\n".join(map(style.literal, textwrap.wrap(verdict, 125, max_lines=5))), fontsize=10)
     style.add_key(figure, marks)
     return figure
-
-
-def _ratios(pair: Pair) -> Grid:
-    """In decades."""
-    bad = (pair.first == NONFINITE) | (pair.second == NONFINITE)
-    decades = np.where(bad, np.nan, pair.gap / np.log(10))
-    reach = float(np.ceil(np.quantile(np.abs(np.nan_to_num(decades)), 0.99)).clip(_LEAST_REACH, _MOST_REACH))
-    scale = Scale("signed", -reach, reach, -reach, reach, reach)
-    return Grid.of_cells(pair.stat, pair.steps, pair.layers, decades, ~np.isnan(pair.gap), scale)

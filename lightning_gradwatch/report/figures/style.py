@@ -32,7 +32,11 @@ _MARKERS = {
     "spike": {"marker": "^", "color": "black", "mfc": "#F0E442"},
     "off the scale": {"marker": "d", "color": "black", "mfc": "white"},
 }
-_EVENTS = {"incident": (ALARM, "v", "dashed"), "finding": (NOTICE, "D", "dotted")}
+_EVENTS = {
+    "incident": (ALARM, "v", "dashed"),
+    "rolled back to": (ALARM, "<", "dotted"),
+    "finding": (NOTICE, "D", "dotted"),
+}
 
 
 class Picture(Figure):
@@ -159,6 +163,8 @@ def _present(events: Events) -> Iterator[tuple[str, Sequence[int], tuple[str, st
         yield f"finding: {', '.join(events.kinds)}", events.findings, _EVENTS["finding"]
     if events.incidents:
         yield "incident", events.incidents, _EVENTS["incident"]
+    if events.targets:
+        yield "rolled back to", events.targets, _EVENTS["rolled back to"]
 
 
 def add_key(figure: Figure, marks: set[str]) -> None:

@@ -11,6 +11,14 @@ function element(tag, properties = {}, ...children) {
   return node;
 }
 
+/** The end of a layer's name says more than its start, of which only the numbers of the blocks are kept. */
+function shortName(name, kept) {
+  const cut = name.length - kept;
+  const numbers = [...name.matchAll(/\d+(?=\.|$)/g)].filter(({ index }) => index < cut);
+  const end = Math.max(cut, ...numbers.map((number) => number.index + number[0].length));
+  return `${numbers.join(".")}…${name.slice(end).replace(/^\./, "")}`;
+}
+
 /** A canvas with a plotting area. `view` has the run, the theme, the steps in sight and the width for labels. */
 class Chart {
   constructor(parent, view, { height, width = parent.clientWidth, left = view.margin, right = 8, top = 0, bottom = 0 }) {
@@ -24,6 +32,7 @@ class Chart {
     this.pen.scale(ratio, ratio);
     Object.assign(this, { view, left, top, width: Math.max(width - left - right, 1), height: height - top - bottom });
     this.bottom = top + this.height;
+    this.isSmall = parent.tagName === "FIGURE";
   }
 
   x(step) {
@@ -39,12 +48,12 @@ class Chart {
   text(words, x, y, { align = "left", colour = this.view.theme.quiet, bold = false, room = Infinity } = {}) {
     const font = bold ? `600 ${FONT}` : FONT;
     Object.assign(this.pen, { font, textAlign: align, textBaseline: "middle", fillStyle: colour });
-    // The end of a layer's name says more than its start.
     let shown = words;
     for (let kept = Math.min(words.length, 80); kept > 1 && this.pen.measureText(shown).width > room; kept--) {
-      shown = `…${words.slice(1 - kept)}`;
+      shown = shortName(words, kept - 1);
     }
     this.pen.fillText(shown, x, y);
+    return shown;
   }
 
   box(colour, x, y, width, height) {
@@ -86,6 +95,7 @@ class Chart {
 
   /** Returns the function that gives a value's height. */
   valueAxis(scale, inset = 5) {
+    this.scale = scale;
     const y = (value) => this.bottom - inset - level(scale, value) * (this.height - 2 * inset);
     for (const tick of ticks(scale, Math.max(this.height / 24, 3))) {
       this.box(this.view.theme.rule, this.left, Math.round(y(tick)), this.width, 1);
@@ -97,7 +107,8 @@ class Chart {
   /** Markers in a strip of their own above the plotting area, and lines through it while they are few. */
   events({ markers = true, lines = true } = {}) {
     const { run, theme, steps } = this.view;
-    for (const [type, colour, symbol] of [["finding", theme.notice, "◆"], ["incident", theme.alarm, "▼"]]) {
+    const looks = [["finding", theme.notice, "◆"], ["rollback", theme.alarm, "◀"], ["incident", theme.alarm, "▼"]];
+    for (const [type, colour, symbol] of looks) {
       const events = run.events.filter((event) => event.type === type && event.step >= steps[0] && event.step <= steps[1]);
       const few = events.length <= Math.max(this.width / 30, 5);
       for (const x of events.map((event) => this.x(event.step))) {
@@ -114,19 +125,35 @@ class Chart {
     return this.view.run.events.filter((event) => distance(event) < 7).sort((a, b) => distance(a) - distance(b))[0];
   }
 
-  /** A line over the finite values. A lone one becomes a dot. */
-  line(steps, values, y, colour, width) {
+  /** A line over the finite values, which stops at each of the sorted `breaks`. A lone value becomes a dot. */
+  line(steps, values, y, colour, width, breaks = []) {
     const { pen } = this;
-    const known = steps.flatMap((step, at) => (Number.isFinite(values[at]) ? [[this.x(step), y(values[at])]] : []));
-    pen.beginPath();
-    for (const point of known.length === 1 ? [known[0], known[0].map((part) => part + 0.1)] : known) pen.lineTo(...point);
-    Object.assign(pen, { strokeStyle: colour, lineWidth: known.length === 1 ? 5 : width, lineJoin: "round", lineCap: "round" });
-    pen.stroke();
+    const pieces = [[]];
+    let passed = 0;
+    steps.forEach((step, at) => {
+      for (; breaks[passed] <= step; passed++) pieces.push([]);
+      if (Number.isFinite(values[at])) pieces.at(-1).push([this.x(step), y(values[at])]);
+    });
+    const dot = pieces.length > this.width / 10 ? width : Math.min(2.5 * width, 5);
+    for (const piece of pieces.filter(({ length }) => length)) {
+      pen.beginPath();
+      for (const point of piece.length === 1 ? [piece[0], piece[0].map((part) => part + 0.1)] : piece) pen.lineTo(...point);
+      Object.assign(pen, { strokeStyle: colour, lineWidth: piece.length === 1 ? dot : width, lineJoin: "round", lineCap: "round" });
+      pen.stroke();
+    }
   }
 
   crosses(steps) {
     for (const step of steps) this.text("×", this.x(step), this.top + 6, { align: "center", colour: this.view.theme.alarm, bold: true });
   }
+}
+
+/** The finite values at the steps in sight. If those are too few for a line, also the nearest on each side. */
+function inSight({ steps: [from, to] }, steps, values) {
+  const known = [...steps.keys()].filter((at) => Number.isFinite(values[at]));
+  const within = known.filter((at) => steps[at] >= from && steps[at] <= to);
+  const around = within.length > 1 ? [] : [known.findLast((at) => steps[at] < from), known.find((at) => steps[at] > to)];
+  return [...within, ...around].filter((at) => at !== undefined).map((at) => values[at]);
 }
 
 function titledChart(parent, view, title, { height, withSteps }) {
@@ -140,20 +167,25 @@ function titledChart(parent, view, title, { height, withSteps }) {
 }
 
 function drawCurves(parent, view) {
-  const colours = [view.theme.accent, "#009e73", "#cc79a7", "#e69f00"];
-  view.run.curves.forEach(({ title, scale, lines, spiking }, place) => {
-    const names = lines.length > 1 ? ` (${lines.map((line, at) => `${line.name} ${["blue", "green", "pink", "amber"][at % 4]}`).join(", ")})` : "";
+  const colours = [view.theme.accent, "#e69f00", "#009e73", "#cc79a7"];
+  view.run.curves.forEach(({ title, scale, axis, lines, spiking }, place) => {
     const withSteps = place === view.run.curves.length - 1;
-    const chart = titledChart(parent, view, title + names, { height: place < 2 ? 76 : 44, withSteps });
-    const y = chart.valueAxis(scale);
+    const chart = titledChart(parent, view, title, { height: place < 2 ? 76 : 44, withSteps });
+    const values = lines.flatMap((line) => [line.low, line.high].flatMap((part) => inSight(view, line.steps, part)));
+    const y = chart.valueAxis(view.steps === view.run.span || axis === "share" || !values.length ? scale : curveScale(values, axis));
     chart.events({ markers: place === 0 });
+    let right = chart.left + chart.width;
+    for (let at = lines.length - 1; at >= 0 && lines.length > 1; at--) {
+      const name = chart.text(`— ${lines[at].name}`, right, 9, { align: "right", colour: colours[at % colours.length], bold: true });
+      right -= chart.pen.measureText(name).width + 10;
+    }
     chart.clipped(() => lines.forEach((line, at) => {
       const colour = colours[at % colours.length];
       line.steps.forEach((step, point) => {
         const [top, bottom] = [y(line.high[point]), y(line.low[point])];
         chart.box(`${colour}66`, chart.x(step) - 0.75, top, 1.5, bottom - top);
       });
-      chart.line(line.steps, line.mean, y, colour, 1.4);
+      chart.line(line.steps, line.mean, y, colour, at < lines.length - 1 ? 2.8 : 1.4, line.nonfinite); // an equal line hides none
       chart.crosses(line.nonfinite);
     }));
     const spikes = spiking ? view.run.spikes : [];

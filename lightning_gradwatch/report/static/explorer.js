@@ -1,13 +1,12 @@
-// Keeps the page in step with one state, which lives in the address. So Back, a reload and a link all show the same.
+// Draws the view that the address holds, and turns what the user does into a new address.
 
 const MOST_MATCHES = 12;
 const LEAST_DRAG = 8;
 
 class Explorer {
-  constructor(root) {
-    this.root = root;
+  constructor(root, address) {
+    Object.assign(this, { root, address });
     this.part = (id) => root.querySelector(`#${id}`);
-    this.readAddress();
     this.listen();
   }
 
@@ -23,19 +22,13 @@ class Explorer {
     this.draw();
   }
 
-  readAddress() {
-    this.state = Object.fromEntries(new URLSearchParams(location.hash.slice(1)));
-  }
-
-  change(changes) {
-    this.state = Object.fromEntries(Object.entries({ ...this.state, ...changes }).filter(([, value]) => value));
-    history.replaceState(null, "", Object.assign(new URL(location.href), { hash: new URLSearchParams(this.state) }));
-    this.draw();
+  get state() {
+    return this.address.state;
   }
 
   draw() {
     const { run, state, part } = this;
-    if (!run) return;
+    if (!run || this.root.hidden) return;
     const stat = run.stats.get(state.stat) ?? run.stats.get(run.opening);
     const [from, to] = [Number(state.from), Number(state.to)];
     const found = run.find(state.find ?? "");
@@ -49,15 +42,17 @@ class Explorer {
       opened: run.layerNamed.get(state.layer),
       margin: Math.round(clamp(16 + 6.2 * longest, 60, Math.min(300, 0.34 * this.width))),
     };
-    // Emptying the charts must not make the page jump.
+    // Emptying the charts must not make the page jump. For the same reason, the style turns scroll anchoring off.
     this.root.style.minHeight = `${this.root.offsetHeight}px`;
     for (const id of ["curves", "matches", "network", "colours", "layer"]) part(id).replaceChildren();
     drawCurves(part("curves"), view);
     part("controls").hidden = part("key").hidden = !stat;
+    part("rollback").hidden = !run.events.some((event) => event.type === "rollback");
     part("layer").hidden = !stat || view.opened === undefined;
     if (stat) this.drawNetwork(view, stat, found);
     if (!part("layer").hidden) drawLayer(part("layer"), view, stat);
-    arrangeTable(part("table").querySelector("table"), new Set(found.map((layer) => run.layers[layer].name)), this.sorting);
+    const table = part("table").querySelector("table");
+    if (table) arrangeTable(table, new Set(found.map((layer) => run.layers[layer].name)), this.sorting);
     this.root.style.minHeight = "";
   }
 
@@ -69,7 +64,7 @@ class Explorer {
     const look = colouring(stat, state.colour, view.theme);
     part("stat").value = stat.name;
     part("colour").value = look.scale === CHANGE_SCALE ? "change" : "value";
-    part("colour").disabled = stat.scale.kind !== "log";
+    part("colour").disabled = stat.scale.kind !== "log" || Boolean(stat.isRatio);
     part("view").value = folded ? "blocks" : "layers";
     part("view").disabled = !run.stacks.length;
     part("find").value = state.find ?? "";
@@ -84,26 +79,45 @@ class Explorer {
       const words = `No layer that has ${stat.name}${folded ? " and is in a block" : ""} matches.`;
       part("network").append(element("p", { className: "quiet" }, words));
     }
-    drawColourBar(part("colours"), view, look);
+    drawColourBar(part("colours"), view, look, part("key").clientWidth);
     const thinned = stat.thinned ? " Each cell shows the most extreme value of the steps around it." : "";
     part("hint").textContent = `Drag to zoom, and click a layer to open it.${thinned}`;
   }
 
   open(name) {
-    this.change({ layer: name });
-    if (name) this.part("layer").scrollIntoView({ behavior: "smooth", block: "nearest" });
+    this.address.change({ layer: name });
+    const { top } = this.part("layer").getBoundingClientRect();
+    if (name && (top < 0 || top > innerHeight / 2)) this.part("layer").scrollIntoView({ behavior: "smooth" });
+  }
+
+  /** Show the layers of a finding, in the statistic that it rests on, or else in any that they have. */
+  showLayersOf(kind) {
+    const { layers, stats } = this.run.flagged[kind];
+    const shows = (name) => layers.some((layer) => this.run.stats.get(name)?.rowOf.has(layer));
+    const stat = [...stats, this.part("stat").value, ...this.run.stats.keys()].find(shows);
+    this.address.change({ find: kind, stat, view: "", top: "", bottom: "" });
+    this.part("controls").scrollIntoView({ behavior: "smooth" });
+  }
+
+  /** Bring up the words for a marker. A lone incident stands with the verdict, and of very many some are not listed. */
+  showCard({ type, id }) {
+    const unlisted = this.part("incidents").querySelector("p") ?? this.part("main-incident") ?? this.part("verdict");
+    const card = this.part(`${type === "finding" ? type : "incident"}-${id}`) ?? unlisted;
+    this.root.querySelector(".chosen")?.classList.remove("chosen");
+    card.classList.add("chosen");
+    card.open = true;
+    card.scrollIntoView({ behavior: "smooth", block: card.offsetHeight < innerHeight ? "center" : "start" });
   }
 
   listen() {
-    const { root, part } = this;
-    for (const id of ["stat", "colour", "view", "find"]) {
-      part(id).addEventListener("input", () => this.change({ [id]: part(id).value }));
-    }
+    const { root, part, address } = this;
+    for (const id of ["stat", "colour", "view"]) part(id).addEventListener("input", () => address.change({ [id]: part(id).value }));
+    part("find").addEventListener("input", () => address.change({ find: part("find").value, top: "", bottom: "" }, "find"));
     part("controls").addEventListener("submit", (event) => {
       event.preventDefault();
       part("matches").querySelector("button")?.click();
     });
-    part("reset").addEventListener("click", () => this.change({ from: "", to: "", top: "", bottom: "" }));
+    part("reset").addEventListener("click", () => address.change({ from: "", to: "", top: "", bottom: "" }));
     root.addEventListener("click", ({ target }) => this.onClick(target));
     root.addEventListener("pointerdown", (event) => {
       this.drag = event.button === 0 ? this.pointAt(event) : null;
@@ -112,22 +126,13 @@ class Explorer {
     window.addEventListener("pointermove", (event) => this.onMove(event));
     window.addEventListener("pointerup", (event) => this.onRelease(event));
     for (const name of ["pointercancel", "scroll"]) window.addEventListener(name, () => this.endDrag());
-    for (const name of ["hashchange", "pageshow"]) {
-      window.addEventListener(name, () => {
-        this.readAddress();
-        this.draw();
-      });
-    }
     new ResizeObserver(() => root.clientWidth !== this.width && requestAnimationFrame(() => this.draw())).observe(root);
     matchMedia("(prefers-color-scheme: dark)").addEventListener("change", () => this.draw());
   }
 
   onClick(target) {
     if (target.dataset.layer !== undefined) this.open(target.dataset.layer);
-    if (target.dataset.find) {
-      this.change({ find: target.dataset.find, top: "", bottom: "" });
-      this.part("controls").scrollIntoView({ behavior: "smooth" });
-    }
+    if (target.dataset.find) this.showLayersOf(target.dataset.find);
     if (target.matches("th button")) {
       const heading = target.parentElement;
       this.sorting = { column: heading.cellIndex, descending: heading.ariaSort === "ascending" };
@@ -147,8 +152,10 @@ class Explorer {
   selection(event) {
     const { chart, x, y } = this.drag;
     const end = this.pointAt(event, chart);
-    const wide = Math.abs(end.x - x) >= LEAST_DRAG;
-    const tall = chart.zoomsLayers && event.pointerType === "mouse" && Math.abs(end.y - y) >= 3 * LEAST_DRAG;
+    const [across, down, isMouse] = [Math.abs(end.x - x), Math.abs(end.y - y), event.pointerType === "mouse"];
+    // A finger zooms only with a level stroke over a chart that spans the page. Any other is meant to scroll.
+    const wide = isMouse ? across >= LEAST_DRAG : !chart.isSmall && across >= Math.max(4 * LEAST_DRAG, 3 * down);
+    const tall = chart.zoomsLayers && isMouse && down >= 3 * LEAST_DRAG;
     const between = (a, b, low, high) => [Math.min(a, b), Math.max(a, b)].map((each) => clamp(each, low, high));
     return (wide || tall) && {
       wide,
@@ -182,18 +189,19 @@ class Explorer {
 
   onRelease(event) {
     if (!this.drag) return;
-    const [{ chart, marker, layer, y }, selection] = [this.drag, this.selection(event)];
+    const [{ chart, marker, layer, x, y }, selection] = [this.drag, this.selection(event)];
+    const end = this.pointAt(event, chart);
     const name = (each) => this.run.layers[each]?.name;
     this.drag = null;
     if (selection) {
       const [from, to] = selection.xs.map((x) => Math.round(chart.stepAt(x)));
       const [top, bottom] = selection.tall ? selection.ys.map((each) => name(chart.layerAt(each))) : [];
       this.endDrag();
-      this.change({ ...(selection.wide && { from: from - 0.5, to: to + 0.5 }), ...(selection.tall && { top, bottom }) });
+      this.address.change({ ...(selection.wide && { from: from - 0.5, to: to + 0.5 }), ...(selection.tall && { top, bottom }) });
+    } else if (Math.hypot(end.x - x, end.y - y) >= 3 * LEAST_DRAG) {
+      this.endDrag();
     } else if (marker) {
-      const card = this.part("incidents").hidden && marker.type === "incident" ? null : this.part(`${marker.type}-${marker.id}`);
-      if (card) card.open = true;
-      card?.scrollIntoView({ behavior: "smooth", block: "center" });
+      this.showCard(marker);
     } else if (name(layer) && y >= chart.top && y <= chart.bottom) {
       this.open(name(layer));
     }

@@ -1,6 +1,7 @@
 // The whole network over time: one row for each layer, or folded into a grid of block by role.
 
 const LABEL_HEIGHT = 13;
+const LEAST_ROLE_WIDTH = 64;
 const CHANGE_SCALE = { kind: "log", low: 0.01, high: 100, beyond: "" };
 const [NOTHING, ZERO] = [-2, -1];
 // Widening bad steps, so that they can be seen, may cover at most this share of a chart.
@@ -8,11 +9,11 @@ const MOST_WIDENED = 0.05;
 
 /** How the values of a statistic become colours: as they are, or against each layer's own median. */
 function colouring(stat, mode, theme) {
-  if (mode === "change" && stat.scale.kind === "log") {
+  if (mode === "change" && stat.scale.kind === "log" && !stat.isRatio) {
     const title = `${stat.meaning} over the layer's median`;
     return { scale: CHANGE_SCALE, colours: theme.twoSided, twoSided: true, title, divisor: (layer) => stat.median(layer) };
   }
-  const twoSided = stat.scale.kind === "signed";
+  const twoSided = stat.scale.kind === "signed" || stat.isRatio;
   return { scale: stat.scale, colours: twoSided ? theme.twoSided : VIRIDIS, twoSided, title: stat.meaning, divisor: () => 1 };
 }
 
@@ -21,7 +22,10 @@ function drawCells(chart, stat, layers, { scale, colours, twoSided, divisor }) {
   const [width, height] = [Math.ceil(chart.width), Math.min(layers.length, Math.floor(chart.height))];
   const levels = new Float32Array(width * height).fill(NOTHING);
   const weight = (shade) => (twoSided && shade >= 0 ? Math.abs(shade - 0.5) : shade);
-  const edges = [-Infinity, ...stat.steps.slice(1).map((step, at) => chart.x((step + stat.steps[at]) / 2) - chart.left), Infinity];
+  const { steps } = stat;
+  // The outer cells reach one interval further, so nothing is drawn where a run was no longer measured.
+  const ends = steps.length > 1 ? [2 * steps[0] - steps[1], 2 * steps.at(-1) - steps.at(-2)] : [-Infinity, Infinity];
+  const edges = [ends[0], ...steps.slice(1).map((step, at) => (step + steps[at]) / 2), ends[1]].map((step) => chart.x(step) - chart.left);
   layers.forEach((layer, row) => {
     const [values, unit, start] = [stat.values(layer), divisor(layer), Math.floor((row * height) / layers.length) * width];
     for (let at = 0; at < values.length; at++) {
@@ -82,60 +86,67 @@ function drawHeatmap(parent, view, stat, layers, look) {
   drawCells(chart, stat, layers, look);
   chart.events();
   chart.stepAxis();
-  chart.zoomsLayers = true;
+  Object.assign(chart, { zoomsLayers: true, labels: [] });
   const rows = labelledRows(layers, tall, [view.opened, ...stat.notable]);
   const middle = (row) => chart.top + ((row + 0.5) * chart.height) / layers.length;
   for (const row of rows) {
     const [isOpen, isBlamed] = [layers[row] === view.opened, run.blamed.includes(layers[row])];
     const colour = isOpen ? theme.accent : isBlamed ? theme.flag : theme.quiet;
     const style = { align: "right", colour, bold: isOpen || isBlamed, room: chart.left - 8 };
-    chart.text(run.layers[layers[row]].name, chart.left - 6, middle(row), style);
+    chart.labels.push({ text: chart.text(run.layers[layers[row]].name, chart.left - 6, middle(row), style), colour });
     chart.box(colour, chart.left - 4, middle(row) - 0.5, 4, 1);
   }
   chart.labelAt = (y) => layers[rows[nearest(rows.map(middle), y)]];
   chart.canvas.ariaLabel = `${stat.name} of ${rows.map((row) => run.layers[layers[row]].name).join(", ")}`;
 }
 
+/** Roles that do not fit side by side go on in another strip below. */
 function drawBlocks(parent, view, stat, layers, look) {
-  const shown = new Set(layers);
+  const [shown, labelWidth] = [new Set(layers), Math.floor(view.margin * 0.7)];
+  const room = parent.clientWidth - labelWidth;
   for (const stack of view.run.stacks) {
     const roles = [...stack.roles.keys()].filter((role) => stack.cells.some((block) => shown.has(block[role])));
-    if (!roles.length) continue;
-    const tall = clamp(Math.floor(640 / stack.blocks.length), 3, 26);
-    const size = { height: tall * stack.blocks.length + EVENT_STRIP + STEP_STRIP, top: EVENT_STRIP, bottom: STEP_STRIP };
-    const width = Math.max(Math.floor((parent.clientWidth - view.margin * 0.7) / roles.length) - 3, 64);
-    const strip = element("div", { className: "stack" });
-    const column = (caption, wide) => {
-      const figure = element("figure", {}, element("figcaption", {}, caption.replace(/[._]/g, "$&\u200b")));
-      figure.style.width = `${wide}px`;
-      strip.append(figure);
-      return new Chart(figure, view, { ...size, width: wide, left: 0, right: 0 });
-    };
-    parent.append(strip);
-    const labels = column("", Math.floor(view.margin * 0.7));
-    for (const row of labelledRows(stack.blocks, tall, [])) {
-      labels.text(stack.blocks[row], labels.width - 4, labels.top + (row + 0.5) * tall, { align: "right", room: labels.width - 4 });
-    }
-    labels.canvas.chart = null;
-    for (const role of roles) {
-      const [chart, members] = [column(stack.roles[role], width), stack.cells.map((block) => block[role])];
-      drawCells(chart, stat, members.map((layer) => (shown.has(layer) ? layer : -1)), look);
-      members.forEach((layer, row) => {
-        if (tall > 8) chart.box(view.theme.ground, 0, chart.top + (row + 1) * tall - 2, width, 2);
-        if (layer !== view.opened && !view.run.blamed.includes(layer)) return;
-        Object.assign(chart.pen, { strokeStyle: layer === view.opened ? view.theme.text : view.theme.alarm, lineWidth: 2 });
-        chart.pen.strokeRect(1, chart.top + row * tall + 1, width - 2, tall - 4);
-      });
-      chart.events({ lines: false });
-      chart.text(String(Math.ceil(view.steps[0])), 0, chart.bottom + 8);
-      if (width > 90) chart.text(String(Math.floor(view.steps[1])), width - 4, chart.bottom + 8, { align: "right" });
-      chart.canvas.ariaLabel = `${stat.name} of ${stack.name}.${stack.roles[role]}`;
-    }
+    const strips = Math.ceil(roles.length / Math.max(Math.floor(room / (LEAST_ROLE_WIDTH + 3)), 1));
+    const across = Math.ceil(roles.length / strips);
+    const layout = { shown, labelWidth, width: Math.floor(room / across) - 3 };
+    for (let at = 0; at < roles.length; at += across) drawStrip(parent, view, stat, look, stack, roles.slice(at, at + across), layout);
   }
 }
 
-function drawColourBar(parent, view, { scale, colours, title }) {
-  const width = Math.min(340, parent.parentElement.clientWidth);
+function drawStrip(parent, view, stat, look, stack, roles, { shown, labelWidth, width }) {
+  const tall = clamp(Math.floor(640 / stack.blocks.length), 3, 26);
+  const size = { height: tall * stack.blocks.length + EVENT_STRIP + STEP_STRIP, top: EVENT_STRIP, bottom: STEP_STRIP };
+  const strip = element("div", { className: "stack" });
+  const column = (caption, wide) => {
+    const figure = element("figure", {}, element("figcaption", {}, caption.replace(/[._]/g, "$&\u200b")));
+    figure.style.width = `${wide}px`;
+    strip.append(figure);
+    return new Chart(figure, view, { ...size, width: wide, left: 0, right: 0 });
+  };
+  parent.append(strip);
+  const labels = column("", labelWidth);
+  for (const row of labelledRows(stack.blocks, tall, [])) {
+    labels.text(stack.blocks[row], labels.width - 4, labels.top + (row + 0.5) * tall, { align: "right", room: labels.width - 4 });
+  }
+  labels.canvas.chart = null;
+  for (const role of roles) {
+    const [chart, members] = [column(stack.roles[role], width), stack.cells.map((block) => block[role])];
+    drawCells(chart, stat, members.map((layer) => (shown.has(layer) ? layer : -1)), look);
+    members.forEach((layer, row) => {
+      if (tall > 8) chart.box(view.theme.ground, 0, chart.top + (row + 1) * tall - 2, width, 2);
+      if (layer !== view.opened && !view.run.blamed.includes(layer)) return;
+      Object.assign(chart.pen, { strokeStyle: layer === view.opened ? view.theme.text : view.theme.alarm, lineWidth: 2 });
+      chart.pen.strokeRect(1, chart.top + row * tall + 1, width - 2, tall - 4);
+    });
+    chart.events({ lines: false });
+    chart.text(String(Math.ceil(view.steps[0])), 0, chart.bottom + 8);
+    if (width > 90) chart.text(String(Math.floor(view.steps[1])), width - 4, chart.bottom + 8, { align: "right" });
+    chart.canvas.ariaLabel = `${stat.name} of ${stack.name}.${stack.roles[role]}`;
+  }
+}
+
+function drawColourBar(parent, view, { scale, colours, title }, room) {
+  const width = Math.min(340, room);
   const chart = new Chart(parent, view, { width, height: 44, left: 14, right: 14, top: 16, bottom: 18 });
   chart.picture(256, 1, (at) => colours[at]);
   chart.text(title + (scale.beyond && ` (values go ${scale.beyond})`), 14, 8);

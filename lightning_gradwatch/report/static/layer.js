@@ -2,8 +2,8 @@
 
 const MAIN_STATS = ["grad_l2", "act_rms", "weight_update_ratio", "act_dead", "attn_logit_max", "term_value", "term_grad_l2", "term_cosine"];
 const MOST_HISTOGRAMS = 10;
-// The square root of the share of values that gives a bin its full colour.
-const FULL_COLOUR = 0.45;
+// In per cent of a step's values.
+const BIN_SCALE = { kind: "root", low: 0, high: 20, beyond: "" };
 
 function layerButton(name, isOpen = false, words = name) {
   const button = element("button", { type: "button", title: name }, words);
@@ -33,23 +33,23 @@ function drawLayer(parent, view, chosenStat) {
   stats.filter((stat) => stat?.rowOf.has(opened)).forEach((stat, at, all) => {
     drawAmongSiblings(parent, view, stat, siblings, { height: 110, withSteps: at === all.length - 1 });
   });
-  const first = clamp(siblings.indexOf(opened) - MOST_HISTOGRAMS / 2, 0, Math.max(siblings.length - MOST_HISTOGRAMS, 0));
+  if (!run.histograms) return;
   for (const histograms of run.histograms.filter((each) => each.layers.includes(opened))) {
-    drawHistograms(parent, view, histograms, siblings.slice(first, first + MOST_HISTOGRAMS));
+    drawHistograms(parent, view, histograms, siblings.filter((layer) => histograms.layers.includes(layer)));
   }
   if (!run.histograms.length) parent.append(element("p", { className: "quiet" }, "A run with histograms=True also has histograms here."));
 }
 
-/** The statistic's scale, narrowed to these layers, but never so far that their noise fills it. */
-function scaleAround(stat, layers) {
+/** The statistic's scale, narrowed to these layers and the steps in sight, but never so far that their noise fills it. */
+function scaleAround(view, stat, layers) {
   const { scale } = stat;
   let [low, high] = [Infinity, 0];
-  for (const value of layers.flatMap((layer) => [...stat.values(layer)])) {
-    if (Number.isFinite(value) && value !== 0) [low, high] = [Math.min(low, Math.abs(value)), Math.max(high, Math.abs(value))];
+  for (const value of layers.flatMap((layer) => inSight(view, stat.steps, stat.values(layer)))) {
+    if (value !== 0) [low, high] = [Math.min(low, Math.abs(value)), Math.max(high, Math.abs(value))];
   }
   if (scale.kind === "linear" || high === 0) return scale;
   if (scale.kind === "signed") return { ...scale, low: -Math.max(high, scale.knee), high: Math.max(high, scale.knee) };
-  if (high > scale.low) low = Math.max(low, scale.low);
+  if (high > scale.low && !stat.isRatio) low = Math.max(low, scale.low);
   const slack = Math.sqrt(Math.max((10 * low) / high, 1));
   return { kind: "log", low: low / slack, high: high * slack };
 }
@@ -57,36 +57,35 @@ function scaleAround(stat, layers) {
 function drawAmongSiblings(parent, view, stat, siblings, size) {
   const { run, opened, theme } = view;
   const chart = titledChart(parent, view, `${stat.name}: ${stat.meaning}`, size);
-  const y = chart.valueAxis(scaleAround(stat, siblings));
+  const y = chart.valueAxis(scaleAround(view, stat, siblings));
   chart.events();
   const isOffScale = (value) => value === 0 && stat.scale.kind === "log";
   const drawn = (layer) => stat.values(layer).map((value) => (isOffScale(value) ? NaN : value));
   chart.clipped(() => {
-    for (const layer of siblings) chart.line(stat.steps, drawn(layer), y, `${theme.quiet}77`, 1);
-    chart.line(stat.steps, drawn(opened), y, theme.accent, 2.2);
+    for (const layer of siblings) chart.line(stat.steps, drawn(layer), y, `${theme.quiet}77`, 1, stat.breaks(layer));
+    chart.line(stat.steps, drawn(opened), y, theme.accent, 2.2, stat.breaks(opened));
     for (const step of stat.steps.filter((_, at) => isOffScale(stat.values(opened)[at]))) {
       chart.text("0", chart.x(step), chart.bottom - 6, { align: "center", colour: theme.accent, bold: true });
     }
     const within = stat.steps.filter((_, at) => stat.values(opened)[at] === Infinity);
-    chart.crosses([...stat.badStretches(opened).map(([start]) => start + 0.5), ...within]);
+    chart.crosses([...stat.breaks(opened), ...within]);
   });
-  chart.describe = (x, height) => {
-    const at = nearest(stat.steps, chart.stepAt(x));
-    const distance = (layer) => Math.abs(y(stat.values(layer)[at]) - height);
-    const layer = siblings.reduce((best, other) => (distance(other) < distance(best) ? other : best), opened);
-    return `${run.layers[layer].name}\n${stat.name} at ${stat.describeCell(layer, chart.stepAt(x), 0)}`;
-  };
+  const slack = (3 * (view.steps[1] - view.steps[0])) / chart.width;
+  chart.describe = (x) => `${run.layers[opened].name}\n${stat.name} at ${stat.describeCell(opened, chart.stepAt(x), slack)}`;
 }
 
 /** Each has its own range, since siblings can differ by decades. */
 function drawHistograms(parent, view, histograms, siblings) {
   const { noun, steps, size } = histograms;
-  const layers = siblings.filter((layer) => histograms.layers.includes(layer));
+  const first = clamp(siblings.indexOf(view.opened) - MOST_HISTOGRAMS / 2, 0, Math.max(siblings.length - MOST_HISTOGRAMS, 0));
+  const layers = siblings.slice(first, first + MOST_HISTOGRAMS);
   const names = layers.map((layer) => view.run.layers[layer].name);
   const figures = names.map((name, at) => (
     element("figure", { className: layers[at] === view.opened ? "opened" : "" }, element("figcaption", {}, name))
   ));
-  parent.append(element("h3", {}, `Distribution of ${noun}s`), element("div", { className: "multiples" }, ...figures));
+  const which = layers.length < siblings.length ? `, in the nearest ${layers.length} of ${siblings.length} blocks` : "";
+  parent.append(element("h3", {}, `Distribution of ${noun}s${which}`), element("div", { className: "multiples" }, ...figures));
+  drawColourBar(parent, view, { scale: BIN_SCALE, colours: VIRIDIS, title: "% of the step's values in a bin" }, parent.clientWidth);
   histograms.decoded ??= bytesOf(histograms.bins);
   layers.forEach((layer, place) => {
     const row = histograms.layers.indexOf(layer);
@@ -101,7 +100,7 @@ function drawHistograms(parent, view, histograms, siblings) {
     chart.picture(width, size, (at) => {
       if (!known.length) return absent;
       const root = bin(columnAt(chart.left + (at % width)), size - 1 - Math.floor(at / width)) / 254;
-      return VIRIDIS[Math.round(255 * Math.min(root / FULL_COLOUR, 1))];
+      return VIRIDIS[Math.round(255 * level(BIN_SCALE, 100 * root ** 2))];
     });
     chart.events({ lines: false });
     chart.stepAxis();

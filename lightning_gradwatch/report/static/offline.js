@@ -1,3 +1,5 @@
 // Starts the explorer in a report file.
 
-new Explorer(document.querySelector("main")).load();
+const explorer = new Explorer(document.querySelector("main"), new Address(window));
+explorer.address.listeners.push(() => explorer.draw());
+explorer.load();

@@ -50,13 +50,20 @@ class Stat {
     return this.patches.filter(([, , first, last]) => first <= row && row <= last);
   }
 
+  /** The steps at which a layer's line stops, in order. */
+  breaks(layer) {
+    return this.badStretches(layer).map(([start]) => start + 0.5).sort((a, b) => a - b);
+  }
+
   describeCell(layer, step, slack) {
     const bad = this.badStretches(layer).find(([start, end]) => start - slack <= step && step <= end + slack);
     if (bad) return `step ${Math.round(clamp(step, bad[0] + 0.5, bad[1] - 0.5))}: not finite`;
     const values = this.values(layer);
     const at = shownColumn(values, nearest(this.steps, step));
     const value = Number.isNaN(values[at]) ? "absent" : values[at] === Infinity ? "not finite" : describe(values[at]);
-    return `${this.thinned ? "around " : ""}step ${this.steps[at]}: ${value}`;
+    const isAfterBad = ([start]) => start > (this.steps[at - 1] ?? -1) && start < this.steps[at];
+    const isFloor = this.name === "grad_l2_peak" && Number.isFinite(values[at]) && this.badStretches(layer).some(isAfterBad);
+    return `${this.thinned ? "around " : ""}step ${this.steps[at]}: ${isFloor ? "at least " : ""}${value}`;
   }
 }
 
@@ -76,11 +83,16 @@ class Run {
     }
   }
 
-  /** The layers of a kind of finding, or those whose name or type holds every word. */
+  /** The layers of a kind of finding, or those whose name or type holds every word. A number matches only whole. */
   find(text) {
-    if (Object.hasOwn(this.flagged, text.trim())) return this.flagged[text.trim()];
-    const words = text.toLowerCase().split(/\s+/);
-    const matches = ({ name, type }) => words.every((word) => `${name} ${type}`.toLowerCase().includes(word));
+    if (Object.hasOwn(this.flagged, text.trim())) return this.flagged[text.trim()].layers;
+    const patterns = text.split(/\s+/).map((word) => {
+      const literal = word.replace(/[\\^$.*+?()[\]{}|]/g, "\\$&");
+      // A number on its own is that of a block, and not the 2 of "Conv2d" or of "fc2".
+      const before = /^\d+$/.test(word) && this.layers.some(({ name }) => name.split(".").includes(word)) ? "(?<![^.])" : "(?<!\\d)";
+      return new RegExp(`${/^\d/.test(word) ? before : ""}${literal}${/\d$/.test(word) ? "(?!\\d)" : ""}`, "i");
+    });
+    const matches = ({ name, type }) => patterns.every((pattern) => pattern.test(`${name} ${type}`));
     return this.layers.flatMap((layer, at) => (matches(layer) ? [at] : []));
   }
 

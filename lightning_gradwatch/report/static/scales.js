@@ -13,7 +13,17 @@ function level(scale, value) {
   const { kind, low, high, knee } = scale;
   if (kind === "log") return clamp(Math.log(value / low) / Math.log(high / low), 0, 1);
   if (kind === "signed") return clamp(0.5 + Math.asinh(value / knee) / Math.asinh(high / knee) / 2, 0, 1);
-  return clamp((value - low) / (high - low), 0, 1);
+  const share = clamp((value - low) / (high - low), 0, 1);
+  return kind === "root" ? Math.sqrt(share) : share;
+}
+
+/** The range for a part of a curve, as `Scale.of_curve` gives it for the whole. */
+function curveScale(values, axis) {
+  const [low, high] = [Math.min, Math.max].map((pick) => values.reduce((a, b) => pick(a, b)));
+  const smallest = values.reduce((least, value) => (value > 0 ? Math.min(least, value) : least), high);
+  if (axis === "any" && low >= 0 && high > 30 * smallest) return { kind: "log", low: smallest, high };
+  const slack = Math.max((Math.max(Math.abs(low), Math.abs(high)) / 5 || 2) - (high - low), 0) / 2;
+  return { kind: "linear", low: low - slack, high: high + slack };
 }
 
 function evenTicks(low, high, most, smallest = 0) {
@@ -36,7 +46,7 @@ function roundValues(scale, most) {
     const fine = powers(low / 10, 9).flatMap((tick) => [tick, 3 * tick]).filter((tick) => tick >= low && tick <= high);
     return high < 100 * low ? fine : powers(low, most);
   }
-  if (kind === "linear" || high < 10 * knee) return evenTicks(low, high, most);
+  if (kind !== "signed" || high < 10 * knee) return evenTicks(low, high, most);
   const above = powers(2 * knee, most / 2);
   return [...above.map((tick) => -tick), 0, ...above];
 }

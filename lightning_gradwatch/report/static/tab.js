@@ -1,4 +1,4 @@
-// Starts the explorer in TensorBoard, and keeps it up to date while the run goes on.
+// The tab of TensorBoard: the list of runs, one run or a comparison, kept up to date while the runs go on.
 
 const POLL_MS = 2000;
 // A long run takes a while to read. This leaves most of the time, and the history's lock, to the training.
@@ -13,9 +13,21 @@ async function fetchText(address) {
 
 class Tab {
   constructor() {
-    this.menu = element("select", { id: "run", oninput: () => this.update() });
-    this.status = element("p", { id: "status", className: "quiet" }, "Reading the run…");
-    document.body.append(element("header", {}, element("label", {}, "Run", this.menu), this.status));
+    this.address = new Address(parent, "gw-");
+    this.address.listeners.push(() => (this.wanted() === this.shown?.query ? this.explorer.draw() : this.update()));
+    this.menu = element("select", { id: "run", oninput: () => this.address.go({ run: this.menu.value }) });
+    const back = element("button", { id: "all", className: "link", onclick: () => this.address.go({}) }, "‹ All runs");
+    this.bar = element("nav", { hidden: true }, back, element("label", {}, "Run", this.menu));
+    this.status = element("p", { id: "status", className: "quiet" }, "Looking for runs…");
+    const header = element("header", {}, this.bar, this.status);
+    this.list = new RunList(header, this.address);
+    document.body.append(header);
+  }
+
+  /** The query for the page that the address asks for. For the list it is empty. */
+  wanted() {
+    const { run, other } = this.address.state;
+    return run ? String(new URLSearchParams({ run, ...(other && { other }) })) : "";
   }
 
   async update() {
@@ -30,24 +42,41 @@ class Tab {
   }
 
   async refresh(isWanted) {
+    const [query, { run, other }] = [this.wanted(), this.address.state];
+    if (query !== this.shown?.query) {
+      this.shown = null;
+      if (this.explorer) this.explorer.root.hidden = true;
+      if (query) this.say("Reading the run…");
+    }
+    this.bar.hidden = !query;
+    if (query) this.list.root.hidden = true;
     const runs = JSON.parse(await fetchText("runs"));
-    const run = runs.find(({ name }) => name === this.menu.value) ?? runs[0];
-    const names = runs.map(({ name }) => name).sort((a, b) => a.localeCompare(b, "en", { numeric: true }));
-    if (names.join() !== [...this.menu.options].map((option) => option.value).join()) {
-      this.menu.replaceChildren(...names.map((name) => element("option", { value: name, selected: name === run.name }, name)));
+    if (!isWanted()) return;
+    if (!query) {
+      this.say(runs.length ? "" : "There is no GradWatch history in the log folder yet.");
+      this.list.root.hidden = !runs.length;
+      return this.list.show(runs, isWanted);
     }
-    const isOther = run?.name !== this.shown?.name;
-    if (isOther && this.explorer) this.explorer.root.hidden = true;
-    if (!run) return this.say("There is no GradWatch history in the log folder yet.");
-    if (isOther) this.say("Reading the run…");
-    if (isOther || run.version !== this.shown.version) {
-      const text = await fetchText(`page?${new URLSearchParams({ run: run.name })}`);
+    this.offer(runs.map(({ name }) => name), other ? "" : run);
+    const version = runs.filter(({ name }) => name === run || name === other).map((each) => each.version).join();
+    if (version !== this.shown?.version) {
+      const text = await fetchText(`page?${query}`);
       if (!isWanted() || this.explorer?.drag) return;
+      this.say("");
       this.show(new DOMParser().parseFromString(text, "text/html").querySelector("main"));
-      this.shown = run;
+      this.shown = { query, version };
     }
-    this.explorer.root.hidden = false;
     this.say("");
+  }
+
+  /** Replacing the options would close the menu under the user's hand. */
+  offer(names, chosen) {
+    names.sort((a, b) => a.localeCompare(b, "en", { numeric: true }));
+    if (names.join() !== [...this.menu.options].map((option) => option.value).join()) {
+      this.menu.replaceChildren(...names.map((name) => element("option", { value: name }, name)));
+    }
+    if (this.menu.value !== chosen) this.menu.value = chosen;
+    this.menu.parentElement.hidden = !chosen;
   }
 
   /** Only the parts that hold data are replaced. The zoom, the opened layer and what was unfolded stay. */
@@ -63,7 +92,7 @@ class Tab {
       }
     } else {
       document.body.append(page);
-      this.explorer = new Explorer(page);
+      this.explorer = new Explorer(page, this.address);
     }
     this.explorer.root.hidden = false;
     this.explorer.load();
