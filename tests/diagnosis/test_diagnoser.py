@@ -4,7 +4,7 @@ from itertools import permutations
 
 import pytest
 
-from lightning_gradwatch import GradWatch
+from lightning_gradwatch import Finding, GradWatch
 from lightning_gradwatch.diagnosis import diagnoser as module
 from lightning_gradwatch.diagnosis.diagnoser import Diagnoser
 from lightning_gradwatch.diagnosis.kinds import RULES
@@ -92,7 +92,7 @@ def test_it_says_why_a_kind_could_not_be_judged(steps, options, reasons):
 def test_the_guards_own_words_become_one_finding(kind):
     diagnoser, note = Diagnoser(), Note(kind, 7, {"message": "Words.", "layers": ["a"], "file": "f.py", "line": 3})
     (finding,) = diagnoser.update(Moment(7, {}, (note,))) + diagnoser.update(Moment(8, {}, (note,)))
-    assert vars(finding) == {"kind": kind, "layers": ("a",), "step": 7, "message": "Words.", "file": "f.py", "line": 3}
+    assert finding == Finding(kind=kind, layers=("a",), step=7, message="Words.", file="f.py", line=3)
 
 
 @pytest.mark.filterwarnings("ignore:Vanishing")

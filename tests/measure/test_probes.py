@@ -3,7 +3,7 @@ import pytest
 
 from lightning_gradwatch import plot, write_report
 from lightning_gradwatch.history.row import Column
-from lightning_gradwatch.history.stats import STATS
+from lightning_gradwatch.history.stats import STATS, TERM_STATS
 from lightning_gradwatch.measure import probes
 from lightning_gradwatch.measure.probes.probe import Probe
 from tests.support.runs import Memory, Regressor, data, watched
@@ -45,4 +45,4 @@ def test_a_new_statistic_needs_only_its_probe():
 
 
 def test_the_probes_give_every_released_statistic_but_the_guards():
-    assert set(STATS) - set(probes.declared_stats()) == {"grad_l2_peak"}
+    assert set(STATS) - set(probes.declared_stats()) == {"grad_l2_peak", *TERM_STATS}
