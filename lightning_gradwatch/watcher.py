@@ -12,7 +12,7 @@ from lightning_gradwatch.guard.checkpoint import extra_states, spoiled_in
 from lightning_gradwatch.guard.explainer import Explainer
 from lightning_gradwatch.guard.guard import Decision, Guard, Verdict
 from lightning_gradwatch.guard.incidents import IncidentBuilder
-from lightning_gradwatch.guard.notices import notices
+from lightning_gradwatch.guard.notices import UNSEEN_UPDATES, notices, unheld_weights
 from lightning_gradwatch.guard.policy import Policy
 from lightning_gradwatch.guard.rollback import Rollbacks
 from lightning_gradwatch.guard.snapshot import Moved, StepSnapshot
@@ -93,6 +93,7 @@ class Watcher:
         self._explainer = Explainer(
             adapter, layers, policy, self._guard, self._state, self.rollbacks, self._incidents, sink.warning_signs
         )
+        self._unheld = unheld_weights(adapter, layers)
         self._step: Step | None = None
         self._last: Position | None = None
         self._skip_next_update: set[int] = set()
@@ -195,6 +196,8 @@ class Watcher:
             self._checks_each_backward |= any(
                 self._adapter.layout.ranks.all_gather_object(self._snapshot.has_seen_moves())
             )
+        if self._last is None and not any(norms.has_gradients for norms in step.readings) and self._unheld.has_moved():
+            self._sink.tell(UNSEEN_UPDATES)
         if step.incident is None and step.scale is not None and self._options.diagnose:
             step.notes += filter(None, [self._explainer.hidden_overflow(step)])
         if step.incident is None and (divergence := self.rollbacks.note_step(step, self._sink.tell)):

@@ -1,14 +1,16 @@
-"""What the user is told before training, about things that will not work as they might expect."""
+"""What the user is told at the start of training, about things that will not work as they might expect."""
 
 from collections.abc import Iterator, Sequence
 
 import torch
 
+from lightning_gradwatch.diagnosis.setup.check import Baseline
 from lightning_gradwatch.history.options import Options
 from lightning_gradwatch.history.wording import listing
 from lightning_gradwatch.measure.collector import _unseen_parts
 from lightning_gradwatch.runtime.adapter import Adapter
 from lightning_gradwatch.runtime.layers import Layers
+from lightning_gradwatch.runtime.layout import Layout
 
 
 def notices(
@@ -40,3 +42,18 @@ def notices(
                 f"Activations are not measured inside {kind} code, which hooks cannot see: {listing(parts)}. "
                 f"Gradients and weights are.{way_out} `exclude` those layers, or set `sources`, to silence this."
             )
+
+
+UNSEEN_UPDATES = (
+    "The weights are updated by something other than the optimizers that GradWatch was given, such as Pyro's SVI. It "
+    "sees no gradients there, so it has no norms of them and cannot stop a bad step before it is applied. It still "
+    "measures activations and weights, and halts the run once it finds that the weights are not finite."
+)
+
+
+def unheld_weights(adapter: Adapter, layers: Layers) -> Baseline:
+    """The trainable parameters that no optimizer holds, as they are now."""
+    if type(adapter.layout) is not Layout:  # the optimizers may hold shards or copies
+        return Baseline(())
+    held = {id(p) for optimizer in adapter.optimizers() for p in adapter.layout.parameters(optimizer)}
+    return Baseline([p for p in layers.parameters if p.requires_grad and id(p) not in held])

@@ -1,0 +1,37 @@
+"""A module that steps an optimizer of its own and gives the Trainer a dummy, as scvi-tools does for Pyro."""
+
+import pytest
+import torch
+
+from lightning_gradwatch import GradWatch, NonFiniteError
+from tests.support.runs import Regressor, data, fit
+
+
+class OwnOptimizer(Regressor):
+    def __init__(self):
+        super().__init__()
+        self.automatic_optimization = False
+        self.own = torch.optim.SGD(self.net.parameters(), 0.1)
+        self.dummy = torch.nn.Parameter(torch.zeros(1))
+
+    def training_step(self, batch):
+        (self.net(batch[0]) - batch[1]).square().mean().backward()
+        self.own.step()
+        self.own.zero_grad()
+        self.optimizers().step()
+
+    def configure_optimizers(self):
+        return torch.optim.Adam([self.dummy])
+
+
+def test_it_is_told_once_and_gets_no_false_update_ratio():
+    watch = GradWatch(every_n_steps=2)
+    with pytest.warns(UserWarning, match="updated by something other") as told:
+        fit(OwnOptimizer(), data(8), watch)
+    assert sum("updated by" in str(each.message) for each in told) == 1
+    assert ("act_rms" in watch.history, "weight_update_ratio" in watch.history) == (True, False)
+
+
+def test_its_spoiled_weights_halt_the_run():
+    with pytest.warns(UserWarning, match="updated by"), pytest.raises(NonFiniteError, match="weights"):
+        fit(OwnOptimizer(), data(8, bad=[4]), GradWatch(every_n_steps=2))
