@@ -105,11 +105,15 @@ def _libraries_in(root: nn.Module) -> dict[str, Any]:
     """The facts of the note on libraries."""
     borders, modules = _library_borders(root), inner_modules(root)
     picked = {
-        name: [f"{name}.{part}" for part, child in modules[name].named_children() if _trainable_share(child) == 1]
+        name: [part for part, child in _children(name, modules[name]) if _trainable_share(child) == 1]
         for name, begins in borders.items()
         if begins and _trainable_share(modules[name]) < _MOSTLY_FROZEN
     }
     return {"borders": borders, "mostly_frozen": picked}
+
+
+def _children(name: str, module: nn.Module) -> list[tuple[str, nn.Module]]:
+    return [(f"{name}.{part}".removeprefix("."), child) for part, child in module.named_children()]
 
 
 def _trainable_share(module: nn.Module) -> float:

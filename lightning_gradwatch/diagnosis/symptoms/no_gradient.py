@@ -89,7 +89,7 @@ def without_spare_layers(starved: Collection[str], fed: Collection[str], librari
 
     def is_spare(name: str) -> bool:
         library = _library_of(name, borders)
-        untouched = tuple(f"{part}." for part in mostly_frozen.get(library, [library]))
+        untouched = tuple(f"{part}." if part else "" for part in mostly_frozen.get(library, [library]))
         return library in lenient and f"{name}.".startswith(untouched)
 
     return [name for name in starved if not is_spare(name)]
@@ -184,6 +184,8 @@ class NoGradient(Rule):
             return Detection(layers, step, evidence)
         words = {"op": printable(origin["op"]), "where": f" in {origin['layer']!r}" if origin["layer"] else ""}
         cause, remedy = (text.format_map(words) for text in _WORDS[origin["why"]])
+        if origin["why"] == "one_class" and (self._highest.values > 0).any():  # others learn, so it is not the loss's
+            remedy = "give it more than one score to weigh. With only one, the layers that compute it can go."
         if (explained := len(set(layers).intersection(origin["layers"]))) < len(layers):
             cause = f"For {explained} of the {len(layers)} layers, {cause[0].lower()}{cause[1:]}"
         return Detection(layers, step, f"{evidence} {cause}", origin.get("file"), origin.get("line"), remedy)
