@@ -19,7 +19,8 @@ quick: lint
 
 test: lint
 	$(BIN)/pytest -n 2
-	$(BIN)/pytest -n 2 --stand-in
+	$(if $(shell command -v g++),$(BIN)/pytest -n 2 --stand-in,@echo "Skipped the tests on the stand-in device, which need g++.")
+	$(if $(shell command -v chromium),,@echo "Skipped the tests of the report in a browser, which need chromium.")
 
 test-all: test .venv/.heavy
 	PATH="$(CURDIR)/$(BIN):$$PATH" $(BIN)/pytest -m heavy
