@@ -175,3 +175,12 @@ def test_a_damaged_or_foreign_file_gets_its_cause(make, words, capsys):
     assert main(["inspect", "file"]) == 1
     assert words in capsys.readouterr().err
     assert not os.path.exists("ran")
+
+
+def test_the_old_format_is_cut_short_wherever_it_ends_among_its_tensors(capsys):
+    SAVERS["old format"]({name: torch.ones(2) for name in "abc"}, "file")
+    size = os.path.getsize("file")
+    for missing in range(1, 3 * 16):  # each tensor has 8 bytes of length and 8 of values
+        os.truncate("file", size - missing)
+        assert main(["inspect", "file"]) == 1
+        assert "cut short" in capsys.readouterr().err

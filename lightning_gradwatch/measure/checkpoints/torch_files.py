@@ -104,7 +104,7 @@ def read_torch_file(file: Path, is_zip: bool) -> tuple[Any, Callable[[Lazy], Sto
         content, places = (_of_a_zip if is_zip else _of_the_old_format)(file)
     except CheckpointError:
         raise
-    except zipfile.BadZipFile as error:
+    except (zipfile.BadZipFile, struct.error, EOFError) as error:
         raise CheckpointError(f"{file} is damaged or cut short, as by a run that was killed while it saved.") from error
     except Exception as error:  # a pickle can fail in any way
         raise CheckpointError(f"{file} is damaged: its index cannot be read ({type(error).__name__}).") from error

@@ -152,6 +152,7 @@ HEALTHY = {
 def test_a_healthy_run_that_is_traced_gets_no_finding_and_is_the_same_to_the_bit(name, precision):
     settings, ends = {"max_epochs": None, "max_steps": 200, "precision": precision}, []
     for is_watched in (False, True):
+        torch.manual_seed(0)  # a part may be built before `model` seeds
         module = HEALTHY[name]()
         if is_watched:
             assert found_in(module, batches(*labelled()), {"every_n_steps": 5}, **settings) == []
