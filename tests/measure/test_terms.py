@@ -59,7 +59,7 @@ class Terms(Regressor):
         self.run = run
 
     def terms(self, batch):
-        output = self.run(self.net, batch[0]).float()
+        output = self.run(self.net, batch[0]).to(batch[1].dtype)
         decay = 0.03 * self.net[0].weight.square().sum()
         return {"fit": F.mse_loss(output, batch[1]), "against": -0.2 * F.l1_loss(output, batch[1]), "decay": decay}
 
