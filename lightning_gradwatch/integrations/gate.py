@@ -60,10 +60,10 @@ def assert_trains(module: Any, data: Any, *, frozen: Patterns = (), **options: A
     patterns, watch, parameters = clean_patterns("frozen", frozen), GradWatch(**options), _Parameters()
     module = copy.deepcopy(module)
     _fit(module, _as_loader(data), watch, parameters)
-    excused = [name for name, _ in module.named_parameters() if matches(patterns, clean_name(name))]
-    faults = [str(event) for event in (*watch.incidents, *watch.findings) if not _is_excused(event, excused, module)]
+    allowed = [name for name, _ in module.named_parameters() if matches(patterns, clean_name(name))]
+    faults = [str(event) for event in (*watch.incidents, *watch.findings) if not _is_allowed(event, allowed, module)]
     if not watch.incidents:
-        faults += parameters.faults(module, excused)
+        faults += parameters.faults(module, allowed)
     if faults:
         listed = "".join(f"\n- {fault}".replace("\n", "\n  ").replace("\n  ", "\n", 1) for fault in faults)
         raise AssertionError(f"{type(module).__name__} does not train as it should:{listed}")
@@ -99,13 +99,13 @@ class _Parameters(internals.BothCallbacks):
     def close(self) -> None:
         self._hooks.close()
 
-    def faults(self, module: nn.Module, excused: Sequence[str]) -> Iterator[str]:
+    def faults(self, module: nn.Module, allowed: Sequence[str]) -> Iterator[str]:
         if not self._batches:
             yield "No step was run, because the data hold no batch."
             return
         by_fault = defaultdict(list)
         for name, parameter in module.named_parameters():
-            if name not in excused and (fault := self._fault(module, name, parameter)):
+            if name not in allowed and (fault := self._fault(module, name, parameter)):
                 by_fault[fault].append(clean_name(name))
         for fault in filter(by_fault.__contains__, _FAULTS):
             yield f"{_FAULTS[fault]}: {listing(by_fault[fault], 50)}. If that is meant, name them in `frozen`."
@@ -180,9 +180,9 @@ def _fit(module: Any, data: Any, watch: GradWatch, parameters: _Parameters) -> N
             return
 
 
-def _is_excused(event: object, excused: Sequence[str], module: nn.Module) -> bool:
+def _is_allowed(event: object, allowed: Sequence[str], module: nn.Module) -> bool:
     """Whether it is a finding about layers that need not train."""
     if not (isinstance(event, Finding) and event.kind in ("no_gradient", "not_in_optimizer") and event.layers):
         return False
     names = [name for name, _ in module.named_parameters() if clean_name(name).rpartition(".")[0] in event.layers]
-    return bool(names) and set(names) <= set(excused)
+    return bool(names) and set(names) <= set(allowed)
