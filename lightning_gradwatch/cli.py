@@ -58,9 +58,10 @@ def _report(arguments: argparse.Namespace) -> None:
 
 def _compare(arguments: argparse.Namespace) -> None:
     a, b = HistoryReader.load(arguments.a), HistoryReader.load(arguments.b)
-    _say((comparison_as_json if arguments.json else comparison_as_text)(a, b, compare(a, b)))
+    difference = compare(a, b)
+    _say((comparison_as_json if arguments.json else comparison_as_text)(a, b, difference))
     if arguments.output is not None:
-        page = write_comparison(a, b, arguments.output)
+        page = write_comparison(a, b, difference, arguments.output)
         _say(printable(f"Wrote the comparison to {page}."), sys.stderr if arguments.json else sys.stdout)
 
 

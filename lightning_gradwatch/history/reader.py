@@ -4,7 +4,7 @@ import heapq
 import json
 import os
 import sqlite3
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import groupby
 from operator import itemgetter
@@ -184,6 +184,12 @@ def describe_extent(steps: Sequence[int], layer_count: int) -> str:
 def read_steps(history: HistoryReader) -> list[int]:
     with reading(history.path) as db:
         return [step for (step,) in db.execute("SELECT step FROM steps ORDER BY step")]
+
+
+def last_step_of(steps: Sequence[int], curves: Mapping[str, Curve], incidents: Sequence[Incident]) -> int | None:
+    """The last step that a run reached, measured or not. ``steps`` are the measured ones."""
+    ends = [int(curve.steps[-1]) for curve in curves.values()]
+    return max([*steps[-1:], *ends, *(incident.step for incident in incidents)], default=None)
 
 
 def read_layers(history: HistoryReader) -> tuple[Layer, ...]:

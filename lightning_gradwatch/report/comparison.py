@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from lightning_gradwatch.diagnosis.diagnoser import diagnosis_of
-from lightning_gradwatch.history.reader import HistoryReader, as_history, read_layers, read_steps
+from lightning_gradwatch.history.reader import HistoryReader, as_history, last_step_of, read_layers, read_steps
 from lightning_gradwatch.history.stats import meaning_of, shown_name
 from lightning_gradwatch.history.wording import Shown, listing
 from lightning_gradwatch.pickles import pickled_by_name
@@ -85,17 +85,20 @@ def compare(a: HistoryReader, b: HistoryReader) -> Difference | None:
     if not stats and (not curves or (a.stats and b.stats)):
         raise ValueError(_why_not(a, b))
     equal_until = _equal_until(stats)
-    has_scaler = any(name.startswith("loss_scale") for history in (a, b) for name in history.curves)
+    whole_curves = a.curves, b.curves
+    has_scaler = any(name.startswith("loss_scale") for own in whole_curves for name in own)
     found = [parting for pair in stats or curves if (parting := _parting(pair, equal_until, has_scaler))]
     first = min(found, key=lambda parting: parting.step, default=None)
     if first is not None and equal_until is not None:
         first = _first_break(stats, equal_until, first)
     difference = first and _worded(first, equal_until, curves)
-    losses = [history.curves.get("loss") for history in (a, b)]
+    losses = [own.get("loss") for own in whole_curves]
     jump = first_jump(losses[0], losses[1]) if losses[0] and losses[1] else None
     if jump and (first is None or jump.step < first.step - _AS_EARLY):
         difference = _jump_in_words(jump, first, curves)
-    last_steps = [max(_last_step(history), *(int(pair.steps[-1]) for pair in stats + curves)) for history in (a, b)]
+    last_steps = [
+        last_step_of(read_steps(run), own, run.incidents) or 0 for run, own in zip((a, b), whole_curves, strict=True)
+    ]
     lone = _lone_incident(a, b, min(last_steps))
     if lone is not None and (difference is None or lone.step <= difference.step):
         difference = lone
@@ -217,11 +220,6 @@ def _lone_incident(a: HistoryReader, b: HistoryReader, last_step: int) -> Differ
     what = incident.message.partition("\n")[0]
     message = f"The runs part at step {incident.step}, where only the {which} had an incident: {what}"
     return Difference(step=incident.step, stat="grad_l2", layers=layers, message=message)
-
-
-def _last_step(history: HistoryReader) -> int:
-    steps = [*(int(curve.steps[-1]) for curve in history.curves.values()), *read_steps(history)[-1:]]
-    return max([*steps, *(incident.step for incident in history.incidents)], default=-1)
 
 
 def _with_late_failure(

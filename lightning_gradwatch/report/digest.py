@@ -9,7 +9,14 @@ import numpy as np
 from lightning_gradwatch.diagnosis.diagnoser import diagnosis_of
 from lightning_gradwatch.history.events import Finding, Incident, tally_of_samples
 from lightning_gradwatch.history.files import run_name
-from lightning_gradwatch.history.reader import HistoryReader, describe_extent, read_layers, read_rows, read_steps
+from lightning_gradwatch.history.reader import (
+    HistoryReader,
+    describe_extent,
+    last_step_of,
+    read_layers,
+    read_rows,
+    read_steps,
+)
 from lightning_gradwatch.history.row import Column
 from lightning_gradwatch.history.wording import card, counted
 from lightning_gradwatch.report.trouble import Trouble
@@ -110,12 +117,11 @@ def as_card(history: HistoryReader) -> str:
 def summary_of(history: HistoryReader) -> dict[str, object]:
     """A run's line in a list of runs."""
     findings, incidents, curves = diagnosis_of(history).findings, history.incidents, history.curves
-    steps = [*read_steps(history)[-1:], *(incident.step for incident in incidents[-1:])]
     return {
         "verdict": " ".join(verdict_of(findings, incidents, curves.get("loss"))),
         "needsAttention": bool(findings or incidents),
         "isHalted": has_ended_badly(incidents),
-        "lastStep": max([*steps, *(int(curve.steps[-1]) for curve in curves.values())], default=None),
+        "lastStep": last_step_of(read_steps(history), curves, incidents),
     }
 
 

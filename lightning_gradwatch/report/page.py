@@ -9,7 +9,7 @@ from lightning_gradwatch.history.errors import import_extra
 from lightning_gradwatch.history.files import run_name
 from lightning_gradwatch.history.reader import HistoryReader, as_history
 from lightning_gradwatch.history.stats import shown_name
-from lightning_gradwatch.report.comparison import ALIKE, compare, left_out
+from lightning_gradwatch.report.comparison import ALIKE, Difference, left_out
 from lightning_gradwatch.report.digest import Digest, cell, extent_of
 from lightning_gradwatch.report.payload import comparison_payload, run_payload
 from lightning_gradwatch.report.verdict import heading_of, story_of
@@ -30,8 +30,10 @@ def write_report(history: HistoryReader, path: str | os.PathLike[str]) -> Path:
     return _write(target, render(history, script("offline.js")))
 
 
-def write_comparison(a: HistoryReader, b: HistoryReader, path: str | os.PathLike[str]) -> Path:
-    return _write(_checked_target(path), render_comparison(a, b, script("offline.js")))
+def write_comparison(
+    a: HistoryReader, b: HistoryReader, difference: Difference | None, path: str | os.PathLike[str]
+) -> Path:
+    return _write(_checked_target(path), render_comparison(a, b, difference, script("offline.js")))
 
 
 def render(history: HistoryReader, inline_script: str = "") -> str:
@@ -43,8 +45,10 @@ def render(history: HistoryReader, inline_script: str = "") -> str:
     )
 
 
-def render_comparison(a: HistoryReader, b: HistoryReader, inline_script: str = "") -> str:
-    template, difference = _template("comparison.html"), compare(a, b)
+def render_comparison(
+    a: HistoryReader, b: HistoryReader, difference: Difference | None, inline_script: str = ""
+) -> str:
+    template = _template("comparison.html")
     runs = [(run_name(run.path), extent_of(run), " ".join(story_of(run))) for run in (a, b)]
     words = {"verdict": difference or ALIKE, "runs": runs, "left_out": list(left_out(a, b))}
     return str(template.render(**words, data=comparison_payload(a, b, difference), script=inline_script))

@@ -68,9 +68,12 @@ class Plugin(TBPlugin):
         return self._about_runs(request, lambda run, *_: summary_of(run), "application/json")
 
     def _page(self, request: Request) -> Any:
+        from lightning_gradwatch.report.comparison import compare
         from lightning_gradwatch.report.page import render, render_comparison
 
-        return self._about_runs(request, render_comparison if "other" in request.args else render, "text/html")
+        if "other" in request.args:
+            return self._about_runs(request, lambda a, b: render_comparison(a, b, compare(a, b)), "text/html")
+        return self._about_runs(request, render, "text/html")
 
     def _about_runs(self, request: Request, make: Callable[..., Any], content_type: str) -> Any:
         """Call ``make`` with the run that the request names, and with the other if it names two."""
