@@ -6,6 +6,7 @@ run ahead of the device as it does in training. Waiting after each step would hi
 """
 
 import argparse
+import gc
 import logging
 import math
 import multiprocessing
@@ -45,8 +46,10 @@ class Turns:
 
     def __iter__(self):
         self.pipe.send("ready")
-        for _ in range(self.steps // (length := STEPS_IN_A_TURN[self.device])):
+        for turn in range(self.steps // (length := STEPS_IN_A_TURN[self.device])):
             self.pipe.recv()
+            if turn == WARM_UP // length - 1:
+                gc.collect()  # imports leave a full collection owing, which takes as long as 150 steps of `mlp`
             start = time.perf_counter()
             yield from [self.batch] * length
             if self.device != "cpu":
