@@ -1,12 +1,13 @@
 """What is kept of a step, so that it can be run again."""
 
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, TypeGuard
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
+from lightning_gradwatch.origin.carried import CarriedState
 from lightning_gradwatch.origin.invocation import used_by
 from lightning_gradwatch.runtime.adapter import Samples
 from lightning_gradwatch.runtime.nested import put_together, take_apart, tensors_in
@@ -15,13 +16,11 @@ from lightning_gradwatch.runtime.snapshots.attributes import refill_dict
 from lightning_gradwatch.runtime.snapshots.randomness import (
     RandomNumbers,
     RandomState,
+    RandomStates,
     get_generator_state,
-    get_random_state,
-    is_generator,
     set_generator_state,
 )
-from lightning_gradwatch.runtime.snapshots.reachable import is_helper
-from lightning_gradwatch.runtime.snapshots.values import alias_of, bytes_to_copy, copy_of, is_plain
+from lightning_gradwatch.runtime.snapshots.values import alias_of, bytes_to_copy, copy_of
 
 MOST_EARLIER_BYTES = 2**26
 """What the earlier batches of an accumulated step may take. Beyond that they are dropped, unless one has failed."""
@@ -29,10 +28,6 @@ MOST_EARLIER_BYTES = 2**26
 _MOST_BYTES = 2**30
 # What is kept beside each batch: mostly the state of Python's random generator, which is 625 objects.
 _BYTES_OF_STATE = 2**16
-# A few small tensors among the attributes are copied, since a running mean may be updated in place.
-_MOST_STATISTICS, _LARGEST_STATISTIC = 8, 4096
-# A module with no more attributes than this has none of its own.
-_BARE = len(vars(nn.Module()))
 
 
 class Microbatch(NamedTuple):
@@ -42,7 +37,7 @@ class Microbatch(NamedTuple):
     """Its arguments, as ``take_apart`` gives them. No object of the user's is made until a step has failed."""
     batch_idx: int
     random: RandomState
-    attributes: list[tuple[Any, dict[str, Any]]]
+    attributes: Iterable[tuple[Any, dict[str, Any]]]
     """Of the user's modules, and of the helper objects that those hold."""
     generators: list[tuple[Any, Any]]
     trainable: list[tuple[Tensor, bool]]
@@ -97,11 +92,7 @@ class BatchCache:
     def __init__(self, device: torch.device, copies: bool = True) -> None:
         self.device = device
         self._copies = copies
-        self._modules: Sequence[nn.Module] = ()
-        self._custom: list[nn.Module] = []
-        self._helpers: list[Any] = []
-        self._generators: list[Any] = []
-        self._statistics: list[tuple[int, str]] = []
+        self._carried, self._random = CarriedState((), copies), RandomStates(device)
         self._arrival: tuple[Microbatch, list[Tensor], list[int]] | None = None
         self._transfer_writes: bool | None = None
         self.close()
@@ -159,8 +150,11 @@ class BatchCache:
             return
         nbytes = microbatch.nbytes + (arrival.nbytes if arrival else 0)
         trainable = [(parameter, parameter.requires_grad) for parameter in toggled]
-        microbatch = microbatch._replace(trainable=trainable, samples=samples, arrival=arrival, nbytes=nbytes)
-        self.microbatches.append(microbatch._replace(number=self._calls))
+        self.microbatches.append(
+            microbatch._replace(
+                trainable=trainable, samples=samples, arrival=arrival, number=self._calls, nbytes=nbytes
+            )
+        )
         self.indices += samples.indices if samples else ()
         self._bytes += nbytes
         self._calls += 1
@@ -176,27 +170,14 @@ class BatchCache:
             nbytes += bytes_to_copy(tensor)
             return copy_of(tensor) if copies and nbytes <= _MOST_BYTES else alias_of(tensor)
 
-        if modules is not self._modules:
-            # Only the user's own classes keep counters and carried state, and copying the others' attributes costs.
-            self._modules = modules
-            self._custom = [module for module in modules if not type(module).__module__.startswith("torch.")]
-            self._generators = [v for module in self._custom for v in vars(module).values() if is_generator(v)]
-            self._helpers = list({id(v): v for m in self._custom for v in vars(m).values() if is_helper(v)}.values())
-            owners = (*self._custom, *self._helpers) if self._copies else ()
-            self._statistics = [(id(o), k) for o in owners for k, v in vars(o).items() if _is_statistic(v)][
-                :_MOST_STATISTICS
-            ]
-        attributes = {id(module): (module, vars(module).copy()) for module in self._custom if len(vars(module)) > _BARE}
-        attributes |= {id(helper): (helper, vars(helper).copy()) for helper in self._helpers}
-        for owner, key in self._statistics:
-            if owner in attributes and _is_statistic(value := attributes[owner][1].get(key)):
-                attributes[owner][1][key] = value.clone()
+        if modules is not self._carried.modules:
+            self._carried = CarriedState(modules, self._copies)
         return Microbatch(
             record=take_apart(take, arguments, objects=True),
             batch_idx=batch_idx,
-            random=get_random_state(self.device),
-            attributes=list(attributes.values()),
-            generators=[(generator, get_generator_state(generator)) for generator in self._generators],
+            random=self._random.get(),
+            attributes=self._carried.keep(),
+            generators=[(generator, get_generator_state(generator)) for generator in self._carried.generators],
             trainable=[],
             nbytes=nbytes,
         )
@@ -218,8 +199,3 @@ def fresh(value: Any) -> Any:
     if issubclass(type(value), Tensor):
         return copy_of(value)
     return value.copy() if type(value) is np.ndarray and value.nbytes <= _MOST_BYTES else value
-
-
-def _is_statistic(value: Any) -> TypeGuard[Tensor]:
-    is_small = type(value) is Tensor and is_plain(value) and value.numel() <= _LARGEST_STATISTIC
-    return is_small and value.is_floating_point() and not value.requires_grad

@@ -1,5 +1,6 @@
 """The state of the random number generators."""
 
+import ctypes
 import random
 import sys
 import threading
@@ -26,6 +27,7 @@ RandomState = dict[str, Any]
 
 # How long the generators are watched, before a replay, for draws of other threads.
 _WATCH_S = 0.05
+_MT19937_BYTES = 4 * 625  # its 624 words, and its place among them
 
 
 # Generators that a module keeps for itself, each with how to read and write its state.
@@ -61,9 +63,27 @@ _ON_HOST = {
 }
 
 
-def get_random_state(device: torch.device) -> RandomState:
-    """The global generators of Python, NumPy and torch. It reads nothing from an accelerator."""
-    return {name: generator.get() for name, generator in _global_generators(device).items()}
+class RandomStates:
+    """Reads the global generators of Python, NumPy and torch for each batch. It reads nothing from an accelerator."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._getters = {name: own.get for name, own in _global_generators(device).items()} | {"numpy": self._numpy}
+        self._memory = b""
+        self._numpy_state: Any = None
+
+    def get(self) -> RandomState:
+        return {name: get() for name, get in self._getters.items()}
+
+    def _numpy(self) -> Any:
+        """NumPy's ``get_state`` takes as long as all else that is kept of a small batch, and few steps draw from it."""
+        generator = np.random.get_bit_generator()  # type: ignore[attr-defined]
+        if type(generator) is not np.random.MT19937:
+            return np.random.get_state()
+        if (memory := ctypes.string_at(generator.ctypes.state_address, _MT19937_BYTES)) != self._memory:
+            self._numpy_state = np.random.get_state()
+            holds_a_normal = self._numpy_state[3]  # which the next draw takes without moving the generator
+            self._memory = b"" if holds_a_normal else memory
+        return self._numpy_state
 
 
 class RandomNumbers:
