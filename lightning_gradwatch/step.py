@@ -16,6 +16,8 @@ if TYPE_CHECKING:
     from lightning_gradwatch.measure.gradients import Gradients, GradNormResult
 
 Part = Literal["weight", "buffer", "optimizer", "checkpoint"]
+Loss = Tensor | float
+"""One on an accelerator stays there until the step's read. One on the host is read at once."""
 
 
 class NonFiniteTensor(NamedTuple):
@@ -81,7 +83,7 @@ class Step:
 
     Attributes:
         status: What has become of its gradients so far. It only ever rises, in the order of ``StepStatus``.
-        unread_loss: The sum of the losses since the last reading, on the device.
+        unread_loss: The sum of the losses since the last reading.
         readings: Each time that its loss and gradients were read.
         loss: The first loss that was read.
         scale: The loss scale at the last reading.
@@ -94,7 +96,7 @@ class Step:
         self.phase, self.status = Phase.RUNNING, StepStatus.UNUSED
         self.forwards = self.backwards = 0
         self.updates: dict[int, Update] = defaultdict(Update)
-        self.unread_loss: Tensor | None = None
+        self.unread_loss: Loss | None = None
         self.readings: list[GradNormResult] = []
         self.loss: float | None = None
         self.scale: float | None = None

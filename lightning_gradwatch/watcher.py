@@ -28,7 +28,7 @@ from lightning_gradwatch.origin.batch_cache import BatchCache
 from lightning_gradwatch.origin.extra_pass import ExtraPass
 from lightning_gradwatch.runtime.adapter import Adapter
 from lightning_gradwatch.runtime.layers import Layers
-from lightning_gradwatch.step import NonFiniteTensor, Phase, Step, UpdateRequest
+from lightning_gradwatch.step import Loss, NonFiniteTensor, Phase, Step, UpdateRequest
 
 _KEEPING = "keep the batch for a replay"
 _AFTER_AN_ERROR = "check the model after the error"
@@ -259,7 +259,7 @@ class Watcher:
 
     def _keep_batch(self, step: Step, arguments: tuple[Any, ...], losses: Sequence[Tensor]) -> None:
         if step.forwards > 1 and self._batch_cache.is_full:
-            unread = [*losses] if step.unread_loss is None else [*losses, step.unread_loss]
+            unread: list[Loss] = [*losses] if step.unread_loss is None else [*losses, step.unread_loss]
             self._batch_cache.make_room(lambda: self._gradients.is_finite_here(unread))
         count = len(self._adapter.optimizers())
         toggled = [p for optimizer in range(count) for p in self._parameters(optimizer)] if count > 1 else ()

@@ -1,6 +1,7 @@
 """Checks of weights, buffers and optimizer state for values that were not there when training began."""
 
 import math
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from itertools import chain
@@ -13,6 +14,7 @@ from lightning_gradwatch.history.errors import Failures
 from lightning_gradwatch.measure.accumulator import Accumulator
 from lightning_gradwatch.measure.kernels.spans import contiguous_parts, real_values
 from lightning_gradwatch.measure.kernels.table import PEAK, Depth
+from lightning_gradwatch.measure.read_plan import ReadPlan
 from lightning_gradwatch.runtime import private
 from lightning_gradwatch.runtime.devices import to_device
 from lightning_gradwatch.runtime.distributed import AllGather
@@ -67,6 +69,8 @@ class StateCheck:
         self._optimized: dict[int, tuple[Sequence[Tensor], list[int]]] = {}
         self._written_elsewhere: set[int] = set()
         self._all_gather = AllGather(layout.ranks, capacity=64)
+        self._plans: dict[int, ReadPlan] = defaultdict(ReadPlan)
+        """By the number of optimizers that are screened too."""
 
     def allow_present_values(self, optimizers: Sequence[Any]) -> list[str]:
         """Never count the values that are non-finite now, but for an optimizer's moments. Returns those with NaN."""
@@ -110,15 +114,11 @@ class StateCheck:
         """Whether any of it on this rank is non-finite, as a flag on its device."""
         device = self._layout.ranks.device
         with self._contained():
-            strict, lenient = ([], []) if self._allowed or buffers_only else self._all_tensors(optimizers)
-            if not strict or self._layers.packed or not all_can_be_read(strict + lenient):
+            found = Accumulator(2, Depth.NORM)
+            if self._allowed or buffers_only or self._layers.packed or not self._add_all(found, optimizers):
                 held = list(self._walk(optimizers, buffers_only))
-                strict, lenient = (
-                    [h.tensor for h in held if h.rule == rule] for rule in (_MUST_BE_FINITE, _MAY_BE_INFINITE)
-                )
-            rules = [_MUST_BE_FINITE] * len(strict) + [_MAY_BE_INFINITE] * len(lenient)
-            tables = Accumulator(2, Depth.NORM).add_all(Shards.alike(strict + lenient), rules).tables()
-            if tables:
+                found.add_all(Shards.alike([each.tensor for each in held]), [each.rule for each in held])
+            if tables := found.tables():
                 peaks = torch.stack([to_device(table.moments[:, PEAK], device) for table in tables])
                 return (peaks.isnan().any(1) | peaks[:, _MUST_BE_FINITE].isinf()).any()
         return torch.zeros((), dtype=torch.bool, device=device)
@@ -162,19 +162,26 @@ class StateCheck:
             return [nonfinite for held, nonfinite in found if nonfinite and not self._allow_constraint(held)]
         return []
 
-    def _all_tensors(self, optimizers: Sequence[Any]) -> tuple[list[Tensor], list[Tensor]]:
-        """The tensors of ``_walk`` by their rule, when no value is allowed, without the cost of naming them."""
-        modules = self._layers.modules
-        parameters = [p for table in map(private.own_parameters, modules) for p in table.values() if p is not None]
-        weights = [tensor for tensor in self._layout.weights(parameters).tensors if tensor is not None]
-        by_rule: tuple[list[Tensor], list[Tensor]] = (weights, [])
-        for module in filter(private.own_buffers, modules):
+    def _add_all(self, found: Accumulator, optimizers: Sequence[Any]) -> bool:
+        """Add the tensors of ``_walk`` without naming them. If one cannot be read, it adds none and returns False."""
+        weights = self._layout.weights(self._layers.current_parameters()).tensors
+        by_rule: tuple[list[Tensor], list[Tensor]] = ([tensor for tensor in weights if tensor is not None], [])
+        for module in filter(private.own_buffers, self._layers.modules):
             for name, buffer in private.own_buffers(module).items():
                 if is_real(buffer) and is_checked(module, name):
                     by_rule[_buffer_rule(module, name)].append(buffer if type(buffer) is Tensor else local_part(buffer))
+        strict, lenient = by_rule
         for optimizer in optimizers:
-            by_rule[_MUST_BE_FINITE].extend(_state_tensors(optimizer))
-        return by_rule
+            strict += _state_tensors(optimizer)
+        shards, rules = (
+            Shards.alike(strict + lenient),
+            [_MUST_BE_FINITE] * len(strict) + [_MAY_BE_INFINITE] * len(lenient),
+        )
+        if found.add_planned(shards, rules, self._plans[len(optimizers)]):
+            return True
+        if is_readable := all_can_be_read(shards.tensors):
+            found.add_all(shards, rules)
+        return is_readable
 
     def _walk(self, optimizers: Sequence[Any], buffers_only: bool) -> Iterator[_Held]:
         for held in chain(self._walk_model(optimizers, buffers_only), self._walk_states(optimizers)):

@@ -5,14 +5,15 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from operator import itemgetter
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from torch import Tensor
 
 from lightning_gradwatch.history.errors import Failures
-from lightning_gradwatch.measure.accumulator import Accumulator, ReadPlan
+from lightning_gradwatch.measure.accumulator import Accumulator
 from lightning_gradwatch.measure.kernels.table import COUNT, PEAK, RMS, Depth
+from lightning_gradwatch.measure.read_plan import ReadPlan
 from lightning_gradwatch.measure.totals import Totals, merged_moments
 from lightning_gradwatch.runtime.devices import to_device, wide_dtype
 from lightning_gradwatch.runtime.distributed import AllGather, Received, read
@@ -20,6 +21,7 @@ from lightning_gradwatch.runtime.layers import Layers
 from lightning_gradwatch.runtime.layout import Layout, Shards
 from lightning_gradwatch.runtime.private import no_grad_no_autocast, outside_subclasses
 from lightning_gradwatch.runtime.readable import local_part, why_unreadable
+from lightning_gradwatch.step import Loss
 
 _USUAL = {Tensor, type(None)}
 _MOST_PLANS = 16
@@ -90,8 +92,10 @@ class GradientCheck:
         self._all_gather = AllGather(layout.ranks, capacity=3 * 8 * Depth.NORM * layers.slots + 512)
         self._plans: dict[int, _Plan] = {}
 
-    def add_loss(self, total: Tensor | None, loss: Tensor) -> Tensor | None:
+    def add_loss(self, total: Loss | None, loss: Tensor) -> Loss | None:
         with self._failures.contained("read the loss, so the guard does NOT check it"):
+            if type(loss) is Tensor and loss.is_cpu and loss.ndim == 0 and loss.is_floating_point():
+                return loss.item() if total is None else total + loss.item()
             loss = local_part(loss)
             value = loss.sum(dtype=wide_dtype(loss.device))
             value = value if value.device == self._device else to_device(value, self._device)
@@ -127,12 +131,12 @@ class GradientCheck:
         gradients: Gradients,
         applied: Gradients | None,
         raw: Gradients | None,
-        loss: Tensor | None,
+        loss: Loss | None,
         bad_buffers: Tensor | None,
         scale: Tensor | None,
     ) -> GradNormResult:
         """Every rank must call it."""
-        parts = {"gradients": gradients.accumulator.merged(self._device).moments}
+        parts: dict[str, Any] = {"gradients": gradients.accumulator.merged(self._device).moments}
         if parts["gradients"].shape[1] > Depth.NORM:
             parts["gradients"] = parts["gradients"][:, : Depth.NORM]
         for name, reduced in (("applied", applied), ("raw", raw)):
@@ -171,10 +175,13 @@ class GradientCheck:
         """Whether this rank holds a gradient that is not zero. It reads from the device."""
         return bool(self.reduce(parameters, None).accumulator.merged(self._device).moments[:, PEAK].any())
 
-    def is_finite_here(self, losses: Sequence[Tensor]) -> bool:
+    def is_finite_here(self, losses: Sequence[Loss]) -> bool:
         """Whether these losses and the gradients on this rank's parameters are. It reads, and takes no collective."""
+        if not all(math.isfinite(loss) for loss in losses if isinstance(loss, float)):
+            return False
         with no_grad_no_autocast():
-            tensors = [*losses, *(p.grad for p in self._layers.root.parameters() if p.grad is not None)]
+            held = (*losses, *(p.grad for p in self._layers.root.parameters()))
+            tensors = [tensor for tensor in held if isinstance(tensor, Tensor)]
             total = Accumulator(1, Depth.NORM).add_all(Shards.alike(list(map(local_part, tensors))), [0] * len(tensors))
             return bool(total.merged(self._device).moments[0, PEAK].isfinite())
 
@@ -200,7 +207,7 @@ class GradientCheck:
 def _norms_in(by_rank: Sequence[Received], name: str) -> SlotNorms:
     moments = merged_moments(list(map(itemgetter(name), by_rank)))
     counts, peaks = moments[:, COUNT], moments[:, PEAK]
-    peak = float(np.maximum.reduce(peaks))
+    peak = peaks.item(peaks.argmax())  # or the first NaN
     norms = moments[:, RMS] * np.sqrt(counts) if peak < _NO_OVERFLOW else Totals(moments).l2
     total = math.nan if math.isnan(peak) else math.hypot(*norms.tolist())
-    return SlotNorms(norms, peaks, counts > 0, total, peak, bool(np.maximum.reduce(counts)))
+    return SlotNorms(norms, peaks, counts > 0, total, peak, total != 0 or bool(counts.any()))

@@ -21,6 +21,7 @@ from lightning_gradwatch.measure.observations import Observations
 from lightning_gradwatch.measure.probes import PROBES
 from lightning_gradwatch.measure.probes.probe import Run
 from lightning_gradwatch.measure.pseudo_layers import PseudoLayer
+from lightning_gradwatch.measure.read_plan import ReadPlan
 from lightning_gradwatch.measure.terms import LossTerms
 from lightning_gradwatch.measure.totals import Merger, Totals
 from lightning_gradwatch.runtime.adapter import Adapter
@@ -53,6 +54,7 @@ class MeasurementContext:
         self.run = Run(adapter, layers, Nonlinearities(layers), {})
         self.options, self.failures = options, failures
         self.exchange = AllGather(adapter.layout.ranks)
+        self.weight_plan = ReadPlan()
         self.knows_order = False
         self.unseen: list[str] = []
 
@@ -209,11 +211,12 @@ class Measurement:
         if "weight" in self._sources:
             fresh = self._layers.measured(self._unseen("weight", parameters))
             self._seen["weight"].update(map(id, fresh))
-            self._sources["weight"].add_all(self._adapter.layout.weights(fresh), self._layers.slots_of(fresh).tolist())
+            weights, slots = self._adapter.layout.weights(fresh), self._layers.slots_of(fresh).tolist()
+            self._sources["weight"].add_all(weights, slots, self._context.weight_plan if self._whole else None)
 
     def _tables(self, overflowed: bool) -> dict[str, Table]:
         self._context.run.nonlinearities.learn()
-        if self._whole and not self._seen["weight"]:  # no optimizer came to its step
+        if self._whole and not self._seen["grad"]:  # no optimizer came to its step
             self._layers.refresh()
             self._add_weights(self._layers.parameters)
         accumulators = self._sources | {name: own for probe in self._probes for name, own in probe.tables.items()}

@@ -17,7 +17,7 @@ from lightning_gradwatch.runtime.private import no_grad_no_autocast
 
 T = TypeVar("T")
 
-Parts = Mapping[str, Tensor | np.ndarray]
+Parts = Mapping[str, Tensor | np.ndarray | float]
 """Tensors among them must be our own: NumPy gets to see them, which leaves a storage unable to be resized."""
 Received = dict[str, np.ndarray]
 

@@ -107,6 +107,10 @@ class Layers:
         self._closed = True
         self._scan(grow=False)
 
+    def current_parameters(self) -> list[Any]:
+        """What the modules' tables of parameters hold now, with repeats and with ``None`` for an empty place."""
+        return list(itertools.chain.from_iterable(map(_values, filter(len, map(own_parameters, self.modules)))))
+
     def slots_of(self, parameters: Sequence[Tensor]) -> np.ndarray:
         slots: list[Any] = list(map(self.owners.get, map(id, parameters)))
         if None in slots:  # the model has changed, or the optimizer also holds tensors from outside it
