@@ -22,7 +22,8 @@ from lightning_gradwatch.runtime.graph import nodes_behind, operator_of
 from lightning_gradwatch.runtime.hooks import LOSS_TERMS, Hooks, hooks_muted, tell_observers
 from lightning_gradwatch.runtime.layout import is_sharded
 from lightning_gradwatch.runtime.readable import local_part
-from lightning_gradwatch.runtime.snapshots.untouched import untouched
+from lightning_gradwatch.runtime.snapshots.untouched import held_tensors, untouched
+from lightning_gradwatch.runtime.snapshots.values import Snapshot
 
 TERM = "LossTerm"
 """What a term has as its type of layer."""
@@ -144,12 +145,20 @@ class LossTerms:
         return None
 
     def _differentiate(self, terms: Mapping[str, Tensor]) -> None:
-        """A backward pass may run the user's hooks and checkpointed code, so what those change is put back."""
-        parameters = self._all_parameters()
+        """A backward pass may run checkpointed code and hooks on activations, so what those change is put back.
+
+        Hooks on parameters do not run. They are for the whole gradient, and may keep an average of it anywhere.
+        """
+        parameters, module = self._all_parameters(), self._run.adapter.module
         places = [at for at, parameter in enumerate(parameters) if parameter.requires_grad]
         if not (terms and places):
             return
-        with hooks_muted(), untouched(self._run.adapter.module, self._ranks.device):
+        with (
+            hooks_muted(),
+            private.gradient_hooks_set_aside(parameters),
+            untouched(module, self._ranks.device),
+            Snapshot(held_tensors(module)),
+        ):
             for name, term in terms.items():
                 scaled = term.mean() if self._scale is None else term.mean() * self._scale
                 wanted, own = [parameters[at] for at in places], self._gradients[name]

@@ -63,6 +63,19 @@ def hook_gradient(tensor: Tensor, hook: Callable[..., None]) -> None:
         Tensor.register_hook(tensor, hook)
 
 
+@contextmanager
+def gradient_hooks_set_aside(leaves: Iterable[Tensor]) -> Iterator[None]:
+    """Inside, the hooks that ``register_hook`` has put on these tensors do not run."""
+    kept = [(hooks, hooks.copy()) for leaf in leaves if (hooks := leaf._backward_hooks)]
+    try:
+        for hooks, _ in kept:
+            hooks.clear()
+        yield
+    finally:
+        for hooks, entries in kept:
+            hooks.update(entries)
+
+
 def foreach_norm(tensors: Sequence[Tensor], order: float, dtype: torch.dtype) -> Sequence[Tensor]:
     return torch._foreach_norm(list(tensors), order, dtype=dtype)
 

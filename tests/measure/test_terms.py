@@ -228,3 +228,27 @@ def test_ranks_average_their_gradients_before_the_norm_and_end_the_same():
         trainer.fit(EachRanksOwn(net=plain_net()))
     np.testing.assert_allclose(first_step(History.load("run")), expected, rtol=1e-4)
     assert_identical(*map(torch.load, sorted(name for name in os.listdir() if name.endswith("-1.pt"))))
+
+
+def averaging(average):
+    return lambda gradient: gradient + average.mul_(0.9).add_(gradient.mean(0))
+
+
+class Smoothed(Terms):
+    """Its hooks keep averages of gradients: on a weight where nothing can reach it, and on an activation."""
+
+    def __init__(self):
+        super().__init__(net=plain_net())
+        self.net[0].weight.register_hook(averaging(torch.zeros(6)))
+        self.averages = {"output": torch.zeros(3)}
+        self.run = self.hooked
+
+    def hooked(self, net, x):
+        (output := net(x)).register_hook(averaging(self.averages["output"]))
+        return output
+
+
+def test_hooks_that_keep_an_average_of_gradients_leave_the_run_as_it_was():
+    trainer = fit(Smoothed(), data(), watch := GradWatch(every_n_steps=1))
+    assert "term_grad_l2" in watch.history
+    assert_identical(state_of(trainer), state_of(fit(Smoothed(), data())))

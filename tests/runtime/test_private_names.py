@@ -136,3 +136,11 @@ def test_the_length_of_a_warm_up():
     rising, falling = kinds.LinearLR(optimizer, total_iters=9), kinds.StepLR(optimizer, 1)
     others = kinds.SequentialLR(optimizer, [rising, falling], [7]), kinds.OneCycleLR(optimizer, 1, 20)
     assert list(map(private.warm_up_length, (rising, falling, *others))) == [9, None, 7, 5]
+
+
+def test_gradient_hooks_are_set_aside_and_come_back():
+    leaf = torch.ones((), requires_grad=True)
+    leaf.register_hook(lambda gradient: gradient * 10)
+    with private.gradient_hooks_set_aside([leaf, torch.ones(())]):
+        assert torch.autograd.grad(leaf * 2, leaf)[0] == 2
+    assert torch.autograd.grad(leaf * 2, leaf)[0] == 20

@@ -68,6 +68,13 @@ def reachable(roots: Named) -> Iterator[tuple[str, Any]]:
                 waiting += _held_by(value)
 
 
+def tensors_among(roots: Named) -> list[Tensor]:
+    """Each tensor once, at any depth."""
+    roots = list(roots)
+    held = [*(root for _, root in roots), *(item for _, value in reachable(roots) for item in _held_by(value))]
+    return list({id(value): value for value in held if issubclass(type(value), Tensor)}.values())
+
+
 def obstacles_among(roots: Named) -> list[Obstacle]:
     found, array_bytes = [], 0
     for name, value in reachable(roots):

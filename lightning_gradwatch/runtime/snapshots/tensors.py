@@ -107,14 +107,14 @@ class Writes:
         """The buffers and the parameters to copy."""
         unwritten = [buffer for buffer in buffers if id(buffer) not in self.written]
         left_out = set(map(id, unwritten)) - set(
-            map(id, unwritten if self.is_trial else _fitting(unwritten, ON_SUSPICION))
+            map(id, unwritten if self.is_trial else fitting(unwritten, ON_SUSPICION))
         )
         written, idle, others = (list[Tensor]() for _ in range(3))
         for parameter in filter(is_plain, parameters):
             is_idle = not parameter.requires_grad or id(parameter) in self.idle
             (written if id(parameter) in self.written else idle if is_idle else others).append(parameter)
-        chosen = _fitting(written, WRITTEN_PARAMETERS) + _fitting(idle, ON_SUSPICION)
-        return [b for b in buffers if id(b) not in left_out], chosen + _fitting(others, ON_TRIAL * self.is_trial)
+        chosen = fitting(written, WRITTEN_PARAMETERS) + fitting(idle, ON_SUSPICION)
+        return [b for b in buffers if id(b) not in left_out], chosen + fitting(others, ON_TRIAL * self.is_trial)
 
 
 class ModelTensors:
@@ -226,7 +226,7 @@ class ModelTensors:
         return [parameter for parameter in parameters if id(parameter) not in updated]
 
 
-def _fitting(tensors: Sequence[Tensor], room: int) -> list[Tensor]:
+def fitting(tensors: Sequence[Tensor], room: int) -> list[Tensor]:
     """As many of the smallest as fit."""
     if not room:
         return []

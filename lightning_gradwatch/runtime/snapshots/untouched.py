@@ -7,15 +7,21 @@ from itertools import chain
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from lightning_gradwatch.runtime.modules import is_real
 from lightning_gradwatch.runtime.snapshots.attributes import Attributes
 from lightning_gradwatch.runtime.snapshots.metrics import Metrics, metrics_in
-from lightning_gradwatch.runtime.snapshots.randomness import RandomNumbers, drawn_by_other_threads
-from lightning_gradwatch.runtime.snapshots.reachable import Obstacle, StepCode, obstacles_among
-from lightning_gradwatch.runtime.snapshots.tensors import ModelTensors, Writes
-from lightning_gradwatch.runtime.snapshots.values import Snapshot, is_plain
+from lightning_gradwatch.runtime.snapshots.randomness import (
+    RandomNumbers,
+    drawn_by_other_threads,
+    user_threads_are_running,
+)
+from lightning_gradwatch.runtime.snapshots.reachable import Obstacle, StepCode, obstacles_among, tensors_among
+from lightning_gradwatch.runtime.snapshots.tensors import ModelTensors, Writes, fitting
+from lightning_gradwatch.runtime.snapshots.values import Snapshot, Values, is_plain
+
+_MOST_HELD_BYTES = 2**26
 
 _is_inside = ContextVar("is_inside", default=False)
 
@@ -43,6 +49,16 @@ def untouched(root: nn.Module, device: torch.device, others: Sequence[Any] = ())
             yield generators
         finally:
             _is_inside.reset(token)
+
+
+def held_tensors(root: nn.Module) -> Values:
+    """For code that runs without the tracer: the tensors that are no weights, and that the model's code can reach."""
+    if user_threads_are_running():  # nothing tells their writes from ours
+        return Values([])
+    modules = list(root.modules())
+    roots = [*(item for module in modules for item in vars(module).items()), *StepCode(modules).outside]
+    held = [tensor for tensor in tensors_among(roots) if type(tensor) is Tensor and not tensor.requires_grad]
+    return Values(fitting(list(filter(is_plain, held)), _MOST_HELD_BYTES))
 
 
 def obstacles_in(root: nn.Module, others: Sequence[Any]) -> list[Obstacle]:
