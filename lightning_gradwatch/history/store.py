@@ -175,7 +175,8 @@ class Store:
     Args:
         folder: Where to write. A history of another run in it is moved aside.
         earlier: A history to go on from, which may be the one in ``folder``.
-        first_step: Whatever ``earlier`` holds from this step on is dropped.
+        first_step: Whatever ``earlier`` holds from this step on is dropped. If a failure that ended the run is among
+            that, the run goes on in a copy, and ``earlier`` is moved aside whole.
 
     Raises:
         FolderInUseError: If another run holds the folder, or its history cannot be moved aside.
@@ -194,8 +195,9 @@ class Store:
             self._has_locks = self._lock is not None
             undo.callback(self._unlock)
             # A copy is a new run: from here on it differs from the history that it was taken from.
-            self.run = run_in(self.file) if earlier == self.file else _new_run()
-            if earlier != self.file:
+            goes_on_in_place = earlier == self.file and not _ended_badly(self.file, since=first_step)
+            self.run = run_in(self.file) if goes_on_in_place else _new_run()
+            if not goes_on_in_place:
                 self._start_file(earlier)
             self._connect(self.file)
             undo.callback(lambda: self._db.close())
@@ -363,6 +365,12 @@ class Store:
 
 def _new_run() -> str:
     return uuid.uuid4().hex[:12]
+
+
+def _ended_badly(file: Path, since: int) -> bool:
+    with files.reading(file) as db:
+        incidents = db.execute("SELECT data FROM incidents WHERE step >= ?", (since,)).fetchall()
+        return any(json.loads(data)["action"] in ("raised", "stopped") for (data,) in incidents)
 
 
 def _is_ruined(error: Exception) -> bool:

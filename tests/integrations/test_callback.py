@@ -182,6 +182,18 @@ def test_a_resumed_run_goes_on_from_its_checkpoint(folder, checkpoint):
     assert len(first.history["act_l2"].steps) == (6 if folder == "first" else 8)
 
 
+def test_a_resume_in_the_same_folder_keeps_the_record_of_the_failure_that_it_goes_back_from():
+    saver = ModelCheckpoint("saved", "{step}", every_n_train_steps=1, save_top_k=-1)
+    with pytest.raises(NonFiniteError):
+        fit(Regressor(), data(bad=[4]), GradWatch(every_n_steps=1, dirpath="run"), saver, enable_checkpointing=True)
+    for _ in range(2):
+        resumed = watched(Regressor(), data(), {"ckpt_path": "saved/step=2.ckpt"}, dirpath="run")
+        assert resumed.history["grad_l2"].steps.tolist()[:4] == [0, 1, 2, 3]
+        assert resumed.history.incidents == History.load("run").incidents == []
+        failed = [history for history in map(History.load, Path("run").glob("history.*.db")) if history.incidents]
+        assert [(len(each["grad_l2"].steps), each.incidents[0].step) for each in failed] == [(5, 4)]
+
+
 def test_resuming_after_the_folder_was_moved_or_lost():
     first_run(dirpath="first")
     os.rename("first", "moved")
