@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.data import DataLoader
 
+from lightning_gradwatch.history.errors import pass_on_if_not_ours
 from lightning_gradwatch.history.events import Finding, NonFiniteError
 from lightning_gradwatch.history.options import Patterns, clean_patterns, matches, show_options
 from lightning_gradwatch.history.wording import listing
@@ -57,19 +58,28 @@ def assert_trains(module: Any, data: Any, *, frozen: Patterns = (), **options: A
     __tracebackhide__ = True  # pytest then shows the test's own line
     if not is_a(module, "LightningModule"):
         raise TypeError(f"`module` must be a LightningModule, but got a {type(module).__name__}.")
-    patterns, watch, parameters = clean_patterns("frozen", frozen), GradWatch(**options), _Parameters()
-    module = copy.deepcopy(module)
-    _fit(module, _as_loader(data), watch, parameters)
-    allowed = [name for name, _ in module.named_parameters() if matches(patterns, clean_name(name))]
-    faults = [str(event) for event in (*watch.incidents, *watch.findings) if not _is_allowed(event, allowed, module)]
-    if not watch.incidents:
-        faults += parameters.faults(module, allowed)
+    patterns = clean_patterns("frozen", frozen)
+    try:
+        faults = _faults(copy.deepcopy(module), _as_loader(data), patterns, options)
+    except Exception as error:
+        pass_on_if_not_ours(error)
+        if not _may_be_batches(data):
+            raise
+        faults = _faults(copy.deepcopy(module), _loader_of(data), patterns, options)
     if faults:
         listed = "".join(f"\n- {fault}".replace("\n", "\n  ").replace("\n  ", "\n", 1) for fault in faults)
         raise AssertionError(f"{type(module).__name__} does not train as it should:{listed}")
 
 
 show_options(assert_trains)
+
+
+def _faults(module: nn.Module, data: Any, frozen: Sequence[Any], options: Mapping[str, Any]) -> list[str]:
+    watch, parameters = GradWatch(**options), _Parameters()
+    _fit(module, data, watch, parameters)
+    allowed = [name for name, _ in module.named_parameters() if matches(frozen, clean_name(name))]
+    faults = [str(event) for event in (*watch.incidents, *watch.findings) if not _is_allowed(event, allowed, module)]
+    return faults if watch.incidents else [*faults, *parameters.faults(module, allowed)]
 
 
 class _Parameters(internals.BothCallbacks):
@@ -135,22 +145,27 @@ class _Parameters(internals.BothCallbacks):
 def _as_loader(data: Any) -> Any:
     """Lightning would take a list of batches for several loaders, and one batch for a loader of its rows."""
     is_batch = isinstance(data, Tensor) or (isinstance(data, Mapping | tuple) and not _holds_loaders(data))
-    if is_batch or (isinstance(data, list) and all(isinstance(item, Tensor) for item in data) and _is_one_batch(data)):
-        data = [data]
-    return DataLoader(data, batch_size=None, collate_fn=lambda batch: batch) if _is_list_of_batches(data) else data  # type: ignore[arg-type]
+    if is_batch or _is_list_of_tensors(data):
+        return _loader_of([data])
+    return _loader_of(data) if isinstance(data, list) and not _holds_loaders(data) else data
+
+
+def _loader_of(batches: Any) -> DataLoader[Any]:
+    return DataLoader(batches, batch_size=None, collate_fn=lambda batch: batch)
 
 
 def _holds_loaders(data: Any) -> bool:
     return any(isinstance(item, DataLoader) for item in (data.values() if isinstance(data, Mapping) else data))
 
 
-def _is_one_batch(tensors: list[Tensor]) -> bool:
-    """A loader gives its inputs and its targets as a list. Batches of one tensor each would be alike."""
-    return len({(tensor.shape[1:], tensor.dtype) for tensor in tensors}) > 1
+def _is_list_of_tensors(data: Any) -> bool:
+    """That is how a loader gives the inputs and the targets of one batch."""
+    return isinstance(data, list) and bool(data) and all(isinstance(item, Tensor) for item in data)
 
 
-def _is_list_of_batches(data: Any) -> bool:
-    return isinstance(data, list) and not _holds_loaders(data)
+def _may_be_batches(data: Any) -> bool:
+    """Tensors that are alike may also be batches of one tensor each. Only the training step can tell."""
+    return _is_list_of_tensors(data) and len({(tensor.shape[1:], tensor.dtype) for tensor in data}) == 1
 
 
 def _fit(module: Any, data: Any, watch: GradWatch, parameters: _Parameters) -> None:

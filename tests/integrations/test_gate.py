@@ -11,7 +11,7 @@ from torch import nn, optim
 from lightning_gradwatch import assert_trains
 from tests.support import cases, not_learning, silent_cases
 from tests.support.mistakes import Stepper, classifier, classify, labelled
-from tests.support.runs import TwoOptimizers, assert_identical, data, random_state
+from tests.support.runs import Regressor, TwoOptimizers, assert_identical, data, random_state
 
 SILENT = {
     "softmax_before_cross_entropy": "squashed twice",
@@ -112,3 +112,15 @@ def test_two_optimizers_pass_and_a_plain_module_is_refused():
     assert_trains(TwoOptimizers(second_every=3, toggle=True), data())
     with pytest.raises(TypeError, match="must be a LightningModule, but got a Linear"):
         assert_trains(nn.Linear(1, 1), LOADER)
+
+
+def test_a_list_of_tensors_that_are_alike_is_what_the_step_takes_it_for():
+    class Autoencoder(Regressor):
+        def training_step(self, batch, batch_idx):
+            return F.mse_loss(self(batch), batch)
+
+    assert_trains(Regressor(nn.Linear(6, 6)), [X, X.flip(1)])
+    assert_trains(Autoencoder(nn.Sequential(nn.Linear(6, 4), nn.Linear(4, 6))), [X, -X])
+    assert "These are frozen" in fault_of(
+        Regressor(nn.Sequential(nn.Linear(6, 6).requires_grad_(False), nn.Linear(6, 6))), [X, -X]
+    )
