@@ -251,7 +251,9 @@ class Tracer(ReplayMode):
             text = f"the NumPy array that it was given held {reasons.kind_of(values, bad)}{reasons.place_of(bad)}"
             return NonFiniteSource.of(values, bad, "forward", site, Reason(Cause.NUMPY, text))
         written = self.sites.written_arguments(call.operator)
-        reason = reasons.why_forward(call, new_values.place, values, bad, new_values.from_mask, written)
+        # A lone infinity among single numbers masks nothing. It is a sentinel, such as the best loss so far.
+        from_mask = new_values.from_mask and any(t.numel() > 1 for t in call.tensors())
+        reason = reasons.why_forward(call, new_values.place, values, bad, from_mask, written)
         source = NonFiniteSource.of(values, bad, "forward", site, reason)
         is_constant = call.fills_with_constant() or (bool(call.constants()) and source.gave == "-inf")
         is_mask = is_constant and source.gave != "NaN" and not values.is_complex()

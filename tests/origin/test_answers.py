@@ -188,3 +188,11 @@ def test_the_graph_with_an_isolated_node_is_named():
     (incident,) = watch_of(Convolving(nn.Linear(6, 3)), DataLoader(graphs, 8, collate_fn=joined)).incidents
     check(incident, ["That divisor comes from batch['edges']"])
     assert incident.samples == (21,)
+
+
+def test_a_lone_infinity_is_not_called_a_mask():
+    module = Regressor(loss=lambda output, target: (output - target).square().mean() + torch.tensor(float("inf")))
+    with pytest.raises(NonFiniteError, match="add gave inf") as caught:
+        fit(module, data(), GradWatch())
+    assert "mask" not in caught.value.incident.message.partition("\n  ")[0]
+    assert "masked_fill" not in caught.value.incident.message
