@@ -70,6 +70,11 @@ class Diagnoser:
         ]
         return f"Warning signs came before this: {'; '.join(signs)}." if signs else None
 
+    def expect_no_rows(self) -> None:
+        """The run measures no step. So the rules that cannot judge without rows need not follow its curves."""
+        if not self._seen.rows:
+            self._following = [rule for rule in self._following if not rule.needs.stats]
+
     def update(self, moment: Moment) -> list[Finding]:
         """Returns the findings that are new with this moment."""
         due = self._fold(moment)

@@ -77,6 +77,8 @@ class Recorder:
         if self._leads and results.folder is not None:
             with reading_patience(LOCK_PATIENCE_S):
                 self._open(Path(results.folder), earlier)
+        if self._diagnoser is not None and options.every_n_steps == 0:
+            self._diagnoser.expect_no_rows()
         self._letter = f"{time.time_ns()}-{os.getpid()}"
         self._post()
 

@@ -93,7 +93,7 @@ class StatsCollector:
         self._adapter, self._layers, self._every, self._failures = adapter, layers, every, failures
         self._with_gradients = "grad" in options.sources
         self._context = MeasurementContext(adapter, layers, options, failures)
-        self._peaks = PeakNorms(adapter, layers, keeps_peaks=self._with_gradients)
+        self._peaks = PeakNorms(adapter, layers, keeps_peaks=self._with_gradients and every > 0)
         self._hooks = ExitStack()
         self._hooked: list[Measurement] = []
         self.owing: set[int] = set()

@@ -37,27 +37,22 @@ class Gradients(NamedTuple):
     parameters: Sequence[Tensor]
 
 
-class SlotNorms(NamedTuple):
-    """Of each slot's gradients: the L2 norm, the largest magnitude, and whether it has any. Then of all together."""
+@dataclass(slots=True)
+class SlotNorms:
+    """Of each slot's gradients: the L2 norm, the largest magnitude, and the number of values. Then of all together."""
 
     norms: np.ndarray
     peaks: np.ndarray
-    present: np.ndarray
+    counts: np.ndarray
     total: float
     peak: float
     has_gradients: bool
 
 
 @dataclass(slots=True)
-class GradNormResult:
-    """What all ranks saw together. It is the same on each, and begins with the fields of ``SlotNorms``."""
+class GradNormResult(SlotNorms):
+    """What all ranks saw together. It is the same on each."""
 
-    norms: np.ndarray
-    peaks: np.ndarray
-    present: np.ndarray
-    total: float
-    peak: float
-    has_gradients: bool
     raw: SlotNorms | None
     """What the backward left, if the user's hooks ran before the norms were taken."""
     applied: SlotNorms | None
@@ -66,10 +61,13 @@ class GradNormResult:
     bad_loss_ranks: list[int]
     bad_buffer_ranks: list[int]
     scale: float | None
-    was_finite: bool
-    """Whether the gradients were, as the backward left them."""
     reduced: tuple[Gradients, Gradients | None, Gradients | None]
     """This rank's own part of the norms, of ``raw`` and of ``applied``."""
+
+    @property
+    def was_finite(self) -> bool:
+        """Whether the gradients were, as the backward left them."""
+        return math.isfinite(self.total) and (self.raw is None or math.isfinite(self.raw.total))
 
 
 class _Plan(NamedTuple):
@@ -151,16 +149,14 @@ class GradientCheck:
             losses.append(float(rank.get("loss", 0)))
             bad_loss_ranks += [] if math.isfinite(losses[-1]) else [number]
             bad_buffer_ranks += [number] if rank.get("buffers") else []
-        norms, raw_norms = _norms_in(by_rank, "gradients"), raw and _norms_in(by_rank, "raw")
         return GradNormResult(
-            *norms,
-            raw=raw_norms,
-            applied=applied and _norms_in(by_rank, "applied"),
+            *_norms_in(by_rank, "gradients"),
+            raw=raw and SlotNorms(*_norms_in(by_rank, "raw")),
+            applied=applied and SlotNorms(*_norms_in(by_rank, "applied")),
             loss=None if loss is None else sum(losses) / len(losses),
             bad_loss_ranks=bad_loss_ranks,
             bad_buffer_ranks=bad_buffer_ranks,
             scale=None if scale is None else float(by_rank[0].get("scale", 1)),
-            was_finite=math.isfinite(norms.total) and (raw_norms is None or math.isfinite(raw_norms.total)),
             reduced=(gradients, raw, applied),
         )
 
@@ -204,10 +200,11 @@ class GradientCheck:
         return layers, [names.get(id(gradients.parameters[at]), f"parameter {at} of the optimizer") for at in places]
 
 
-def _norms_in(by_rank: Sequence[Received], name: str) -> SlotNorms:
+def _norms_in(by_rank: Sequence[Received], name: str) -> tuple[np.ndarray, np.ndarray, np.ndarray, float, float, bool]:
+    """The fields of ``SlotNorms``. After a step's work the caches are cold, and each NumPy function costs 10 us."""
     moments = merged_moments(list(map(itemgetter(name), by_rank)))
     counts, peaks = moments[:, COUNT], moments[:, PEAK]
-    peak = peaks.item(peaks.argmax())  # or the first NaN
+    peak = math.nan if math.isnan(sum(listed := peaks.tolist())) else max(listed)
     norms = moments[:, RMS] * np.sqrt(counts) if peak < _NO_OVERFLOW else Totals(moments).l2
     total = math.nan if math.isnan(peak) else math.hypot(*norms.tolist())
-    return SlotNorms(norms, peaks, counts > 0, total, peak, total != 0 or bool(counts.any()))
+    return norms, peaks, counts, total, peak, total != 0 or bool(counts.any())

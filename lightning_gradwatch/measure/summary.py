@@ -1,8 +1,9 @@
 """Turns the guard's gradient norms into the curves, the summary and the row. They cost no read of their own."""
 
 import math
+from collections import defaultdict
 from collections.abc import Mapping
-from itertools import compress
+from itertools import compress, groupby
 
 import numpy as np
 
@@ -17,6 +18,7 @@ from lightning_gradwatch.runtime.modules import learning_rate
 from lightning_gradwatch.step import Step, UpdateRequest
 
 _ABSENT = -1.0
+_MOST_WAITING = 64
 
 
 class Curves:
@@ -70,6 +72,8 @@ class PeakNorms:
     def __init__(self, adapter: Adapter, layers: Layers, keeps_peaks: bool) -> None:
         self._adapter, self._layers, self._keeps_peaks = adapter, layers, keeps_peaks
         self._layer_peaks: dict[int, np.ndarray] = {}
+        self._waiting: dict[int, list[tuple[np.ndarray, np.ndarray]]] = defaultdict(list)
+        """The norms and the counts of the latest steps, whose peaks are taken together."""
         self._total_peaks: dict[int, float] = {}
         self._clipping: set[int] = set()
         self._with_share: set[int] = set()
@@ -84,10 +88,10 @@ class PeakNorms:
         optimizer = request.optimizer
         total, peak = reading.total, self._total_peaks.get(optimizer, 0.0)
         self._total_peaks[optimizer] = total if total > peak or math.isnan(total) else peak
-        peaks = self._layer_peaks.get(optimizer)
-        if peaks is None or len(peaks) != len(reading.norms) - 1:
-            peaks = self._layer_peaks[optimizer] = self._padded(peaks)
-        np.maximum(peaks, reading.norms[:-1], out=peaks, where=reading.present[:-1])
+        if self._keeps_peaks:
+            (waiting := self._waiting[optimizer]).append((reading.norms, reading.counts))
+            if len(waiting) == _MOST_WAITING:
+                self._layer_peaks[optimizer] = self._take_peaks(optimizer)
         if reading.applied is not None and (request.clipped or abs(reading.applied.total - total) > 1e-5 * total):
             self._clipping.add(optimizer)
         if request.altered and reading.applied is not None:
@@ -123,12 +127,11 @@ class PeakNorms:
         loss: float | None,
     ) -> Row:
         """Builds the row, and starts new peaks for the optimizers that are in it."""
-        peaks = self._padded(None)
+        peaks = np.full(self._layers.slots, _ABSENT)  # the last is for tensors outside the model
         for optimizer in optimizers:
             self._total_peaks.pop(optimizer, None)
             self._clipped.pop(optimizer, None)
-            peaks = np.maximum(peaks, self._padded(self._layer_peaks.pop(optimizer, None)))
-        peaks = np.append(peaks, _ABSENT)  # for the slot of tensors outside the model
+            peaks[:-1] = np.maximum(peaks[:-1], self._take_peaks(optimizer))
         stats = measured.stats | ({"grad_l2_peak": Column.where(peaks != _ABSENT, peaks)} if self._keeps_peaks else {})
         layers, order = self._layers.table()
         values, present = Column.stacked(stats.values(), order)
@@ -146,9 +149,12 @@ class PeakNorms:
         )
         return self._pseudo_layers.add_to(row, measured.pseudo_layers)
 
-    def _padded(self, peaks: np.ndarray | None) -> np.ndarray:
-        """Layers can be added in mid-run."""
-        if peaks is None:
-            return np.full(self._layers.outside, _ABSENT)
-        missing = self._layers.outside - len(peaks)
-        return np.pad(peaks, (0, missing), constant_values=_ABSENT) if missing else peaks
+    def _take_peaks(self, optimizer: int) -> np.ndarray:
+        """Of each layer, and forget them. Layers can be added in mid-run."""
+        peaks, earlier = np.full(self._layers.outside, _ABSENT), self._layer_peaks.pop(optimizer, np.zeros(0))
+        peaks[: len(earlier)] = earlier
+        for _, readings in groupby(self._waiting.pop(optimizer, ()), lambda reading: len(reading[0])):
+            norms, counts = np.array(list(readings)).swapaxes(0, 1)[:, :, :-1]
+            highest = np.where(counts > 0, norms, _ABSENT).max(0)
+            peaks[: len(highest)] = np.maximum(peaks[: len(highest)], highest)
+        return peaks

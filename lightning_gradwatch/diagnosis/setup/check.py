@@ -159,11 +159,15 @@ class SetupCheck:
         owners = (self.layers.owners.get(id(parameter)) for parameter in parameters)
         return list(dict.fromkeys(self.layers.entries[index].name for index in owners if index is not None))
 
+    def isolated(self, method: Callable[..., None], *args: Any) -> None:
+        """Call it where its operators leave no graph, and meet no autocast and no mode of the user's."""
+        with private.outside_modes(), private.no_grad_no_autocast():
+            method(*args)
+
     def attempt(self, method: Callable[..., None], *args: Any) -> None:
         """Call one of its methods. A failure costs one warning and ends the check."""
         try:
-            with private.outside_modes(), private.no_grad_no_autocast():
-                method(*args)
+            self.isolated(method, *args)
         except Exception as error:
             pass_on_if_not_ours(error)
             self.is_done = True

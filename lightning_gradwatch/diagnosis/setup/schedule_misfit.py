@@ -1,6 +1,7 @@
 """The learning rate against the planned length of the run."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -69,6 +70,10 @@ class ScheduleCheck(SetupCheck):
 
     kinds = ("schedule_misfit",)
     needs_batches = False
+
+    def isolated(self, method: Callable[..., None], *args: Any) -> None:
+        """It runs no operator, and is called on every step."""
+        method(*args)
 
     def begin(self) -> None:
         self._courses: dict[int, _Course] = {}
