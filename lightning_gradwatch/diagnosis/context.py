@@ -53,8 +53,9 @@ class Recent(NamedTuple):
     def median(self) -> np.ndarray:
         """NaN for a layer with too few values."""
         ordered, count = np.sort(self.values, axis=0), (~np.isnan(self.values)).sum(axis=0)
-        middle = np.take_along_axis(ordered, np.array([np.maximum(count - 1, 0) // 2, count // 2]), axis=0)
-        return np.where(count >= FEWEST_ROWS, middle.mean(axis=0), np.nan)
+        layers = np.arange(len(count))
+        middle = (ordered[(count - 1) // 2, layers] + ordered[count // 2, layers]) / 2
+        return np.where(count >= FEWEST_ROWS, middle, np.nan)
 
     @property
     def held(self) -> np.ndarray:

@@ -59,7 +59,8 @@ class Trend:
 
 
 def mean_and_error(values: list[float]) -> tuple[float, float]:
-    return float(np.mean(values)), float(np.std(values, ddof=1) / math.sqrt(len(values)))
+    mean = sum(values) / len(values)
+    return mean, math.dist(values, [mean] * len(values)) / math.sqrt(len(values) * (len(values) - 1))
 
 
 class Onset:

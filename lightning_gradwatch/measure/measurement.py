@@ -1,5 +1,6 @@
 """Collects one measured step on this rank, and merges it with the other ranks'."""
 
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any, NamedTuple
@@ -174,16 +175,17 @@ class Measurement:
             tables, parts = own, {**merger.parts(own), **self._notes(overflowed)}
         by_rank: list[Received] = []
         totals: dict[str, Totals] = {}
+        notes = _by_sender([])
         terms: list[PseudoLayer] = []
         # A rank that passed over a failed collective would be out of step with the others.
         with self._contained() if ranks.size == 1 else no_grad_no_autocast():
-            by_rank = self._context.exchange.gather({**parts, "alarm": np.False_ if alarm is None else alarm})  # type: ignore[dict-item]
-            totals = merger.totals(tables, by_rank)
-            terms = self._terms.pseudo_layers(_under("terms:", by_rank), overflowed)
+            by_rank = self._context.exchange.gather({**parts, "alarm": False if alarm is None else alarm})
+            totals, notes = merger.totals(tables, by_rank), _by_sender(by_rank)
+            terms = self._terms.pseudo_layers(notes["terms"], overflowed)
         measured = Measured({}, {}, [], {}, alarm=not by_rank or any(rank["alarm"] for rank in by_rank))
         if by_rank and all(len(rank) > 1 for rank in by_rank):
             with self._contained(), np.errstate(all="ignore"):
-                self._fill(measured, totals, by_rank)
+                self._fill(measured, totals, notes)
                 measured.pseudo_layers.extend(terms)
         return measured
 
@@ -228,24 +230,29 @@ class Measurement:
         notes |= {f"observed:{name}": note for name, note in self._observations.notes(overflowed).items()}
         notes |= {f"terms:{name}": note for name, note in self._terms.notes().items()}
         if not self._context.knows_order and self._activations is not None:
-            notes["unseen"] = np.array(self._activations.unseen(), int)
+            notes["hooks:unseen"] = np.array(self._activations.unseen(), int)
         return notes
 
-    def _fill(self, measured: Measured, totals: dict[str, Totals], by_rank: list[Received]) -> None:
+    def _fill(self, measured: Measured, totals: dict[str, Totals], by_sender: dict[str, list[Received]]) -> None:
         for at, probe in enumerate(self._probes):
-            notes = _under(f"{at}:", by_rank)
+            notes = by_sender[str(at)]
             measured.stats.update(probe.columns(totals, notes))
             measured.pseudo_layers.extend(probe.pseudo_layers(notes))
             measured.curves.update(probe.curves(notes))
-        measured.pseudo_layers.extend(self._observations.pseudo_layers(_under("observed:", by_rank)))
+        measured.pseudo_layers.extend(self._observations.pseudo_layers(by_sender["observed"]))
         for source in self._sources.keys() & totals.keys():
             if (counts := totals[source].counts()) is not None:
                 measured.histograms[source] = counts
-        unseen = sorted({int(index) for rank in by_rank for index in rank.get("unseen", ())})
+        unseen = sorted({int(index) for rank in by_sender["hooks"] for index in rank.get("unseen", ())})
         self._context.unseen += [self._layers.entries[index].name for index in unseen]
         self._context.knows_order |= self._activations is not None
 
 
-def _under(prefix: str, by_rank: list[Received]) -> list[Received]:
-    """Each rank's parts whose names have this prefix, without it."""
-    return [{n.removeprefix(prefix): part for n, part in rank.items() if n.startswith(prefix)} for rank in by_rank]
+def _by_sender(by_rank: list[Received]) -> dict[str, list[Received]]:
+    """Each rank's parts, sorted by what stands before the colon in their names, and without that."""
+    notes: dict[str, list[Received]] = defaultdict(lambda: [{} for _ in by_rank])
+    for rank, parts in enumerate(by_rank):
+        for key, part in parts.items():
+            sender, _, name = key.partition(":")
+            notes[sender][rank][name] = part
+    return notes

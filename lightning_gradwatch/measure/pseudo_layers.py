@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from itertools import chain
 from typing import NamedTuple
 
 import numpy as np
@@ -30,6 +31,8 @@ class PseudoLayers:
         self._known: dict[str, PseudoLayer] = {}
         self._own: tuple[Layer, ...] | None = None
         self._all: tuple[Layer, ...] = ()
+        self._places: dict[str, int] = {}
+        self._own_places = np.zeros(0, int)
 
     def add_to(self, row: Row, pseudo_layers: Sequence[PseudoLayer]) -> Row:
         news = {
@@ -42,16 +45,16 @@ class PseudoLayers:
             return row
         if news or row.layers is not self._own:
             self._own, self._all = row.layers, self._among(row.layers)
-        places = {layer.name: place for place, layer in enumerate(self._all)}
-        own = np.array([places[layer.name] for layer in row.layers], int)
-        stats = {
-            stat: self._column()
-            for stat in (*row.stats, *(stat for pseudo_layer in pseudo_layers for stat in pseudo_layer.stats))
-        }
-        sources = (*row.histograms, *(source for pseudo_layer in pseudo_layers for source in pseudo_layer.histograms))
-        histograms = {source: np.zeros((len(places), BIN_COUNT), np.float32) for source in sources}
-        for stat, column in row.stats.items():
-            stats[stat].values[own], stats[stat].present[own] = column
+            self._places = {layer.name: place for place, layer in enumerate(self._all)}
+            self._own_places = np.array([self._places[layer.name] for layer in row.layers], int)
+        places, own = self._places, self._own_places
+        names = dict.fromkeys(chain(row.stats, *(pseudo_layer.stats for pseudo_layer in pseudo_layers)))
+        values, present = np.full((len(names), len(places)), np.nan), np.zeros((len(names), len(places)), bool)
+        measured = slice(len(row.stats)), own
+        values[measured], present[measured] = Column.stacked(row.stats.values(), np.arange(len(own)))
+        stats = dict(zip(names, map(Column, values, present), strict=True))
+        sources = chain(row.histograms, *(pseudo_layer.histograms for pseudo_layer in pseudo_layers))
+        histograms = {source: np.zeros((len(places), BIN_COUNT), np.float32) for source in dict.fromkeys(sources)}
         for source, counts in row.histograms.items():
             histograms[source][own] = counts
         for pseudo_layer in pseudo_layers:
@@ -61,9 +64,6 @@ class PseudoLayers:
             for source, counts in pseudo_layer.histograms.items():
                 histograms[source][place] = counts
         return replace(row, layers=self._all, stats=stats, histograms=histograms)
-
-    def _column(self) -> Column:
-        return Column(np.full(len(self._all), np.nan), np.zeros(len(self._all), bool))
 
     def _among(self, layers: tuple[Layer, ...]) -> tuple[Layer, ...]:
         places = {layer.name: place for place, layer in enumerate(layers)}

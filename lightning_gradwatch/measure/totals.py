@@ -53,7 +53,7 @@ class Totals(NamedTuple):
         assert self.window is not None
         counts = window.count_above(self.window, self.moments[:, PEAK].copy(), thresholds)
         with np.errstate(all="ignore"):
-            return np.clip(counts / self.moments[:, COUNT], 0, 1)
+            return np.minimum(counts / self.moments[:, COUNT], 1)
 
 
 def merged_moments(by_rank: Sequence[np.ndarray]) -> np.ndarray:

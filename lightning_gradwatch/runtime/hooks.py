@@ -6,7 +6,7 @@ import traceback
 from collections import OrderedDict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from functools import partial
+from functools import cache, partial
 from types import MethodType
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
@@ -68,13 +68,18 @@ class _Hook:
     muted = False
 
     def __init__(self, function: Callable[..., None]) -> None:
-        # Between two compiled graphs a hook does run, and must not become a third.
-        self._function = torch.compiler.disable(function)
+        self._function, self._call = function, _uncompiled_call()
 
     def __call__(self, *args: Any) -> None:
         if not (torch.compiler.is_compiling() or _Hook.muted or private.is_tracing() or is_capturing()):
             with private.outside_subclasses():
-                self._function(*args)
+                self._call(self._function, *args)
+
+
+@cache
+def _uncompiled_call() -> Callable[..., None]:
+    """Between two compiled graphs a hook does run, and must not become a third. Making this for each hook is slow."""
+    return torch.compiler.disable(lambda function, *args: function(*args))
 
 
 def _without_our_hooks(table: dict[int, Any], _protocol: int) -> tuple[Any, ...]:

@@ -14,6 +14,7 @@ from lightning_gradwatch.measure.totals import Totals
 from lightning_gradwatch.runtime.distributed import Received
 
 _COLUMNS = {"inf": PEAK, "rms": RMS, "mean": MEAN, "std": STD, "abs_mean": MAGNITUDE}
+_PLACES = np.array(list(_COLUMNS.values()))
 _NAMES = {source: [f"{source}_{measure}" for measure in ("l2", *_COLUMNS)] for source in SOURCES}
 
 NEAR_ZERO = 0.01  # of the layer's RMS
@@ -29,7 +30,7 @@ class Moments(Probe):
         columns: dict[str, Column] = {}
         for source in filter(totals.__contains__, SOURCES):
             own, present = totals[source], totals[source].present
-            values = np.where(present, np.vstack([own.l2, own.moments.T[list(_COLUMNS.values())]]), np.nan)
+            values = np.where(present, [own.l2, *own.moments.T.take(_PLACES, 0)], np.nan)
             columns.update(zip(_NAMES[source], map(Column, values, repeat(present)), strict=True))
         return columns
 

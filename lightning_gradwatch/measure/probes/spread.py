@@ -58,11 +58,15 @@ class Spread(Probe):
         spread, relative = np.full((2, len(totals["act"].moments)), np.nan)
         for rank in notes:
             for layer in {int(name.split()[0]) for name in rank}:
-                variance, square = (np.mean(rank[f"{layer} {part}"].astype(float) ** 2) for part in ("std", "mean"))
+                variance, square = (_mean_square(rank[f"{layer} {part}"]) for part in ("std", "mean"))
                 spread[layer] = np.fmax(spread[layer], variance**0.5)
                 if rank[f"{layer} std"].size >= _FEWEST_FEATURES:
                     relative[layer] = np.fmax(relative[layer], (variance / (variance + square or 1)) ** 0.5)
         return {SPREAD: Column(spread, ~np.isnan(spread)), RELATIVE_SPREAD: Column(relative, ~np.isnan(relative))}
+
+
+def _mean_square(values: np.ndarray) -> np.float64:
+    return np.vdot(wide := values.astype(float), wide) / wide.size
 
 
 def _chosen(layers: Sequence[Layer]) -> list[int]:

@@ -4,6 +4,7 @@ import itertools
 import math
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
+from functools import lru_cache
 from operator import attrgetter
 from typing import Any, NamedTuple
 
@@ -125,13 +126,11 @@ class Updates(Probe):
         parts, owners, multiplicities = _parts(shards, are_dense)
         if not parts:
             return []
-        sizes = np.fromiter(map(Tensor.numel, parts), int)
-        distinct, kinds = np.unique(sizes, return_inverse=True)
-        usual = (sizes // np.array(list(map(sample_stride, distinct.tolist())))[kinds]).sum()
-        thinning = math.ceil(usual / max(_MOST_HELD, sizes.sum() / 20))
-        strides = np.array([_stride(size, thinning) for size in distinct.tolist()])[kinds]
-        counts = -(-sizes // strides)
-        samples = list(map(Tensor.as_strided, parts, zip(counts.tolist()), zip(strides.tolist())))
+        sizes, strides, counts = _sampling(tuple(map(Tensor.numel, parts)), _MOST_HELD)
+        samples = [
+            part if stride == 1 and part.ndim == 1 else part.as_strided((count,), (stride,))
+            for part, count, stride in zip(parts, counts.tolist(), strides.tolist(), strict=True)
+        ]
         columns = counts, self._slots[owners], np.array(self._can_round)[owners], multiplicities * sizes / counts
         groups: dict[Any, list[int]] = defaultdict(list)
         numbers = ((counts.cumsum() - counts) // _BUNDLE).tolist()
@@ -163,6 +162,15 @@ def _addresses(shards: Shards) -> list[int] | None:
     tensors = [tensor for tensor in shards.tensors if tensor is not None]
     are_dense = {(torch.strided, False)}.issuperset(map(attrgetter("layout", "is_nested"), tensors))
     return list(map(Tensor.data_ptr, tensors)) if are_dense and all(map(Tensor.is_contiguous, tensors)) else None
+
+
+@lru_cache(maxsize=8)
+def _sampling(of_sizes: tuple[int, ...], most_held: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """For tensors of these sizes: the sizes, the stride of each one's sample, and the number of values in it."""
+    sizes = np.array(of_sizes)
+    thinning = math.ceil(sum(size // sample_stride(size) for size in of_sizes) / max(most_held, sizes.sum() / 20))
+    strides = np.array([_stride(size, thinning) for size in of_sizes])
+    return sizes, strides, -(-sizes // strides)
 
 
 def _stride(size: int, thinning: int) -> int:
