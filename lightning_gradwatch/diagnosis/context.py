@@ -3,7 +3,8 @@
 import math
 from collections import deque
 from collections.abc import Iterable, Mapping
-from typing import NamedTuple
+from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 
@@ -42,14 +43,15 @@ def outputs_of(values: Mapping[str, np.ndarray], matrices: np.ndarray) -> np.nda
     return outputs
 
 
-class Recent(NamedTuple):
+@dataclass(frozen=True)
+class Recent:
     """The last few measured steps of one statistic."""
 
     steps: np.ndarray
     values: np.ndarray
     """Steps by layers. Absent and non-finite cells are NaN, so every comparison with them is false."""
 
-    @property
+    @cached_property
     def median(self) -> np.ndarray:
         """NaN for a layer with too few values."""
         ordered, count = np.sort(self.values, axis=0), (~np.isnan(self.values)).sum(axis=0)
@@ -117,6 +119,8 @@ class RuleContext:
         self.course = Course()
         self.is_over = False
         self._windows: dict[str, deque[tuple[int, np.ndarray]]] = {}
+        self._recent: dict[str, Recent] = {}
+        """The windows that rules have asked for since they last moved."""
         self._per_layer: list[PerLayer] = []
         self._flags, self.trained_since, self._first_weights = (self.per_layer() for _ in range(3))
 
@@ -185,6 +189,7 @@ class RuleContext:
             window = self._windows.setdefault(name, deque(maxlen=WINDOW))
             if not window or row.step - window[-1][0] >= SPACING:
                 window.append((row.step, values[name]))
+                self._recent.pop(name, None)
                 moved = True
         return moved
 
@@ -208,7 +213,9 @@ class RuleContext:
         window = self._windows.get(name, deque())
         if len(window) < FEWEST_ROWS or window[-1][0] - window[0][0] < SHORTEST_SPAN:
             return None
-        return Recent(np.array([step for step, _ in window]), np.array([values for _, values in window]))
+        if name not in self._recent:
+            self._recent[name] = Recent(*map(np.array, zip(*window, strict=True)))
+        return self._recent[name]
 
     def latest(self, name: str) -> np.ndarray:
         """The last entry of a window."""
@@ -240,7 +247,7 @@ class RuleContext:
             memory.values = moved(memory.values)
         for name in self._windows.keys() - {LOSS, TOTAL_NORM}:
             self._windows[name] = deque(((step, moved(values)) for step, values in self._windows[name]), WINDOW)
-        self.layers = layers
+        self.layers, self._recent = layers, {}
         self.matrices = np.array([layer.holds == "matrix" for layer in layers], bool)
 
 

@@ -137,11 +137,14 @@ class DivergenceDetector:
         self._close_stretch()
         return True
 
-    def note_checkup(self, checkup: Checkup) -> None:
+    def wants_checkup(self, step: int) -> bool:
         """Neighbouring steps say the same, so at most one checkup is kept for each stretch."""
+        return self._healthy is None or step - (self._checkups or [self._healthy])[-1].step >= STRETCH_STEPS
+
+    def note_checkup(self, checkup: Checkup) -> None:
         if self._healthy is None:
             self._trust(checkup)
-        elif checkup.step - (self._checkups[-1] if self._checkups else self._healthy).step >= STRETCH_STEPS:
+        elif self.wants_checkup(checkup.step):
             self._checkups.append(checkup)
             self._largest_recent_update = max(self._largest_recent_update, checkup.update)
 

@@ -45,7 +45,8 @@ class ReadPlan:
         if NoneType in types:
             held = list(compress(held, map(is_not, held, repeat(None))))
         try:
-            addresses, strides = list(map(Tensor.data_ptr, held)), list(map(Tensor.stride, held))
+            addresses = list(map(Tensor.data_ptr, held))
+            strides = None if all(map(Tensor.is_contiguous, held)) else list(map(Tensor.stride, held))
         except RuntimeError as error:  # one is sparse or nested
             pass_on_if_not_ours(error)
             return None

@@ -31,10 +31,6 @@ class Totals(NamedTuple):
         return self.moments[:, COUNT] > 0
 
     @property
-    def finite(self) -> np.ndarray:
-        return np.isfinite(self.moments[:, RMS])
-
-    @property
     def l2(self) -> np.ndarray:
         with np.errstate(all="ignore"):
             return self.moments[:, RMS] * np.sqrt(self.moments[:, COUNT])
@@ -45,15 +41,19 @@ class Totals(NamedTuple):
             return None
         counts = self.histograms.astype(np.float32)
         # A sample can miss the one bad value, which must not be hidden.
-        counts[:, NONFINITE_BIN] = np.maximum(counts[:, NONFINITE_BIN], ~self.finite)
+        counts[:, NONFINITE_BIN] = np.maximum(counts[:, NONFINITE_BIN], ~np.isfinite(self.moments[:, RMS]))
         return counts
 
-    def share_above(self, thresholds: np.ndarray) -> np.ndarray:
-        """The estimated share of each row's values with a magnitude above the row's threshold."""
-        assert self.window is not None
-        counts = window.count_above(self.window, self.moments[:, PEAK].copy(), thresholds)
-        with np.errstate(all="ignore"):
-            return np.minimum(counts / self.moments[:, COUNT], 1)
+
+def shares_above(tables: Sequence[Totals], thresholds: np.ndarray) -> np.ndarray:
+    """For each table and row, the estimated share of its values with a magnitude above its threshold."""
+    moments, windows = (
+        np.array([own.moments for own in tables]),
+        [own.window for own in tables if own.window is not None],
+    )
+    counts = window.count_above(windows, moments[..., PEAK].copy(), thresholds)
+    with np.errstate(all="ignore"):
+        return np.minimum(counts / moments[..., COUNT], 1)
 
 
 def merged_moments(by_rank: Sequence[np.ndarray]) -> np.ndarray:

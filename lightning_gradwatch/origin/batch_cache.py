@@ -16,7 +16,6 @@ from lightning_gradwatch.runtime.snapshots.attributes import refill_dict
 from lightning_gradwatch.runtime.snapshots.randomness import (
     RandomNumbers,
     RandomState,
-    RandomStates,
     get_generator_state,
     set_generator_state,
 )
@@ -92,7 +91,7 @@ class BatchCache:
     def __init__(self, device: torch.device, copies: bool = True) -> None:
         self.device = device
         self._copies = copies
-        self._carried, self._random = CarriedState((), copies), RandomStates(device)
+        self._carried, self._random = CarriedState((), copies), RandomNumbers(device)
         self._arrival: tuple[Microbatch, list[Tensor], list[int]] | None = None
         self._transfer_writes: bool | None = None
         self.close()

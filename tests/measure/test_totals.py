@@ -6,7 +6,7 @@ import torch
 
 from lightning_gradwatch.measure.kernels import accumulate
 from lightning_gradwatch.measure.kernels.table import Depth, Table
-from lightning_gradwatch.measure.totals import Merger
+from lightning_gradwatch.measure.totals import Merger, shares_above
 from lightning_gradwatch.runtime.distributed import Ranks, read
 
 CPU = torch.device("cpu")
@@ -19,4 +19,4 @@ def test_a_share_holds_however_far_apart_the_ranks_values_are(octaves):
     for table, values in zip(tables, (torch.ones(10), torch.ones(30) / 2**octaves), strict=True):
         accumulate([values], [0], table)
     totals = merger.totals({"act": tables[0]}, [read(merger.parts({"act": table})) for table in tables])
-    assert totals["act"].share_above(np.array([0.2])).tolist() == [0.25]
+    assert shares_above([totals["act"]], np.array([[0.2]])).tolist() == [[0.25]]

@@ -6,7 +6,7 @@ import torch
 from torch import nn
 
 from lightning_gradwatch.origin.carried import CarriedState
-from lightning_gradwatch.runtime.snapshots.randomness import RandomStates
+from lightning_gradwatch.runtime.snapshots.randomness import RandomNumbers
 
 
 class Counting(nn.Module):
@@ -32,7 +32,7 @@ def test_attributes_that_come_go_and_change_their_names():
 @pytest.mark.parametrize("bit_generator", [np.random.MT19937, np.random.PCG64])
 @pytest.mark.filterwarnings("ignore:get_state and legacy")
 def test_numpys_state_after_any_draw(bit_generator):
-    usual, states = np.random.get_bit_generator(), RandomStates(torch.device("cpu"))
+    usual, states = np.random.get_bit_generator(), RandomNumbers(torch.device("cpu"))
     np.random.set_bit_generator(bit_generator(0))
     try:
         for draw in (list, np.random.rand, list, np.random.randn, list, np.random.randn, lambda: np.random.seed(1)):

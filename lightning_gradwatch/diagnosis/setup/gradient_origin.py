@@ -100,6 +100,8 @@ class OriginCheck(SetupCheck):
     def _starved_and_fed(self, readings: Sequence[GradNormResult]) -> tuple[set[int], set[int]]:
         """The slots of the trainable layers whose optimizers came to their step."""
         fed = {at for reading in readings for at in (reading.norms != 0).nonzero()[0].tolist()}
+        if fed.issuperset(self.layers.owners.values()):
+            return set(), fed
         asked = [p for reading in readings for p in reading.reduced[0].parameters if p.requires_grad]
         return set(self.layers.slots_of(asked).tolist()) - fed - {self.layers.outside}, fed
 

@@ -157,7 +157,7 @@ class NoGradient(Rule):
         """The networks whose outputs have got nothing but zeros from the loss, while others learn."""
         seen, highest = self.seen, self._highest.values
         waiting = np.zeros(len(highest), bool)
-        if (highest > 0).any():
+        if (highest == 0).any() and (highest > 0).any():
             for network in seen.networks:
                 if (highest[network & seen.outputs] == 0).any() and not (highest[network] > 0).any():
                     waiting |= network & (highest == 0)

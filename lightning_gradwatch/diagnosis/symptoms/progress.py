@@ -166,8 +166,9 @@ class LossDiverged(Rule):
         return True
 
     def on_row(self, row: Row) -> None:
-        seen = self.seen
-        self._detector.note_checkup(Checkup.of(row.step, seen.layers, seen.current, seen.largest_loss, self._skill))
+        seen, detector = self.seen, self._detector
+        if detector.wants_checkup(row.step):
+            detector.note_checkup(Checkup.of(row.step, seen.layers, seen.current, seen.largest_loss, self._skill))
 
     def on_incident(self, incident: Incident) -> None:
         if incident.action == "rolled_back":

@@ -1,9 +1,10 @@
 """Brings tensors of any layout into the form that is reduced: stretches of memory, each with its sample."""
 
+import itertools
 import math
 from collections.abc import Iterator, Sequence
 from functools import lru_cache
-from operator import attrgetter
+from operator import attrgetter, mul
 from typing import Any
 
 import numpy as np
@@ -80,14 +81,24 @@ def real_values(tensor: Tensor) -> Tensor:
 
 
 def span_of(tensor: Any, row: int, place: int, multiplicity: float) -> Span | None:
-    """``None`` unless the values lie in memory one after another, in a dtype that the kernels read."""
+    """``None`` unless the values fill one stretch of memory, in any order, and have a dtype that the kernels read."""
     code = _CODES.get(tensor.dtype)
     if code is None or type(tensor) not in PLAIN or tensor.layout is not torch.strided:
         return None
+    if not tensor.is_contiguous() and (tensor.is_nested or not _has_no_gaps(tensor.shape, tensor.stride())):
+        return None
     # A tensor of zeros may have no memory, and a negated view holds its values with the other sign.
-    if not (tensor.is_contiguous() and (size := tensor.numel()) and (address := tensor.data_ptr())) or tensor.is_neg():
+    if not ((size := tensor.numel()) and (address := tensor.data_ptr())) or tensor.is_neg():
         return None
     return address, size, code, sample_stride(size), row, place, multiplicity
+
+
+@lru_cache(maxsize=4096)
+def _has_no_gaps(shape: tuple[int, ...], strides: tuple[int, ...]) -> bool:
+    """Whether each value of a stretch of memory occurs once, as in a transposed or a channels-last tensor."""
+    dimensions = sorted((stride, size) for stride, size in zip(strides, shape, strict=True) if size > 1)
+    lengths = itertools.accumulate((size for _, size in dimensions), mul, initial=1)
+    return all(stride == length for (stride, _), length in zip(dimensions, lengths, strict=False))
 
 
 def spans_of(

@@ -8,6 +8,8 @@ A value's *position* runs from 0 at its bin's lower edge to 1 at the upper. A bi
 1, of their positions, and of the squares of those.
 """
 
+from collections.abc import Sequence
+
 import numpy as np
 import torch
 from torch import Tensor
@@ -42,20 +44,21 @@ def slid(window: Tensor, old_peaks: Tensor, new_peaks: Tensor) -> Tensor:
     return window * (below_old < BINS - (new - old))[:, None]
 
 
-def count_above(window: np.ndarray, peaks: np.ndarray, thresholds: np.ndarray) -> np.ndarray:
-    """How many values of each row have a magnitude above the row's threshold.
+def count_above(windows: Sequence[np.ndarray], peaks: np.ndarray, thresholds: np.ndarray) -> np.ndarray:
+    """How many values of each row have a magnitude above the row's threshold. The arrays are tables by rows.
 
     Only the threshold's own bin is estimated. The mean and the deviation of its positions say exactly where one or two
     values are. More are taken to be spread evenly, with that mean and deviation.
     """
-    bits = thresholds.view(np.int64)
+    bits, rows = thresholds.view(np.int64), np.arange(peaks.shape[1])
     top, level = peaks.view(np.int64) >> POSITION_BITS, bits >> POSITION_BITS
     depth = top - level  # how many bins lie above the threshold's own
     # In bytes, which keeps the mask small. They wrap around as the bins do.
-    below_top = (top.astype(np.uint8)[:, None] - _BIN_NUMBERS) & (BINS - 1)
-    is_higher = below_top < np.minimum(np.maximum(depth, 0), BINS).astype(np.uint8)[:, None]
-    higher = np.add.reduce(window[:, 0] * is_higher, 1, float)
-    count, positions, squares = window[np.arange(len(window)), :, level % BINS].astype(float).T
+    below_top = (top.astype(np.uint8)[..., None] - _BIN_NUMBERS) & (BINS - 1)
+    is_higher = below_top < np.minimum(np.maximum(depth, 0), BINS).astype(np.uint8)[..., None]
+    higher = np.add.reduce(np.array([window[:, 0] for window in windows]) * is_higher, -1, float)
+    own_bins = [window[rows, :, at] for window, at in zip(windows, level % BINS, strict=True)]
+    count, positions, squares = np.array(own_bins, float).transpose(2, 0, 1)
     with np.errstate(all="ignore"):
         mean = positions / count
         deviation = np.sqrt(np.fmax(squares / count - mean**2, 0))

@@ -108,15 +108,15 @@ class DeadUnits(Probe):
             return
         is_map = self._was_map.get(layer)
         unit_dim = 1 if tensor.ndim >= 3 and (tensor.ndim >= 4 if is_map is None else is_map) else tensor.ndim - 1
-        values = tensor.detach()[None]  # so that there is always a dimension to reduce
-        others = [dim for dim in range(values.ndim) if dim != unit_dim + 1]
+        units, others = tensor.shape[unit_dim], [dim for dim in range(tensor.ndim) if dim != unit_dim] or [0]
+        values = tensor.detach() if tensor.ndim > 1 else tensor.detach()[None]
         if not is_gradient:
             activity = values.amax(others)
         elif values.is_cpu:  # where `any` is ten times slower
             activity = torch.maximum(values.amax(others), values.amin(others).neg_())
         else:
             activity = values.any(others)
-        calls = self._calls[layer, len(activity), is_gradient]
-        calls.append((activity, tensor.numel() // len(activity)))
+        calls = self._calls[layer, units, is_gradient]
+        calls.append((activity, tensor.numel() // units))
         if len(calls) == _MOST_CALLS_KEPT:
             calls[:] = [(torch.stack([call[0] for call in calls]).any(0), sum(call[1] for call in calls))]

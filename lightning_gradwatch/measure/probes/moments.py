@@ -1,16 +1,15 @@
 """The statistics that every source has: its norms, mean, deviation and mean magnitude, and its share near zero."""
 
 from collections.abc import Mapping, Sequence
-from itertools import repeat
 
 import numpy as np
 from typing_extensions import override
 
 from lightning_gradwatch.history.row import Column
 from lightning_gradwatch.history.stats import SOURCES
-from lightning_gradwatch.measure.kernels.table import MAGNITUDE, MEAN, PEAK, RMS, STD
+from lightning_gradwatch.measure.kernels.table import COUNT, MAGNITUDE, MEAN, PEAK, RMS, STD
 from lightning_gradwatch.measure.probes.probe import Probe
-from lightning_gradwatch.measure.totals import Totals
+from lightning_gradwatch.measure.totals import Totals, shares_above
 from lightning_gradwatch.runtime.distributed import Received
 
 _COLUMNS = {"inf": PEAK, "rms": RMS, "mean": MEAN, "std": STD, "abs_mean": MAGNITUDE}
@@ -27,12 +26,18 @@ class Moments(Probe):
 
     @override
     def columns(self, totals: Mapping[str, Totals], notes: Sequence[Received]) -> dict[str, Column]:
-        columns: dict[str, Column] = {}
-        for source in filter(totals.__contains__, SOURCES):
-            own, present = totals[source], totals[source].present
-            values = np.where(present, [own.l2, *own.moments.T.take(_PLACES, 0)], np.nan)
-            columns.update(zip(_NAMES[source], map(Column, values, repeat(present)), strict=True))
-        return columns
+        if not (sources := [source for source in SOURCES if source in totals]):
+            return {}
+        moments = np.array([totals[source].moments.T for source in sources])
+        with np.errstate(all="ignore"):
+            l2 = moments[:, [RMS]] * np.sqrt(moments[:, [COUNT]])
+        present = moments[:, COUNT] > 0
+        values = np.where(present[:, None], np.concatenate([l2, moments.take(_PLACES, 1)], 1), np.nan)
+        return {
+            name: Column(column, own_present)
+            for source, columns, own_present in zip(sources, values, present, strict=True)
+            for name, column in zip(_NAMES[source], columns, strict=True)
+        }
 
 
 class NearZero(Probe):
@@ -42,9 +47,10 @@ class NearZero(Probe):
 
     @override
     def columns(self, totals: Mapping[str, Totals], notes: Sequence[Received]) -> dict[str, Column]:
-        return {f"{source}_near_zero": _share(totals[source]) for source in SOURCES if source in totals}
-
-
-def _share(totals: Totals) -> Column:
-    share = 1 - totals.share_above(NEAR_ZERO * totals.moments[:, RMS])
-    return Column.where(totals.present, np.where(totals.finite, share, np.nan))
+        if not (tables := {f"{source}_near_zero": totals[source] for source in SOURCES if source in totals}):
+            return {}
+        moments = np.array([own.moments for own in tables.values()])
+        present, rms = moments[..., COUNT] > 0, moments[..., RMS]
+        shares = 1 - shares_above(list(tables.values()), NEAR_ZERO * rms)
+        values = np.where(present & np.isfinite(rms), shares, np.nan)
+        return dict(zip(tables, map(Column, values, present), strict=True))

@@ -8,7 +8,7 @@ from typing_extensions import override
 from lightning_gradwatch.history.row import Column
 from lightning_gradwatch.measure.kernels.table import BEYOND
 from lightning_gradwatch.measure.probes.probe import Probe, Run
-from lightning_gradwatch.measure.totals import Totals
+from lightning_gradwatch.measure.totals import Totals, shares_above
 from lightning_gradwatch.runtime.distributed import Parts, Received
 
 
@@ -39,5 +39,5 @@ class Saturation(Probe):
         ends = np.full(len(share), np.nan)
         ends[layers] = highs
         if (new := layers[was_known == 0]).size:
-            share[new] = outputs.share_above(ends)[new]
+            share[new] = shares_above([outputs], ends[None])[0, new]
         return {"act_saturated": Column.where(outputs.present & ~np.isnan(ends), share)}

@@ -56,34 +56,22 @@ class _Generator(NamedTuple):
     set: Callable[[Any], object]
 
 
-_ON_HOST = {
-    "python": _Generator(random.getstate, random.setstate),
-    "numpy": _Generator(np.random.get_state, np.random.set_state),
-    "cpu": _Generator(torch.get_rng_state, torch.set_rng_state),
-}
+class _NumpyState:
+    """NumPy's ``get_state`` takes as long as all else that is kept of a small batch, and few steps draw from it."""
 
-
-class RandomStates:
-    """Reads the global generators of Python, NumPy and torch for each batch. It reads nothing from an accelerator."""
-
-    def __init__(self, device: torch.device) -> None:
-        self._getters = {name: own.get for name, own in _global_generators(device).items()} | {"numpy": self._numpy}
+    def __init__(self) -> None:
         self._memory = b""
-        self._numpy_state: Any = None
+        self._state: Any = None
 
-    def get(self) -> RandomState:
-        return {name: get() for name, get in self._getters.items()}
-
-    def _numpy(self) -> Any:
-        """NumPy's ``get_state`` takes as long as all else that is kept of a small batch, and few steps draw from it."""
+    def get(self) -> Any:
         generator = np.random.get_bit_generator()  # type: ignore[attr-defined]
         if type(generator) is not np.random.MT19937:
             return np.random.get_state()
         if (memory := ctypes.string_at(generator.ctypes.state_address, _MT19937_BYTES)) != self._memory:
-            self._numpy_state = np.random.get_state()
-            holds_a_normal = self._numpy_state[3]  # which the next draw takes without moving the generator
+            self._state = np.random.get_state()
+            holds_a_normal = self._state[3]  # which the next draw takes without moving the generator
             self._memory = b"" if holds_a_normal else memory
-        return self._numpy_state
+        return self._state
 
 
 class RandomNumbers:
@@ -91,7 +79,11 @@ class RandomNumbers:
 
     def __init__(self, device: torch.device, leave: Iterable[str] = ()) -> None:
         self._generators = {name: own for name, own in _global_generators(device).items() if name not in leave}
-        self._state = {name: generator.get() for name, generator in self._generators.items()}
+        self._state = self.get()
+
+    def get(self) -> RandomState:
+        """Their present state. It reads nothing from an accelerator."""
+        return {name: generator.get() for name, generator in self._generators.items()}
 
     def changed(self, state: RandomState | None = None) -> list[str]:
         """The generators whose state is no longer the saved one, or the given one."""
@@ -131,18 +123,23 @@ def drawn_by_other_threads(device: torch.device) -> list[str]:
 
 
 def _global_generators(device: torch.device) -> dict[str, _Generator]:
+    on_host = {
+        "python": _Generator(random.getstate, random.setstate),
+        "numpy": _Generator(_NumpyState().get, np.random.set_state),
+        "cpu": _Generator(torch.get_rng_state, torch.set_rng_state),
+    }
     module: Any = getattr(torch, device.type, None)  # XLA has none
     if device.type == "cpu" or not hasattr(module, "get_rng_state"):
-        return _ON_HOST
+        return on_host
     own = _Generator(lambda: module.get_rng_state(device), lambda state: module.set_rng_state(state, device))
-    return _ON_HOST | {device.type: own}
+    return on_host | {device.type: own}
 
 
 def _is_same(a: Any, b: Any) -> bool:
     if isinstance(a, torch.Tensor):
-        return np.array_equal(a.numpy(), b.numpy())
+        return a.numpy().tobytes() == b.numpy().tobytes()
     if isinstance(a, tuple) and isinstance(a[1], np.ndarray):
-        return a[2:] == b[2:] and np.array_equal(a[1], b[1])
+        return a is b or (a[2:] == b[2:] and np.array_equal(a[1], b[1]))
     return not isinstance(a, dict) and a == b
 
 

@@ -27,7 +27,7 @@ def table_of(tensors, device, depth=Depth.FULL, **settings):
 
 def share_above(table, threshold):
     moments = table.moments.cpu().double().numpy()
-    counts = window.count_above(table.window.cpu().numpy(), moments[:, PEAK].copy(), np.full(len(moments), threshold))
+    counts = window.count_above([table.window.cpu().numpy()], moments[None, :, PEAK].copy(), np.full((1, 1), threshold))
     return (counts / moments[:, COUNT]).item()
 
 
@@ -47,6 +47,8 @@ ODD = {
     "one value": lambda **on: torch.tensor(-2.5, **on),
     "expanded": lambda **on: randn(30, 1).to(**on).expand(30, 900),
     "channels last": lambda **on: randn(2, 16, 64, 64).to(memory_format=torch.channels_last, **on),
+    "transposed": lambda **on: randn(7, 1, 30, 5).to(**on)[2:].permute(2, 1, 3, 0),
+    "transposed, with gaps": lambda **on: randn(30, 8).to(**on)[:, :5].T,
     "with gaps": lambda **on: randn(300, 400).to(**on)[:, ::2],
     "overlapping": lambda **on: randn(100).to(**on).unfold(0, 10, 3),
     "negated view": lambda **on: torch._neg_view(randn(9).to(**on) + 1),
