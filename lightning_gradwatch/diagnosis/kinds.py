@@ -68,3 +68,8 @@ class _Rules(Mapping[str, type[Rule]]):
 
 
 RULES = _Rules()
+
+
+def symptom_rule(kind: str) -> type[Rule] | None:
+    """``None`` for a kind that this version does not know, and for one of the set-up, whose rule would import torch."""
+    return RULES[kind] if kind in RULES and kind not in SETUP_KINDS else None

@@ -68,15 +68,21 @@ def for_writing(file: Path, locks: bool = True) -> sqlite3.Connection:
     """A connection that never waits."""
     uri = f"{uri_of(file.absolute())}?nolock={int(not locks)}"
     db = sqlite3.connect(uri, uri=True, timeout=0, isolation_level=None, check_same_thread=False)
-    try:
+    with _closed_on_failure(db):
         # A commit then outlives the process without waiting for the disk. It may not outlive a power cut.
         db.execute("PRAGMA synchronous = OFF")
         if not locks:  # a reader on another machine would take a journal without a lock for a crash's, and undo it
             db.execute("PRAGMA journal_mode = MEMORY")
+    return db
+
+
+@contextmanager
+def _closed_on_failure(db: sqlite3.Connection) -> Iterator[None]:
+    try:
+        yield
     except BaseException:
         db.close()
         raise
-    return db
 
 
 def lock_folder(folder: Path) -> sqlite3.Connection | None:
@@ -120,20 +126,16 @@ def refuses_locks(folder: Path) -> bool:
 
 
 def _lock(file: Path, patience_ms: int = 0) -> sqlite3.Connection:
-    lock = for_writing(file)
-    try:
+    with _closed_on_failure(lock := for_writing(file)):
         lock.execute(f"PRAGMA busy_timeout = {patience_ms}")
         lock.execute("PRAGMA journal_mode = MEMORY")
         lock.execute("BEGIN EXCLUSIVE")
-    except BaseException:
-        lock.close()
-        raise
     return lock
 
 
 def _begin_reading(file: Path, query: str, timeout: float) -> sqlite3.Connection:
     db = sqlite3.connect(f"{uri_of(file.absolute())}?{query}", uri=True, timeout=timeout)
-    try:
+    with _closed_on_failure(db):
         db.execute("PRAGMA temp_store = MEMORY")
         db.execute("BEGIN")
         if db.execute("PRAGMA application_id").fetchone()[0] != APPLICATION_ID:
@@ -143,9 +145,6 @@ def _begin_reading(file: Path, query: str, timeout: float) -> sqlite3.Connection
                 f"{file} has the newer format {version}, and this version reads up to {FORMAT}. "
                 "Upgrade lightning-gradwatch."
             )
-    except BaseException:
-        db.close()
-        raise
     return db
 
 

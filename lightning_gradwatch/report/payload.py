@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from lightning_gradwatch.diagnosis.kinds import RULES, SETUP_KINDS
+from lightning_gradwatch.diagnosis.kinds import symptom_rule
 from lightning_gradwatch.history.curves import Curve
 from lightning_gradwatch.history.events import Finding, Incident, rollback_target
 from lightning_gradwatch.history.reader import HistoryReader, read_layers
@@ -115,9 +115,9 @@ def _layers(layers: Sequence[Layer]) -> list[dict[str, str]]:
 
 def _evidence(finding: Finding) -> Sequence[str]:
     """The statistics that show a finding, the most telling first."""
-    if finding.kind not in RULES or finding.kind in SETUP_KINDS:
+    if (rule := symptom_rule(finding.kind)) is None:
         return ()
-    needs = RULES[finding.kind].needs
+    needs = rule.needs
     return sorted(needs.stats, key=lambda stat: not stat.startswith(needs.sources))
 
 

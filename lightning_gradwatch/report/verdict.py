@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from lightning_gradwatch.diagnosis.diagnoser import diagnosis_of
-from lightning_gradwatch.diagnosis.kinds import RULES, SETUP_KINDS
+from lightning_gradwatch.diagnosis.kinds import symptom_rule
 from lightning_gradwatch.history.curves import Curve
 from lightning_gradwatch.history.events import Finding, Incident, nonfinite_subject, rollback_target
 from lightning_gradwatch.history.reader import HistoryReader
@@ -52,8 +52,8 @@ def has_ended_badly(incidents: Sequence[Incident]) -> bool:
 def title_of(finding: Finding) -> str:
     """Such as "dead units". The rules of the set-up import torch, so their titles are read from the message."""
     title = finding.kind.replace("_", " ")
-    if finding.kind in RULES and finding.kind not in SETUP_KINDS:
-        title = RULES[finding.kind].title
+    if rule := symptom_rule(finding.kind):
+        title = rule.title
     elif opening := re.match(r"(.+?)( in ['\"].*?)?, from step -?\d+\. ", finding.message):
         title = opening[1]
     return title[:1].lower() + title[1:]
