@@ -96,5 +96,5 @@ notebooks: .venv/.dev
 	touch $@
 
 .venv/.heavy: .venv/.dev
-	$(BIN)/pip install --quiet $(TORCH) transformers accelerate peft deepspeed pytorch-forecasting chemprop
+	$(BIN)/pip install --quiet $(TORCH) transformers accelerate peft trl deepspeed pytorch-forecasting chemprop
 	touch $@

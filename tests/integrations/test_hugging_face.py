@@ -192,6 +192,36 @@ def test_a_lora_fine_tune_of_distilgpt2_across_a_resume(hf):
     assert "# culprit" in line_of(error.value.incident.origin)
 
 
+def test_a_preference_fine_tune_with_trl_and_lora(hf):
+    import trl
+    from datasets import Dataset
+    from peft import LoraConfig
+    from transformers import AutoTokenizer, GPT2Config, GPT2LMHeadModel
+
+    tokenizer = AutoTokenizer.from_pretrained("distilbert/distilgpt2", pad_token="<|endoftext|>")
+    rows = [{"prompt": f"After {n} comes", "chosen": f" {n + 1}", "rejected": f" {n - 1} again"} for n in range(32)]
+    quiet = {"report_to": "none", "save_strategy": "no", "disable_tqdm": True, "use_cpu": True, "bf16": False}
+
+    def new_trainer():
+        torch.manual_seed(0)
+        model = GPT2LMHeadModel(GPT2Config(n_positions=16, n_embd=16, n_layer=2, n_head=2))
+        steps = {"max_steps": 4, "per_device_train_batch_size": 2, "gradient_accumulation_steps": 2}
+        arguments = trl.DPOConfig("out", learning_rate=1e-2, logging_steps=1, **steps, **quiet)
+        lora = LoraConfig(task_type="CAUSAL_LM", fan_in_fan_out=True)
+        return trl.DPOTrainer(
+            model, args=arguments, train_dataset=Dataset.from_list(rows), processing_class=tokenizer, peft_config=lora
+        )
+
+    (plain := new_trainer()).train()
+    expected = end_of(plain)
+    watch = watch_trainer(trainer := new_trainer(), every_n_steps=1)
+    trainer.train()
+    assert_identical(end_of(trainer), expected)
+    np.testing.assert_allclose(watch.history.curves["loss"].values, hf.logged(trainer), rtol=1e-5)
+    np.testing.assert_allclose(watch.history.curves["grad_l2"].values, hf.logged(trainer, "grad_norm"), rtol=1e-5)
+    assert all("lora_" in layer for layer in watch.history["grad_l2"].layers)
+
+
 def test_two_ranks(hf):
     launch = ["-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1", "--master-port=29617"]
     result = python(*launch, hf.__file__, "ends")
