@@ -35,7 +35,8 @@ def test_numpys_state_after_any_draw(bit_generator):
     usual, states = np.random.get_bit_generator(), RandomNumbers(torch.device("cpu"))
     np.random.set_bit_generator(bit_generator(0))
     try:
-        for draw in (list, np.random.rand, list, np.random.randn, list, np.random.randn, lambda: np.random.seed(1)):
+        reseeded = [lambda count=count: (np.random.seed(1), np.random.randn(count)) for count in (0, 2, 1, 2)]
+        for draw in (list, np.random.rand, list, np.random.randn, list, np.random.randn, *reseeded):
             draw()
             np.testing.assert_equal(states.get()["numpy"], np.random.get_state())
     finally:

@@ -64,13 +64,13 @@ class _NumpyState:
         self._state: Any = None
 
     def get(self) -> Any:
-        generator = np.random.get_bit_generator()  # type: ignore[attr-defined]
+        generator, owner = np.random.get_bit_generator(), np.random.mtrand._rand  # type: ignore[attr-defined]
         if type(generator) is not np.random.MT19937:
             return np.random.get_state()
-        if (memory := ctypes.string_at(generator.ctypes.state_address, _MT19937_BYTES)) != self._memory:
-            self._state = np.random.get_state()
-            holds_a_normal = self._state[3]  # which the next draw takes without moving the generator
-            self._memory = b"" if holds_a_normal else memory
+        # The owner's fields hold the second of two normal draws, which is made and taken without moving the generator.
+        fields = ctypes.string_at(id(owner) + object.__basicsize__, type(owner).__basicsize__ - object.__basicsize__)
+        if (memory := fields + ctypes.string_at(generator.ctypes.state_address, _MT19937_BYTES)) != self._memory:
+            self._memory, self._state = memory, np.random.get_state()
         return self._state
 
 
