@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from lightning_gradwatch.history.errors import Failures
 from lightning_gradwatch.history.row import Layer
@@ -22,12 +22,14 @@ from lightning_gradwatch.runtime.graph import nodes_behind, operator_of
 from lightning_gradwatch.runtime.hooks import LOSS_TERMS, Hooks, hooks_muted, tell_observers
 from lightning_gradwatch.runtime.layout import is_sharded
 from lightning_gradwatch.runtime.readable import local_part
+from lightning_gradwatch.runtime.snapshots.reachable import StepCode
 from lightning_gradwatch.runtime.snapshots.untouched import held_tensors, untouched
 from lightning_gradwatch.runtime.snapshots.values import Snapshot
 
 TERM = "LossTerm"
 """What a term has as its type of layer."""
 _GRADIENTS = "take the gradients of the loss terms, and records only their values"
+_HOOKING = {"register_hook", "register_prehook", "retain_grad"}
 _COLLECTIVE = re.compile("sync|gather|reduce|scatter|broadcast|all_?to_?all|send|recv", re.IGNORECASE)
 
 
@@ -132,10 +134,14 @@ class LossTerms:
             return "the model is sharded"
         if not torch.is_grad_enabled():
             return "they are added up inside a reentrant checkpoint"
+        if name := _hook_on_activations(adapter.module):
+            return f"the step's code calls `{name}`, whose hook would run in each extra backward pass too"
         for node in filter(private.is_custom_function, nodes_behind(terms)):
             operator = operator_of(node)
             if operator == "CheckpointFunction":
                 return "reentrant checkpointing refuses a second backward pass; use_reentrant=False allows one"
+            if operator == "BackwardHookFunction":
+                return "a module has a backward hook, which would run in each extra backward pass too"
             if operator == "CompiledFunction":
                 return "compiled code allows no second backward pass; extra_pass=True gives the gradients"
             if self._ranks.size > 1 and (_COLLECTIVE.search(operator) or private.is_static_ddp_sink(node)):
@@ -145,7 +151,7 @@ class LossTerms:
         return None
 
     def _differentiate(self, terms: Mapping[str, Tensor]) -> None:
-        """A backward pass may run checkpointed code and hooks on activations, so what those change is put back.
+        """A backward pass may run checkpointed code and custom functions, so what those change is put back.
 
         Hooks on parameters do not run. They are for the whole gradient, and may keep an average of it anywhere.
         """
@@ -187,6 +193,14 @@ class LossTerms:
             for part in ranks.sum(stacked.to(ranks.device)).split(2**22, 1):
                 total += (wide := part.to(total.dtype)) @ wide.T
         return total.cpu().numpy().astype(float)
+
+
+def _hook_on_activations(root: nn.Module) -> str | None:
+    """The call by which the step may hook the gradient of an activation. A graph does not show its hooks."""
+    modules = list(root.modules())
+    tables = (private.hook_tables(module, pre)[0] for module in modules for pre in (False, True))
+    hooks = [hook for table in tables for key, hook in table.items() if key >= 0]  # ours have negative keys
+    return min(StepCode(modules, hooks).names & _HOOKING, default=None)
 
 
 def _flat(tensor: Tensor) -> Tensor:

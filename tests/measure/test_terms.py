@@ -166,12 +166,13 @@ def test_outside_a_measured_step_it_is_a_plain_sum_that_breaks_no_graph():
     summed = torch.compile(lambda a, b: loss_terms(a=a.sin(), b=b, c=0.5), fullgraph=True, backend="eager")
     assert summed(torch.zeros(()), torch.ones(())) == 1.5
 
-    def run(net, x):
-        (output := net(x)).register_hook(lambda _: os.write(pipe[1], b".") and None)
-        return output
+    class Counted(Reverse):
+        @staticmethod
+        def backward(context, gradient):
+            return os.write(pipe[1], b".") * gradient
 
     pipe = os.pipe()
-    watched(Terms(run), data(4), every_n_steps=100)
+    watched(Terms(lambda net, x: Counted.apply(net(x))), data(4), every_n_steps=100)
     assert os.read(pipe[0], 100) == b"." * (2 + 4)
     for end in pipe:
         os.close(end)
@@ -234,21 +235,56 @@ def averaging(average):
     return lambda gradient: gradient + average.mul_(0.9).add_(gradient.mean(0))
 
 
-class Smoothed(Terms):
-    """Its hooks keep averages of gradients: on a weight where nothing can reach it, and on an activation."""
+def hooked_weight():
+    module = Terms(net=plain_net())
+    module.net[0].weight.register_hook(averaging(torch.zeros(6)))
+    return module
+
+
+class Checkpointed(Terms):
+    """It writes to a plain tensor in code that each backward pass runs again."""
 
     def __init__(self):
-        super().__init__(net=plain_net())
-        self.net[0].weight.register_hook(averaging(torch.zeros(6)))
-        self.averages = {"output": torch.zeros(3)}
-        self.run = self.hooked
+        super().__init__(lambda net, x: checkpoint(self.shifted, x, use_reentrant=False), plain_net())
+        self.state = {"shift": torch.zeros(())}
 
-    def hooked(self, net, x):
-        (output := net(x)).register_hook(averaging(self.averages["output"]))
-        return output
+    def shifted(self, x):
+        return self.net(x + self.state["shift"].add_(0.1))
 
 
-def test_hooks_that_keep_an_average_of_gradients_leave_the_run_as_it_was():
-    trainer = fit(Smoothed(), data(), watch := GradWatch(every_n_steps=1))
+@pytest.mark.parametrize("make", [hooked_weight, Checkpointed])
+def test_state_that_a_backward_pass_moves_is_left_as_it_was(make):
+    trainer = fit(make(), data(), watch := GradWatch(every_n_steps=1))
     assert "term_grad_l2" in watch.history
-    assert_identical(state_of(trainer), state_of(fit(Smoothed(), data())))
+    assert_identical(state_of(trainer), state_of(fit(make(), data())))
+
+
+def hooked_once(net, x):
+    handle = (output := net(x)).register_hook(lambda gradient: handle.remove() or gradient / 2)
+    return output
+
+
+def retaining(net, x):
+    (output := net(x)).retain_grad()
+    return output
+
+
+def with_hook(register):
+    register((module := Terms(net=plain_net())).net[0])
+    return module
+
+
+HOOKED = {
+    "register_hook": lambda: Terms(hooked_once),
+    "retain_grad": lambda: Terms(retaining),
+    "calls `retain_grad`": lambda: with_hook(lambda m: m.register_forward_hook(lambda *call: call[2].retain_grad())),
+    "backward hook": lambda: with_hook(lambda m: m.register_full_backward_pre_hook(lambda *_: None)),
+}
+
+
+@pytest.mark.parametrize("reason", HOOKED)
+def test_a_hook_on_the_gradient_of_an_activation_sees_only_the_real_pass(reason):
+    with pytest.warns(GradWatchWarning, match=reason):
+        trainer = fit(HOOKED[reason](), data(), watch := GradWatch(every_n_steps=1))
+    assert [stat for stat in STATS if stat in watch.history] == ["term_value"]
+    assert_identical(state_of(trainer), state_of(fit(HOOKED[reason](), data())))
