@@ -2,6 +2,7 @@
 
 import copy
 import logging
+import re
 import warnings
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
@@ -61,9 +62,9 @@ def assert_trains(module: Any, data: Any, *, frozen: Patterns = (), **options: A
     patterns = clean_patterns("frozen", frozen)
     try:
         faults = _faults(copy.deepcopy(module), _as_loader(data), patterns, options)
-    except Exception as error:
+    except (TypeError, AttributeError) as error:
         pass_on_if_not_ours(error)
-        if not _may_be_batches(data):
+        if not (_may_be_batches(data) and re.search(r"\b(list|sequence)\b", str(error))):
             raise
         faults = _faults(copy.deepcopy(module), _loader_of(data), patterns, options)
     if faults:
@@ -164,7 +165,7 @@ def _is_list_of_tensors(data: Any) -> bool:
 
 
 def _may_be_batches(data: Any) -> bool:
-    """Tensors that are alike may also be batches of one tensor each. Only the training step can tell."""
+    """Tensors that are alike may also be batches of one tensor each. A step then stumbles over their list."""
     return _is_list_of_tensors(data) and len({(tensor.shape[1:], tensor.dtype) for tensor in data}) == 1
 
 

@@ -124,3 +124,8 @@ def test_a_list_of_tensors_that_are_alike_is_what_the_step_takes_it_for():
     assert "These are frozen" in fault_of(
         Regressor(nn.Sequential(nn.Linear(6, 6).requires_grad_(False), nn.Linear(6, 6))), [X, -X]
     )
+
+
+def test_a_step_that_fails_on_such_a_batch_raises_its_own_error():
+    with pytest.raises(AttributeError, match="mse_los"):
+        assert_trains(Regressor(nn.Linear(6, 6), loss=lambda *both: F.mse_los(*both)), [X, -X])
