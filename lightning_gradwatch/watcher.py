@@ -167,6 +167,7 @@ class Watcher:
                 parameters = step.updates[optimizer].under_way = (norms.reduced[2] or norms.reduced[0]).parameters
                 self._state.note_other_writes()
                 self._snapshot.before_update(parameters)
+                self.rollbacks.before_update(optimizer, parameters)
                 return True
         self._skip_next_update.discard(optimizer)
         step.updates[optimizer].was_refused = True

@@ -1,11 +1,12 @@
 """Keeps a good state of the run in host memory, and goes back to it."""
 
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from socket import gethostname
 from typing import Any, NamedTuple
 
 import numpy as np
+from torch import Tensor
 
 from lightning_gradwatch.diagnosis.checkup import Checkup
 from lightning_gradwatch.diagnosis.divergence import SHORTEST_RISE, STRETCH_STEPS, DivergenceDetector
@@ -21,6 +22,7 @@ from lightning_gradwatch.runtime.adapter import Adapter
 from lightning_gradwatch.runtime.free_memory import free_host_memory
 from lightning_gradwatch.runtime.layers import Layers
 from lightning_gradwatch.runtime.modules import is_real, learning_rate, optimizer_state
+from lightning_gradwatch.runtime.private import no_grad_no_autocast
 from lightning_gradwatch.runtime.snapshots.training import TrainingState, bytes_of_state
 from lightning_gradwatch.step import Step
 
@@ -65,6 +67,8 @@ class Rollbacks:
         self._keeps_states = settings is not None
         self._checkups = checkups
         self._steps_followed = 0
+        self._updated: dict[int, Sequence[Tensor]] = {}
+        """Each optimizer's parameters at its last update. The list is a new one only if they have changed."""
         if settings is not None and not adapter.cannot_roll_back:
             checkups.next_step = 0
 
@@ -107,6 +111,14 @@ class Rollbacks:
         if self._times >= self._settings.max_times:
             return f"max_times={self._settings.max_times} have been made"
         return "no state is known to be good yet"
+
+    def before_update(self, optimizer: int, parameters: Sequence[Tensor]) -> None:
+        """A layer that was added after a state was kept goes back to what it was before its first update."""
+        if self._keeps_states and self._updated.get(optimizer) is not parameters:
+            self._updated[optimizer] = parameters
+            with self._failures.contained("keep the weights of a new layer for `rollback`"), no_grad_no_autocast():
+                for kept in filter(None, (self._good, self._candidate)):
+                    kept.state.add_newcomers(self._layers.modules, parameters)
 
     def note_step(self, step: Step, tell: Callable[[str], None]) -> Incident | None:
         """After a finite step. Returns the incident, if the run has diverged and can go back."""

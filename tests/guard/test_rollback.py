@@ -255,3 +255,22 @@ def test_from_yaml(text, expected):
     parser.add_argument("--watch", type=L.Callback)
     yaml = f"watch: {{class_path: lightning_gradwatch.GradWatch, init_args: {{on_nonfinite: skip, rollback: {text}}}}}"
     assert parser.instantiate_classes(parser.parse_string(yaml)).watch._options.rollback == expected
+
+
+@pytest.mark.parametrize("change", ["added", "replaced"])
+def test_a_layer_that_came_after_the_good_state_goes_back_to_its_first_weights(change):
+    model = small_net()
+    optimizer, head = torch.optim.Adam(model.parameters()), nn.Linear(3 if change == "added" else 8, 3)
+    first = head.weight.detach().clone()
+    with watch_loop(model, optimizer, every_n_steps=1, on_nonfinite="skip", rollback=Rollback(4)) as watch:
+        for step, (x, y) in enumerate(data(16)):
+            if step == 9:
+                model.append(head) if change == "added" else model.__setitem__(4, head)
+                optimizer.add_param_group({"params": head.parameters()})
+            if step == 11:
+                optimizer.state[head.weight]["exp_avg"][0, 0] = math.nan
+            optimizer.zero_grad()
+            F.mse_loss(model(x), y).backward()
+            optimizer.step()
+            assert torch.equal(head.weight, first) == (step < 9 or step == 11)
+    assert [(incident.step, incident.action) for incident in watch.incidents] == [(11, "rolled_back")]

@@ -17,7 +17,7 @@ from lightning_gradwatch.runtime.readable import local_part
 from lightning_gradwatch.runtime.snapshots.attributes import EXTRA_STATE, SavedAttributes, savers_among
 from lightning_gradwatch.runtime.snapshots.reachable import is_helper
 from lightning_gradwatch.runtime.snapshots.tensors import Buffers
-from lightning_gradwatch.runtime.snapshots.values import Values, bytes_to_copy, is_plain
+from lightning_gradwatch.runtime.snapshots.values import Snapshot, Values, bytes_to_copy, is_plain
 
 # What torch and Lightning call the number of models in an average.
 _COUNT = "n_averaged"
@@ -113,9 +113,18 @@ class TrainingState:
         tensors = [*_weights(modules[0], optimizers), *self._tables.tensors, *states]
         self._values: Values = Values(tensors, earlier._values if earlier else None, on_host=True)
         self._scaler, self._scale = scaler, scaler and scaler.state_dict()
+        self._newcomers: list[Values] = []
+
+    def add_newcomers(self, modules: Sequence[nn.Module], parameters: Sequence[Tensor]) -> None:
+        """Keep the present values of the weights, and the buffers of the modules, that have joined the run since."""
+        known = {id(each) for values in (self._values, *self._newcomers) for each in values.tensors}
+        old_modules = set(map(id, self._modules))
+        buffers = Buffers([module for module in modules if id(module) not in old_modules]).tensors
+        if new := [tensor for tensor in (*parameters, *buffers) if id(tensor) not in known and is_real(tensor)]:
+            self._newcomers.append(Values(new, on_host=True))
 
     def restore(self) -> None:
-        self._values.restore()
+        Snapshot(self._values, *self._newcomers).restore()
         self._tables.restore()
         self._averages.restore()
         for extra_state in self._extra_states:
