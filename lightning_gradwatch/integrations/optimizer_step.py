@@ -117,8 +117,9 @@ class OptimizerStepWrapper:
         *args: Any,
         **kwargs: Any,
     ) -> Any:
-        inner = getattr(optimizer, "optimizer", optimizer)
-        index = next((at for at, watched in enumerate(optimizers) if watched in (optimizer, inner)), None)
+        # It may be a wrapper around a watched one.
+        meant = set(map(id, (optimizer, getattr(optimizer, "optimizer", None), *vars(optimizer).values())))
+        index = next((at for at, watched in enumerate(optimizers) if id(watched) in meant), None)
         if index is None or not self.is_open or is_capturing():
             return step(optimizer, *args, **kwargs)
         scaled, result = not is_unscaled(scaler, optimizer), None

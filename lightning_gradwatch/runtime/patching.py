@@ -65,6 +65,7 @@ PATCHES = {
     # Nor has torch.
     "Optimizer.step": Row(RUN, "Leaving the call out is the one way to skip that holds for every optimizer."),
     "GradScaler.step": Row(RUN, "To judge the gradients before the scaler does."),
+    "Optimizer.add_param_group": Row(RUN, "To learn of an optimizer that the loop makes in mid-run."),
     "GradScaler.scale": Row(RUN, "To find the scaler of a loop that did not pass it. A replay runs unscaled."),
     "torch.autograd.backward": Row(RUN, "To see the backward passes of a plain loop."),
     "_BaseDataLoaderIter._next_index": Row(RUN, "To learn a batch's indices without touching the sampler."),

@@ -65,6 +65,9 @@ class LoopAdapter:
     def optimizers(self) -> Sequence[Any]:
         return self._optimizers
 
+    def use_optimizer(self, index: int, optimizer: Any) -> None:
+        self._optimizers[index] = optimizer
+
     def loss_scale(self) -> Tensor | None:
         return scale_of(self.scaler, self.layout.ranks.device)
 

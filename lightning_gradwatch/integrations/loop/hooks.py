@@ -8,11 +8,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from lightning_gradwatch.diagnosis.setup.check import Baseline
+from lightning_gradwatch.history.errors import Failures
 from lightning_gradwatch.history.events import NonFiniteError
 from lightning_gradwatch.integrations.exceptions import lost_loss, survives
 from lightning_gradwatch.integrations.loop.adapter import LoopAdapter
 from lightning_gradwatch.integrations.loop.passes import Backwards, FirstForward
 from lightning_gradwatch.integrations.loop.rendezvous import Rendezvous
+from lightning_gradwatch.integrations.loop.successors import Successors
 from lightning_gradwatch.integrations.optimizer_step import OptimizerStepWrapper
 from lightning_gradwatch.origin.invocation import Invocation, loss_in
 from lightning_gradwatch.runtime.devices import is_capturing
@@ -21,6 +24,9 @@ from lightning_gradwatch.runtime.readable import local_part
 from lightning_gradwatch.runtime.snapshots.untouched import is_untouchable
 from lightning_gradwatch.step import UpdateRequest
 from lightning_gradwatch.watcher import Watcher
+
+# A loop may throw away the gradients of a few batches in a row.
+_MOST_CLEARINGS = 20
 
 
 class LoopHooks:
@@ -37,11 +43,12 @@ class LoopHooks:
         self._optimizer_wrapper = OptimizerStepWrapper(self._admit, self._after_update, watcher.rollbacks)
         self._forward = FirstForward(adapter.module, self._is_the_loops, self._on_forward)
         self._backwards = Backwards(adapter, self._is_the_loops, self._backward, self._after_backward, self._adopt)
+        self._successors, self._failures = Successors(adapter, undo), Failures()
         self._take_turns = self._is_in_call = self._returns_bare_loss = False
         self._open()
         undo.callback(self._forward.close)
         undo.callback(self._optimizer_wrapper.close)
-        self._optimizer_wrapper.open(adapter.optimizers(), adapter.scaler)
+        self._wrap_optimizers()
         self._backwards.install(undo)
 
     def call(self, compute_loss: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -66,7 +73,7 @@ class LoopHooks:
         """The losses that the backward under way has come to."""
         self._losses: list[Tensor] = []
         """The loss of each backward since an optimizer last stepped."""
-        self._new_calls = self._adapter.losses = 0
+        self._new_calls = self._clearings = self._adapter.losses = 0
         self._adapter.shows_forward_writes = False
         sees_forwards = self._forward.has_come
         self._forward.expect()
@@ -124,11 +131,26 @@ class LoopHooks:
     def _backward(self, root: Tensor) -> AbstractContextManager[None]:
         if self._waiting and not self._stepped and self._backwards.were_cleared(self._waiting):
             self._watcher.forget_backwards(calls_since=self._new_calls)
+            self._look_for_unseen_updates()
             self._waiting, self._losses, self._adapter.losses = set(), [], 0
+        if new_optimizers := self._successors.take_new():
+            for index, optimizer in new_optimizers.items():
+                self._adapter.use_optimizer(index, optimizer)
+            self._sees_all_updates = self._adapter.sees_all_updates()
+            self._wrap_optimizers()
         if self._is_in_call:
             self._watcher.cannot_replay("the function that `watch.call` was given runs a backward pass of its own")
         self._reached, self._new_calls = [], 0
         return self._watcher.before_backward(root)
+
+    def _look_for_unseen_updates(self) -> None:
+        """The gradients were cleared, and no optimizer of ours has stepped. Another one may have."""
+        self._clearings += 1
+        if self._clearings == 1:
+            self._weights = Baseline([p for p in self._adapter.module.parameters() if p.requires_grad])
+        elif self._clearings == _MOST_CLEARINGS and self._adapter.layout.ranks.rank == 0 and self._weights.has_moved():
+            cause = "the weights are moved by an optimizer that `watch_loop` was not given; pass them all, as a list"
+            self._failures.report(f"measure or guard the updates from step {self._adapter.step} on", cause)
 
     def _after_backward(self, given: list[int]) -> None:
         if not given:
@@ -147,9 +169,15 @@ class LoopHooks:
 
     def _adopt(self, scaler: Any) -> None:
         self._adapter.scaler = scaler
-        self._optimizer_wrapper.open(self._adapter.optimizers(), scaler)
+        self._wrap_optimizers()
 
-    def _admit(self, optimizer: int, scaled: bool, skips_overflow: Callable[[], bool]) -> bool:
+    def _wrap_optimizers(self) -> None:
+        self._watched = self._successors.watched
+        self._optimizer_wrapper.open([optimizer for _, optimizer in self._watched], self._adapter.scaler)
+
+    def _admit(self, place: int, scaled: bool, skips_overflow: Callable[[], bool]) -> bool:
+        optimizer, holder = self._watched[place]
+        self._adapter.use_optimizer(optimizer, holder)
         self._rendezvous.settle()
         self._waiting.discard(optimizer)
         self._collect_losses()  # of a loop that takes its gradients from `autograd.grad`
@@ -160,8 +188,8 @@ class LoopHooks:
             scale = self._adapter.loss_scale() if scaled else None
             return self._watcher.before_optimizer_step(UpdateRequest(optimizer, scale, skips_overflow, altered=True))
 
-    def _after_update(self, optimizer: int, _: bool) -> None:
-        self._watcher.after_optimizer_step(optimizer)
+    def _after_update(self, place: int, _: bool) -> None:
+        self._watcher.after_optimizer_step(optimizer := self._watched[place][0])
         came_again = optimizer in self._stepped
         self._stepped.add(optimizer)
         self._take_turns |= came_again

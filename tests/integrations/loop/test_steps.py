@@ -357,3 +357,51 @@ def test_torch_is_as_it_was_afterwards():
     before = torch.autograd.backward, torch.amp.GradScaler.scale
     run(small_net(), data(1))
     assert (torch.autograd.backward, torch.amp.GradScaler.scale) == before
+
+
+class Lookahead(torch.optim.Optimizer):
+    def __init__(self, inner):
+        super().__init__(inner.param_groups, {})
+        self.inner = inner
+
+    def step(self):
+        self.inner.step()
+
+
+SECOND_PHASES = {
+    "another kind": lambda model, first: torch.optim.SGD(model.parameters(), 0.01, momentum=0.9),
+    "fewer layers": lambda model, first: torch.optim.Adam(model[4].parameters()),
+    "a wrapper": lambda model, first: Lookahead(first),
+}
+
+
+@pytest.mark.filterwarnings("ignore:Non-finite")
+@pytest.mark.parametrize("scaled", [False, True])
+@pytest.mark.parametrize("phase", SECOND_PHASES)
+def test_an_optimizer_that_is_made_in_mid_run_is_measured_and_guarded(phase, scaled):
+    def run(model, first, bad_batches):
+        own_scaler = torch.amp.GradScaler("cpu", 4.0) if scaled else None
+        train(model, first, data(3), own_scaler)
+        second = SECOND_PHASES[phase](model, first)
+        train(model, second, bad_batches, own_scaler)
+        train(model, second, data(3), own_scaler)
+        model.zero_grad()
+        train(model, first, data(2), own_scaler)
+
+    model, plain = small_net(), small_net()
+    with watch_loop(
+        model, first := torch.optim.Adam(model.parameters()), every_n_steps=1, on_nonfinite="skip"
+    ) as watch:
+        run(model, first, data(1, bad=[0]))
+    run(plain, torch.optim.Adam(plain.parameters()), [])
+    assert [(incident.step, incident.action) for incident in watch.incidents] == [(3, "skipped")]
+    assert watch.history["grad_l2"].steps.tolist() == list(range(9))
+    assert_identical(model.state_dict(), plain.state_dict())
+
+
+def test_an_optimizer_that_was_left_out_and_takes_over_gets_a_warning():
+    model = small_net()
+    given, left_out = (torch.optim.SGD(model.parameters(), 0.01) for _ in range(2))
+    with pytest.warns(GradWatchWarning, match="from step 3 on .*was not given"), watch_loop(model, given):
+        train(model, given, data(3))
+        train(model, left_out, data(25))

@@ -1,0 +1,54 @@
+"""Notices an optimizer that a loop makes in mid-run, as for a second phase or for each task."""
+
+from collections.abc import Callable
+from contextlib import ExitStack
+from typing import Any
+from weakref import ref
+
+from torch.optim import Optimizer
+
+from lightning_gradwatch.integrations.loop.adapter import LoopAdapter
+from lightning_gradwatch.runtime.patching import wrapped
+
+
+class Successors:
+    """A new optimizer shares the index of a given one whose parameters it holds. Of several, the newest counts.
+
+    The given one stays watched, since the loop may come back to it.
+    """
+
+    def __init__(self, adapter: LoopAdapter, undo: ExitStack) -> None:
+        self._given = list(adapter.optimizers())
+        self._made: list[ref[Optimizer]] = []
+        self._newest: dict[int, Any] = {}
+        undo.enter_context(wrapped(Optimizer, "Optimizer.add_param_group", self._add_param_group))
+
+    @property
+    def watched(self) -> list[tuple[int, Any]]:
+        """Each optimizer with its index."""
+        return [*enumerate(self._given), *self._newest.items()]
+
+    def take_new(self) -> dict[int, Any]:
+        """Those that were made since the last call, by index."""
+        made, self._made, found = self._made, [], {}
+        for new in filter(None, (reference() for reference in made)):
+            if not any(new is known or _holds(new, known) or _holds(known, new) for _, known in self.watched):
+                own = _parameters(new)
+                shared = [len(own & _parameters(known)) for _, known in self.watched]
+                if max(shared):
+                    found[self.watched[shared.index(max(shared))][0]] = new
+        self._newest |= found
+        return found
+
+    def _add_param_group(self, add: Callable[..., None], optimizer: Optimizer, *args: Any, **kwargs: Any) -> None:
+        add(optimizer, *args, **kwargs)
+        self._made.append(ref(optimizer))
+
+
+def _parameters(optimizer: Any) -> set[int]:
+    return {id(parameter) for group in optimizer.param_groups for parameter in group["params"]}
+
+
+def _holds(outer: Any, inner: Any) -> bool:
+    """A wrapper such as Lookahead calls the step of the optimizer inside it, so one update would count twice."""
+    return any(value is inner for value in vars(outer).values())
