@@ -90,7 +90,7 @@ class OptimizerStepWrapper:
             if rates is not None:
                 rates.put_back()
             loss = closure()  # type: ignore[misc]
-            if not self._admit(index, False, _never):
+            if not self._admit(index, False, lambda: False):
                 raise _Refused(loss)
             if rates is not None:
                 rates.lower()
@@ -100,7 +100,7 @@ class OptimizerStepWrapper:
             args, kwargs = ((checked, *args[1:]), kwargs) if positional else (args, kwargs | {"closure": checked})
         result = None
         try:
-            if closure is not None or self._admit(index, False, _never):
+            if closure is not None or self._admit(index, False, lambda: False):
                 with rates or _SCHEDULED_RATES:
                     result = step(*args, **kwargs)
         except _Refused as refusal:
@@ -134,16 +134,3 @@ class OptimizerStepWrapper:
             scaler.unscale_(optimizer)  # `update` insists that something was checked
         self._done(index, True)
         return result
-
-
-def _never() -> bool:
-    return False
-
-
-def active_scaler(scaler: Any) -> Any:
-    return scaler if scaler is not None and scaler.is_enabled() else None
-
-
-def scale_of(scaler: Any, device: torch.device) -> torch.Tensor | None:
-    """The loss scale, as a tensor. ``get_scale`` would wait for the device."""
-    return None if scaler is None else scaler.scale(torch.ones((), dtype=torch.float32, device=device))

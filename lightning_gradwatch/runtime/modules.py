@@ -1,4 +1,4 @@
-"""Small questions about modules and optimizers: their names, their buffers and their state."""
+"""Small questions about modules, optimizers and scalers: their names, their buffers and their state."""
 
 import math
 from collections.abc import Iterator
@@ -94,3 +94,12 @@ def learning_rate(group: dict[str, Any], key: str = "lr") -> float:
     """A group's rate. It is NaN if there is none, or if it lives on an accelerator, where asking would cost a read."""
     rate = group.get(key)
     return math.nan if rate is None or (isinstance(rate, Tensor) and not rate.is_cpu) else float(rate)
+
+
+def active_scaler(scaler: Any) -> Any:
+    return scaler if scaler is not None and scaler.is_enabled() else None
+
+
+def scale_of(scaler: Any, device: torch.device) -> Tensor | None:
+    """The loss scale, as a tensor. ``get_scale`` would wait for the device."""
+    return None if scaler is None else scaler.scale(torch.ones((), dtype=torch.float32, device=device))

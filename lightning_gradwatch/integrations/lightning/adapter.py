@@ -14,12 +14,11 @@ from torch import Tensor
 from lightning_gradwatch.history.row import Position
 from lightning_gradwatch.integrations import internals
 from lightning_gradwatch.integrations.internals import overrides
-from lightning_gradwatch.integrations.optimizer_step import active_scaler, scale_of
 from lightning_gradwatch.integrations.sampling import SampleListener
 from lightning_gradwatch.runtime.adapter import NoReplay, Plan, Replay, Rerun, Samples
 from lightning_gradwatch.runtime.distributed import Ranks
 from lightning_gradwatch.runtime.layout import Layout, is_sharded, layout_of
-from lightning_gradwatch.runtime.modules import is_a
+from lightning_gradwatch.runtime.modules import active_scaler, is_a, scale_of
 from lightning_gradwatch.runtime.patching import replaced, silenced
 from lightning_gradwatch.runtime.snapshots.values import Part
 

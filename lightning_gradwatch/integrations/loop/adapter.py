@@ -10,12 +10,11 @@ from torch.nn.parallel import DistributedDataParallel
 
 from lightning_gradwatch.history.row import Position
 from lightning_gradwatch.integrations import internals
-from lightning_gradwatch.integrations.optimizer_step import active_scaler, scale_of
 from lightning_gradwatch.origin.invocation import loss_in
 from lightning_gradwatch.runtime.adapter import NoReplay, Plan, Replay, Rerun, Samples
 from lightning_gradwatch.runtime.distributed import Ranks
 from lightning_gradwatch.runtime.layout import compute_device, is_sharded, layout_of
-from lightning_gradwatch.runtime.modules import is_a
+from lightning_gradwatch.runtime.modules import active_scaler, is_a, scale_of
 from lightning_gradwatch.runtime.nested import map_tensors
 from lightning_gradwatch.runtime.patching import silenced, wrapped
 from lightning_gradwatch.runtime.snapshots.values import Part
