@@ -95,13 +95,8 @@ class Updates(Probe):
     def notes(self) -> Parts:
         layers, adapter = self.run.layers, self.run.adapter
         waiting = np.zeros(layers.slots, bool)
-        if len(adapter.optimizers()) > 1 or not self._parameters:
-            held = [
-                p for optimizer in adapter.optimizers() for p in adapter.layout.parameters(optimizer) if p.requires_grad
-            ]
-            waiting[layers.slots_of(held)] = True
-        if not self._stepped.all():  # an optimizer that we were not shown may move them, at a time that we do not see
-            waiting[layers.slots_of(list(filter(attrgetter("requires_grad"), layers.parameters)))] = True
+        # Another optimizer may move any trainable layer, also one that we were not shown, at a time that we do not see.
+        waiting[layers.slots_of(list(filter(attrgetter("requires_grad"), layers.parameters)))] = True
         notes: dict[str, Any] = {"stepped": self._stepped, "waiting": waiting}
         if self._moved:
             notes["rounding"] = np.concatenate([slots for slots, _ in self._moved])
