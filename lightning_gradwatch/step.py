@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 
 Part = Literal["weight", "buffer", "optimizer", "checkpoint"]
 Loss = Tensor | float
-"""One on an accelerator stays there until the step's read. One on the host is read at once."""
+"""It waits for the step's one read, unless it is on the host of a run with one process."""
 
 
 class NonFiniteTensor(NamedTuple):

@@ -269,7 +269,8 @@ class Watcher:
         )
 
     def _take_hooks_off(self) -> None:
-        self._stats.end_forward()
+        if self._stats.hooked:
+            self._stats.end_forward()
         self.setup_checks.end_forward()
 
     def _parameters(self, optimizer: int) -> list[Tensor]:

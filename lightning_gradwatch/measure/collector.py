@@ -77,6 +77,7 @@ class StatsCollector:
 
     Attributes:
         is_due: Whether the open step is measured whole.
+        hooked: The measurements whose hooks are on, until ``end_forward``.
         owing: The optimizers whose next gradients are to be recorded.
         curves: What is kept of every step.
         checkups: The rollback's own measurements, which are told of the same events.
@@ -95,7 +96,7 @@ class StatsCollector:
         self._context = MeasurementContext(adapter, layers, options, failures)
         self._peaks = PeakNorms(adapter, layers, keeps_peaks=self._with_gradients and every > 0)
         self._hooks = ExitStack()
-        self._hooked: list[Measurement] = []
+        self.hooked: list[Measurement] = []
         self.owing: set[int] = set()
         self._measurement: Measurement | None = None
         self._result: Measured | None = None
@@ -121,17 +122,16 @@ class StatsCollector:
             self._hook(self.checkups.measurement)
 
     def before_backward(self, loss: Tensor) -> AbstractContextManager[Any]:
-        if not self._hooked:
+        if not self.hooked:
             return _NOT_MEASURED
         with outside_subclasses(), ExitStack() as stack:
-            for measurement in self._hooked:
+            for measurement in self.hooked:
                 stack.enter_context(measurement.backward(loss))
             return stack.pop_all()
 
     def end_forward(self) -> None:
-        if self._hooked:
-            self._hooked = []
-            self._hooks.close()
+        self.hooked = []
+        self._hooks.close()
 
     def reduce(
         self, check: GradientCheck, optimizer: int, parameters: Sequence[Tensor], scale: Tensor | None
@@ -194,7 +194,8 @@ class StatsCollector:
 
     def discard(self) -> None:
         """Forget what was collected of the open step."""
-        self.end_forward()
+        if self.hooked:
+            self.end_forward()
         self._measurement = self._result = self.checkups.measurement = None
         self._gradients, self._readings, self._measured = {}, {}, set()
         self.curves.discard()
@@ -208,7 +209,7 @@ class StatsCollector:
             self._hook(measurement)
 
     def _hook(self, measurement: Measurement) -> None:
-        self._hooked.append(measurement)
+        self.hooked.append(measurement)
         self._hooks.enter_context(measurement.hooked(with_terms=measurement is self._measurement))
 
     def _measure_extra_pass(self, measurement: Measurement, arguments: tuple[Any, ...]) -> None:

@@ -92,7 +92,8 @@ class GradientCheck:
 
     def add_loss(self, total: Loss | None, loss: Tensor) -> Loss | None:
         with self._failures.contained("read the loss, so the guard does NOT check it"):
-            if type(loss) is Tensor and loss.is_cpu and loss.ndim == 0 and loss.is_floating_point():
+            is_number = type(loss) is Tensor and loss.is_cpu and loss.ndim == 0 and loss.is_floating_point()
+            if is_number and self._layout.ranks.size == 1:
                 return loss.item() if total is None else total + loss.item()
             loss = local_part(loss)
             value = loss.sum(dtype=wide_dtype(loss.device))

@@ -148,7 +148,7 @@ class BatchCache:
             self.incomplete = "its batch takes over 1 GB, and was not kept"
             return
         nbytes = microbatch.nbytes + (arrival.nbytes if arrival else 0)
-        trainable = [(parameter, parameter.requires_grad) for parameter in toggled]
+        trainable = [(parameter, parameter.requires_grad) for parameter in toggled] if toggled else []
         self.microbatches.append(
             microbatch._replace(
                 trainable=trainable, samples=samples, arrival=arrival, number=self._calls, nbytes=nbytes
@@ -171,12 +171,13 @@ class BatchCache:
 
         if modules is not self._carried.modules:
             self._carried = CarriedState(modules, self._copies)
+        generators = self._carried.generators
         return Microbatch(
             record=take_apart(take, arguments, objects=True),
             batch_idx=batch_idx,
             random=self._random.get(),
             attributes=self._carried.keep(),
-            generators=[(generator, get_generator_state(generator)) for generator in self._carried.generators],
+            generators=list(zip(generators, map(get_generator_state, generators), strict=True)),
             trainable=[],
             nbytes=nbytes,
         )

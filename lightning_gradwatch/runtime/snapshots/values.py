@@ -78,7 +78,9 @@ class Values:
 
     def copy_again(self) -> bool:
         """Take the present values, into the same memory. False, and nothing is done, if a tensor has moved."""
-        if self._plain and _places(self._plain) != self._places:
+        if not self.tensors:
+            return True
+        if _places(self._plain) != self._places:
             return False
         self._copy()
         return True
