@@ -8,6 +8,7 @@ from collections import OrderedDict
 from pathlib import Path
 from unittest.mock import MagicMock
 
+import lightning as L
 import pandas as pd
 import pytest
 import torch
@@ -107,6 +108,7 @@ def test_wandb(monkeypatch):
     assert Path("gradwatch/version_0/history.db").exists()
 
 
+@pytest.mark.skipif(L.__version__ < "2.5.1", reason="its CometLogger has no `online`")
 def test_comet():
     comet_ml = pytest.importorskip("comet_ml")
     quiet = dict.fromkeys(("log_env_details", "log_git_metadata", "log_git_patch", "log_code", "log_graph"), False)

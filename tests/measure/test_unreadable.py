@@ -159,7 +159,7 @@ def test_tensors_can_be_swapped_when_the_model_is_moved(settings):
         torch.__future__.set_swap_module_params_on_conversion(False)
 
 
-@pytest.mark.skipif(not hasattr(torch.distributed.fsdp, "fully_shard"), reason="this torch has no FSDP2")
+@pytest.mark.skipif(torch.__version__ < "2.7", reason="FSDP2 needs CUDA there")
 def test_fsdp2_on_one_rank_with_a_frozen_root(tmp_path):
     run_on_loopback(tmp_path, ROOT / "tests/measure/frozen_root.py")
 

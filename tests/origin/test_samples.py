@@ -198,9 +198,8 @@ def test_a_sample_that_cannot_be_checked_is_not_blamed():
             assert torch.utils.data.get_worker_info()
             return super().__getitem__(index)
 
-    (incident,) = incidents(
-        Regressor(), DataLoader(InWorkers(*rows([13]).tensors), 8, collate_fn=Packed, num_workers=1)
-    )
+    workers = {"num_workers": 1, "multiprocessing_context": "fork"}
+    (incident,) = incidents(Regressor(), DataLoader(InWorkers(*rows([13]).tensors), 8, collate_fn=Packed, **workers))
     assert (incident.samples, "The batch held samples 8 to 15" in incident.message) == ((), True)
 
 

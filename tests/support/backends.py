@@ -15,6 +15,7 @@ def use_backend(name, monkeypatch):
         return CPU
     pytest.importorskip(name)
     if name == "triton" and not torch.cuda.is_available():
+        pytest.importorskip("triton", "3.3")  # an older interpreter cannot run the kernel
         from lightning_gradwatch.measure.kernels import cuda
 
         monkeypatch.setitem(choice._chosen, CPU, cuda)
