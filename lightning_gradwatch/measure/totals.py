@@ -47,10 +47,8 @@ class Totals(NamedTuple):
 
 def shares_above(tables: Sequence[Totals], thresholds: np.ndarray) -> np.ndarray:
     """For each table and row, the estimated share of its values with a magnitude above its threshold."""
-    moments, windows = (
-        np.array([own.moments for own in tables]),
-        [own.window for own in tables if own.window is not None],
-    )
+    moments = np.array([own.moments for own in tables])
+    windows = [own.window for own in tables if own.window is not None]
     counts = window.count_above(windows, moments[..., PEAK].copy(), thresholds)
     with np.errstate(all="ignore"):
         return np.minimum(counts / moments[..., COUNT], 1)

@@ -43,7 +43,8 @@ class LoopHooks:
         self._optimizer_wrapper = OptimizerStepWrapper(self._admit, self._after_update, watcher.rollbacks)
         self._forward = FirstForward(adapter.module, self._is_the_loops, self._on_forward)
         self._backwards = Backwards(adapter, self._is_the_loops, self._backward, self._after_backward, self._adopt)
-        self._successors, self._failures = Successors(adapter, undo), Failures()
+        self._failures, self._weights = Failures(), Baseline(())
+        self._successors = Successors(adapter, self._failures, undo)
         self._take_turns = self._is_in_call = self._returns_bare_loss = False
         self._open()
         undo.callback(self._forward.close)

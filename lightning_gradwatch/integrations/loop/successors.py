@@ -7,6 +7,7 @@ from weakref import ref
 
 from torch.optim import Optimizer
 
+from lightning_gradwatch.history.errors import Failures
 from lightning_gradwatch.integrations.loop.adapter import LoopAdapter
 from lightning_gradwatch.runtime.patching import wrapped
 
@@ -17,8 +18,8 @@ class Successors:
     The given one stays watched, since the loop may come back to it.
     """
 
-    def __init__(self, adapter: LoopAdapter, undo: ExitStack) -> None:
-        self._given = list(adapter.optimizers())
+    def __init__(self, adapter: LoopAdapter, failures: Failures, undo: ExitStack) -> None:
+        self._given, self._failures = list(adapter.optimizers()), failures
         self._made: list[ref[Optimizer]] = []
         self._newest: dict[int, Any] = {}
         undo.enter_context(wrapped(Optimizer, "Optimizer.add_param_group", self._add_param_group))
@@ -30,15 +31,23 @@ class Successors:
 
     def take_new(self) -> dict[int, Any]:
         """Those that were made since the last call, by index."""
-        made, self._made, found = self._made, [], {}
+        made, self._made = self._made, []
+        found: dict[int, Any] = {}
         for new in filter(None, (reference() for reference in made)):
-            if not any(new is known or _holds(new, known) or _holds(known, new) for _, known in self.watched):
-                own = _parameters(new)
-                shared = [len(own & _parameters(known)) for _, known in self.watched]
-                if max(shared):
-                    found[self.watched[shared.index(max(shared))][0]] = new
+            if (index := self._index_for(new)) is not None:
+                if index in found and _parameters(found[index]) - _parameters(new):
+                    cause = "the loop has made several optimizers in the place of one; pass them to a new `watch_loop`"
+                    self._failures.report(f"measure or guard the updates of {type(found[index]).__name__}", cause)
+                found[index] = new
         self._newest |= found
         return found
+
+    def _index_for(self, new: Optimizer) -> int | None:
+        """That of the watched optimizer with which it shares most parameters."""
+        if any(new is known or _holds(new, known) or _holds(known, new) for _, known in self.watched):
+            return None
+        shared, index = max((len(_parameters(new) & _parameters(known)), index) for index, known in self.watched)
+        return index if shared else None
 
     def _add_param_group(self, add: Callable[..., None], optimizer: Optimizer, *args: Any, **kwargs: Any) -> None:
         add(optimizer, *args, **kwargs)

@@ -405,3 +405,11 @@ def test_an_optimizer_that_was_left_out_and_takes_over_gets_a_warning():
     with pytest.warns(GradWatchWarning, match="from step 3 on .*was not given"), watch_loop(model, given):
         train(model, given, data(3))
         train(model, left_out, data(25))
+
+
+def test_two_new_optimizers_in_the_place_of_one_get_a_warning():
+    model = small_net()
+    given = torch.optim.Adam(model.parameters())
+    with pytest.warns(GradWatchWarning, match="updates of SGD .*several optimizers"), watch_loop(model, given):
+        both = torch.optim.SGD(model[:2].parameters()), torch.optim.Adam(model[2:].parameters())
+        train(model, both[1], data(1))
