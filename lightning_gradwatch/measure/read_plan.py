@@ -50,6 +50,8 @@ class ReadPlan:
         except RuntimeError as error:  # one is sparse or nested
             pass_on_if_not_ours(error)
             return None
+        if any(map(Tensor.is_neg, held)):
+            return None
         signature = types, list(map(_dtype, held)), list(map(Tensor.numel, held)), strides, rows, shards.multiplicities
         if signature != self._signature or (addresses != self._addresses and not self._follow(held, addresses)):
             self._signature = ()  # until the plan is whole
@@ -64,7 +66,7 @@ class ReadPlan:
         for launch in self._launches or ():
             own, tensors = list(compress(addresses, launch.members)), list(compress(held, launch.members))
             # Only a null address shows that a storage was freed, and an offset hides that.
-            if not all(own) or any(map(Tensor.storage_offset, tensors)) or any(map(Tensor.is_neg, tensors)):
+            if not all(own) or any(map(Tensor.storage_offset, tensors)):
                 return False
             launch.spans["address"] = own
         return True

@@ -19,6 +19,7 @@ CHANGES = {
     "expanded": lambda t: t[:1].expand_as(t),
     "gaps": lambda t: torch.cat([t, -t], 1)[:, ::2],
     "negated": lambda t: torch._neg_view(t + 1),
+    "negated at its address": lambda t: torch._neg_view(t.add_(1)),
     "sparse": lambda t: t.relu().to_sparse(),
     "host": lambda t: t.cpu() * 3,
 }
