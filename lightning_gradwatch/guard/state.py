@@ -173,10 +173,8 @@ class StateCheck:
         strict, lenient = by_rule
         for optimizer in optimizers:
             strict += _state_tensors(optimizer)
-        shards, rules = (
-            Shards.alike(strict + lenient),
-            [_MUST_BE_FINITE] * len(strict) + [_MAY_BE_INFINITE] * len(lenient),
-        )
+        shards = Shards.alike(strict + lenient)
+        rules = [_MUST_BE_FINITE] * len(strict) + [_MAY_BE_INFINITE] * len(lenient)
         if found.add_planned(shards, rules, self._plans[len(optimizers)]):
             return True
         if is_readable := all_can_be_read(shards.tensors):

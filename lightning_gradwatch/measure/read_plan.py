@@ -12,7 +12,7 @@ from torch import Tensor
 
 from lightning_gradwatch.history.errors import pass_on_if_not_ours
 from lightning_gradwatch.measure.kernels.choice import Kernel, kernel_for
-from lightning_gradwatch.measure.kernels.spans import in_memory_order, spans_of
+from lightning_gradwatch.measure.kernels.spans import SPAN, span_of
 from lightning_gradwatch.runtime.layout import Shards
 from lightning_gradwatch.runtime.readable import PLAIN_OR_ABSENT, is_freed
 
@@ -82,12 +82,8 @@ def _launches(shards: Shards, rows: Sequence[int]) -> list[Launch] | None:
         if (kernel := kernel_for(device)) is None:
             return None
         members = [devices.get(place) == device for place in held]
-        places = list(compress(held, members))
-        tensors, multiplicities = shards.take(places)
-        # A tensor in another memory format, such as channels-last, is read in the order of its memory.
-        views = [tensor if tensor.is_contiguous() else in_memory_order(tensor.detach()) for tensor in tensors]
-        spans, left = spans_of(views, [rows[at] for at in places], places, multiplicities)
-        if left or list(map(Tensor.numel, views)) != list(map(Tensor.numel, tensors)):
+        spans = [span_of(held[at], rows[at], at, shards.multiplicities[at]) for at in compress(held, members)]
+        if None in spans:
             return None
-        launches.append(Launch(kernel, device, spans, members))
+        launches.append(Launch(kernel, device, np.array(spans, SPAN), members))
     return launches

@@ -19,7 +19,7 @@ from lightning_gradwatch.runtime import private
 from lightning_gradwatch.runtime.devices import wide_dtype
 from lightning_gradwatch.runtime.distributed import Parts, Received
 from lightning_gradwatch.runtime.graph import nodes_behind, operator_of
-from lightning_gradwatch.runtime.hooks import LOSS_TERMS, Hooks, hooks_muted, tell_observers
+from lightning_gradwatch.runtime.hooks import LOSS_TERMS, Hooks, hooks_muted, tell_observers, users_forward_hooks
 from lightning_gradwatch.runtime.layout import is_sharded
 from lightning_gradwatch.runtime.readable import local_part
 from lightning_gradwatch.runtime.snapshots.reachable import StepCode
@@ -198,9 +198,7 @@ class LossTerms:
 def _hook_on_activations(root: nn.Module) -> str | None:
     """The call by which the step may hook the gradient of an activation. A graph does not show its hooks."""
     modules = list(root.modules())
-    tables = (private.hook_tables(module, pre)[0] for module in modules for pre in (False, True))
-    hooks = [hook for table in tables for key, hook in table.items() if key >= 0]  # ours have negative keys
-    return min(StepCode(modules, hooks).names & _HOOKING, default=None)
+    return min(StepCode(modules, users_forward_hooks(modules)).names & _HOOKING, default=None)
 
 
 def _flat(tensor: Tensor) -> Tensor:

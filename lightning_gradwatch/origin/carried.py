@@ -8,6 +8,7 @@ from typing import Any, TypeGuard
 from torch import Tensor, nn
 
 from lightning_gradwatch.history.errors import pass_on_if_not_ours
+from lightning_gradwatch.runtime.private import MODULE_ATTRIBUTES
 from lightning_gradwatch.runtime.snapshots.randomness import is_generator
 from lightning_gradwatch.runtime.snapshots.reachable import is_helper
 from lightning_gradwatch.runtime.snapshots.values import is_plain
@@ -15,7 +16,7 @@ from lightning_gradwatch.runtime.snapshots.values import is_plain
 # A few small tensors among the attributes are copied, since a running mean may be updated in place.
 _MOST_STATISTICS, _LARGEST_STATISTIC = 8, 4096
 # Every module has these, such as its tables of hooks. They outnumber a module's own attributes, and are not kept.
-_TORCH_NAMES = frozenset(vars(nn.Module())) - {"training"}
+_TORCH_NAMES = MODULE_ATTRIBUTES - {"training"}
 
 
 @dataclass(slots=True)

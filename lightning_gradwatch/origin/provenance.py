@@ -23,12 +23,12 @@ from lightning_gradwatch.origin.reasons import Cause, Reason
 from lightning_gradwatch.origin.sites import Site
 from lightning_gradwatch.runtime.modules import clean_name, named_state, tensor_name
 from lightning_gradwatch.runtime.nested import Path, find_tensors, spell_path
-from lightning_gradwatch.runtime.private import stored_sparse_values
+from lightning_gradwatch.runtime.private import MODULE_ATTRIBUTES, stored_sparse_values
 
 # No batch has more rows than this, even with its positions folded in.
 _LONGEST_AXIS = 2**20
 
-_MODULES_OWN = frozenset(vars(nn.Module())) | {"_trainer", "_fabric"}
+_MODULES_OWN = MODULE_ATTRIBUTES | {"_trainer", "_fabric"}
 
 
 @dataclass(frozen=True)

@@ -21,6 +21,8 @@ __all__ = ["TorchDispatchMode"]
 
 CONVOLUTION = nn.modules.conv._ConvNd
 NORM_WITH_STATISTICS = nn.modules.batchnorm._NormBase
+MODULE_ATTRIBUTES = frozenset(vars(nn.Module()))
+"""Those that every module has, such as its tables of hooks."""
 _CHECKPOINT_FORWARD = CheckpointFunction.forward.__code__
 _NO_CONTEXT = nullcontext()
 _version = attrgetter("_version")

@@ -16,9 +16,9 @@ from lightning_gradwatch.runtime.graph import parents_of
 from lightning_gradwatch.runtime.hooks import Hooks
 from lightning_gradwatch.runtime.layout import is_sharded
 from lightning_gradwatch.runtime.modules import tensor_name
+from lightning_gradwatch.runtime.private import MODULE_ATTRIBUTES
 from lightning_gradwatch.runtime.snapshots.reachable import is_helper
 
-_OF_EVERY_MODULE = frozenset(vars(nn.Module()))
 _DEEPEST, _MOST_ITEMS = 4, 256
 
 
@@ -102,7 +102,7 @@ class RegistrationCheck(SetupCheck):
             id(tensor): path
             for name, module in self.adapter.module.named_modules()
             for key, value in vars(module).items()
-            if key not in _OF_EVERY_MODULE
+            if key not in MODULE_ATTRIBUTES
             for path, tensor in _tensors(value, tensor_name(name, key), opened, _DEEPEST)
         }
 

@@ -29,8 +29,7 @@ class Moments(Probe):
         if not (sources := [source for source in SOURCES if source in totals]):
             return {}
         moments = np.array([totals[source].moments.T for source in sources])
-        with np.errstate(all="ignore"):
-            l2 = moments[:, [RMS]] * np.sqrt(moments[:, [COUNT]])
+        l2 = np.array([[totals[source].l2] for source in sources])
         present = moments[:, COUNT] > 0
         values = np.where(present[:, None], np.concatenate([l2, moments.take(_PLACES, 1)], 1), np.nan)
         return {
