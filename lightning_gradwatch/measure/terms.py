@@ -22,7 +22,7 @@ from lightning_gradwatch.runtime.graph import nodes_behind, operator_of
 from lightning_gradwatch.runtime.hooks import LOSS_TERMS, Hooks, hooks_muted, tell_observers, users_forward_hooks
 from lightning_gradwatch.runtime.layout import is_sharded
 from lightning_gradwatch.runtime.readable import local_part
-from lightning_gradwatch.runtime.snapshots.reachable import StepCode
+from lightning_gradwatch.runtime.snapshots.reachable import names_in_step
 from lightning_gradwatch.runtime.snapshots.untouched import held_tensors, untouched
 from lightning_gradwatch.runtime.snapshots.values import Snapshot
 
@@ -198,7 +198,7 @@ class LossTerms:
 def _hook_on_activations(root: nn.Module) -> str | None:
     """The call by which the step may hook the gradient of an activation. A graph does not show its hooks."""
     modules = list(root.modules())
-    return min(StepCode(modules, users_forward_hooks(modules)).names & _HOOKING, default=None)
+    return min(names_in_step(modules, users_forward_hooks(modules)) & _HOOKING, default=None)
 
 
 def _flat(tensor: Tensor) -> Tensor:

@@ -241,9 +241,9 @@ def changing_hooks(modules: Iterable[nn.Module], function: Callable[..., Any], i
 
 
 def users_forward_hooks(modules: Iterable[nn.Module]) -> list[Any]:
-    """The forward hooks and pre-hooks on these modules, without ours."""
-    tables = (private.hook_tables(module, pre)[0] for module in modules for pre in (False, True))
-    return [hook for table in tables for key, hook in table.items() if key >= 0]
+    """The forward hooks and pre-hooks on these modules and those that all modules share, without ours."""
+    tables = [private.hook_tables(module, pre)[0] for module in modules for pre in (False, True)]
+    return [hook for table in (*tables, *private.GLOBAL_FORWARD_HOOKS) for key, hook in table.items() if key >= 0]
 
 
 def tell_observers(source: str, *given: Any) -> None:

@@ -23,6 +23,7 @@ CONVOLUTION = nn.modules.conv._ConvNd
 NORM_WITH_STATISTICS = nn.modules.batchnorm._NormBase
 MODULE_ATTRIBUTES = frozenset(vars(nn.Module()))
 """Those that every module has, such as its tables of hooks."""
+GLOBAL_FORWARD_HOOKS = nn.modules.module._global_forward_pre_hooks, nn.modules.module._global_forward_hooks
 _CHECKPOINT_FORWARD = CheckpointFunction.forward.__code__
 _NO_CONTEXT = nullcontext()
 _version = attrgetter("_version")

@@ -2,6 +2,7 @@
 
 import copy
 import os
+from functools import partial
 
 import lightning as L
 import numpy as np
@@ -288,3 +289,49 @@ def test_a_hook_on_the_gradient_of_an_activation_sees_only_the_real_pass(reason)
         trainer = fit(HOOKED[reason](), data(), watch := GradWatch(every_n_steps=1))
     assert [stat for stat in STATS if stat in watch.history] == ["term_value"]
     assert_identical(state_of(trainer), state_of(fit(HOOKED[reason](), data())))
+
+
+class Halving(L.Callback):
+    """It halves one gradient of an activation in each step, from code that is no part of the model."""
+
+    def __init__(self, attach):
+        self.attach = attach
+
+    def on_train_start(self, trainer, module):
+        self.attached = self.attach(self, module)
+
+    def on_train_end(self, trainer, module):
+        if self.attached is not None:
+            self.attached.remove()
+
+    def __call__(self, module, inputs, output):
+        self.halve_once(output)
+
+    def on_output(self, module, inputs, output):
+        if isinstance(module, nn.Linear):
+            self.halve_once(output)
+
+    def halve_once(self, output):
+        handle = output.register_hook(lambda gradient: handle.remove() or gradient / 2)
+        return output
+
+
+def as_helper(callback, module):
+    module.helper = callback
+    module.net.forward = lambda x: module.helper.halve_once(nn.Sequential.forward(module.net, x))
+
+
+WAYS_TO_HOOK = {
+    "method": lambda callback, module: module.net[0].register_forward_hook(callback.on_output),
+    "object": lambda callback, module: module.net[0].register_forward_hook(callback),
+    "partial": lambda callback, module: module.net[0].register_forward_hook(partial(Halving.on_output, callback)),
+    "global": lambda callback, module: nn.modules.module.register_module_forward_hook(callback.on_output),
+    "helper": as_helper,
+}
+
+
+@pytest.mark.parametrize("way", WAYS_TO_HOOK)
+def test_so_does_a_hook_that_a_callback_or_a_helper_registers(way):
+    with pytest.warns(GradWatchWarning, match="register_hook"):
+        watched = fit(Terms(net=plain_net()), data(), GradWatch(every_n_steps=1), Halving(WAYS_TO_HOOK[way]))
+    assert_identical(state_of(watched), state_of(fit(Terms(net=plain_net()), data(), Halving(WAYS_TO_HOOK[way]))))

@@ -172,6 +172,14 @@ class StepCode:
         return [item for item in variables.items() if type(item[1]) is FunctionType]
 
 
+def names_in_step(modules: Sequence[nn.Module], hooks: Sequence[Any]) -> set[str]:
+    """What the step's code mentions, also in its hooks and in the methods of the objects that it can reach."""
+    functions = [hook.func if type(hook) is partial else hook for hook in hooks]
+    roots = [*(item for module in modules for item in vars(module).items()), *StepCode(modules, hooks).outside]
+    helpers = [value for _, value in reachable(roots) if is_helper(value)]
+    return StepCode([*modules, *helpers], functions, ("training_step", "forward", "__call__")).names
+
+
 def _function(member: Any) -> FunctionType | None:
     """The function behind a method, a property or a decorator."""
     if isinstance(member, property):
