@@ -59,6 +59,7 @@ PATCHES = {
     "Trainer.training_step": Row(RUN, "To get the loss as the Trainer adds it up, and the gradients before clipping."),
     "Trainer.compute_loss": Row(RUN, "To keep the batch, and to see an exception."),
     "Accelerator.backward": Row(RUN, "To get the loss's graph."),
+    "Trainer._maybe_log_save_evaluate": Row(RUN, "To take a dropped step out of the loss that it logs."),
     "Trainer.evaluation_loop": Row(RUN, "To check the buffers before it, and the validation skill after it."),
     "Trainer.prediction_step": Row(VALIDATION, "To see dropout and the losses."),
     "Trainer._save_checkpoint": Row(RUN, "`on_save` comes when the checkpoint has been written."),

@@ -110,6 +110,45 @@ def test_a_nan_gets_its_line_and_its_sample_and_reaches_neither_weights_nor_chec
     assert reproduce(incident.repro, trainer.model, trainer.compute_loss).op == "log"
 
 
+@pytest.mark.parametrize("every", [1, 2, 3, 8, 500])
+@pytest.mark.parametrize("nan_filter", [False, True])
+def test_the_trainer_logs_the_mean_loss_of_the_good_steps(hf, every, nan_filter):
+    settings = {"max_steps": 16, "logging_steps": every, "logging_nan_inf_filter": nan_filter}
+    watch = watch_trainer(trainer := hf.trainer_for(data=hf.texts([hf.BAD, 40]), **settings), on_nonfinite="skip")
+    result = trainer.train()
+    losses = watch.history.curves["loss"].values
+    assert np.isnan(losses).sum() == len(watch.incidents) > 1
+    ends = [entry["step"] for entry in trainer.state.log_history if "loss" in entry]
+    assert ends == [end for end in range(every, 17, every) if np.isfinite(losses[end - every : end]).any()]
+    windows = [window for window in np.split(losses, ends) if len(window)]
+    means = [np.nanmean(window) if np.isfinite(window).any() else 0 for window in windows]
+    np.testing.assert_allclose(hf.logged(trainer), means[: len(ends)], rtol=1e-5)
+    assert result.training_loss == pytest.approx(np.average(means, weights=list(map(len, windows))), rel=1e-5)
+
+
+def test_so_does_trl_with_its_own_metrics(hf):
+    import trl
+    from datasets import Dataset
+    from transformers import AutoTokenizer
+
+    def entropies(logging_steps):
+        quiet = {"report_to": "none", "save_strategy": "no", "disable_tqdm": True, "use_cpu": True, "bf16": False}
+        trainer = trl.SFTTrainer(
+            hf.tiny_gpt2(),
+            trl.SFTConfig("out", max_steps=4, learning_rate=0.1, logging_steps=logging_steps, **quiet),
+            train_dataset=Dataset.from_list([{"input_ids": text["input_ids"].tolist()} for text in hf.texts()]),
+            processing_class=AutoTokenizer.from_pretrained("distilbert/distilgpt2", pad_token="!", eos_token="!"),
+        )
+        embedding = trainer.model.transformer.wte
+        embedding.register_forward_hook(lambda *call: call[2] / (trainer.state.global_step != 2))
+        watch_trainer(trainer, on_nonfinite="skip")
+        trainer.train()
+        return hf.logged(trainer, "entropy")
+
+    each, (mean,) = entropies(1), entropies(4)
+    assert (len(each), mean) == (3, pytest.approx(np.mean(each)))
+
+
 def test_the_numbers_go_where_report_to_sends_the_trainers_at_its_steps(hf, capsys):
     from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 

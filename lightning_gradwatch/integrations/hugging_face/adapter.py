@@ -6,9 +6,11 @@ from collections.abc import Mapping
 from typing import Any
 
 from lightning_gradwatch.history.row import Position
+from lightning_gradwatch.integrations.hugging_face.logged import LoggedLists
 from lightning_gradwatch.integrations.loop.adapter import LoopAdapter
 from lightning_gradwatch.integrations.sampling import SampleListener
 from lightning_gradwatch.runtime.adapter import Plan, Samples
+from lightning_gradwatch.runtime.snapshots.values import Part
 
 
 class HuggingFaceAdapter(LoopAdapter):
@@ -47,6 +49,12 @@ class HuggingFaceAdapter(LoopAdapter):
         if indices is None or not getattr(self._loader, "in_order", True):
             return None
         return Samples(indices, self._loader, self._trainer._prepare_inputs, may_be_reordered=False)
+
+    def logged_values(self) -> list[Part]:
+        match vars(self._trainer).get("_metrics"):
+            case {"train": dict(lists)} if {list}.issuperset(map(type, lists.values())):
+                return [LoggedLists(lists)]
+        return []
 
     def callbacks(self) -> list[Any]:
         return list(self._trainer.callback_handler.callbacks)

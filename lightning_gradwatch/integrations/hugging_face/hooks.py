@@ -9,10 +9,12 @@ from typing import Any
 from torch import Tensor
 
 from lightning_gradwatch.history.options import Options
+from lightning_gradwatch.history.row import StepStatus
 from lightning_gradwatch.history.writer import given_folder
 from lightning_gradwatch.integrations.builder import DEFAULT_INTERVAL, build, checked_state, state_of, sync_ranks
 from lightning_gradwatch.integrations.exceptions import lost_loss, note_device_assert, survives
 from lightning_gradwatch.integrations.hugging_face.adapter import HuggingFaceAdapter, ReportTo
+from lightning_gradwatch.integrations.hugging_face.logged import LoggedLoss
 from lightning_gradwatch.integrations.optimizer_step import OptimizerStepWrapper
 from lightning_gradwatch.integrations.results import Results
 from lightning_gradwatch.integrations.sampling import SampleListener
@@ -49,12 +51,14 @@ class TrainerHooks:
         )
         watcher = self._watcher
         self._optimizer_wrapper = OptimizerStepWrapper(self._admit, self._after_update, watcher.rollbacks)
+        self._logged_loss = LoggedLoss(trainer)
         undo.callback(watcher.abandon)
         undo.callback(self._optimizer_wrapper.close)
         for patch in (
             (trainer, "Trainer.training_step", self._training_step),
             (trainer, "Trainer.compute_loss", self._compute_loss),
             (trainer.accelerator, "Accelerator.backward", self._backward),
+            (trainer, "Trainer._maybe_log_save_evaluate", self._logged_loss.before_log),
             (trainer, "Trainer.evaluation_loop", self._evaluate),
             (trainer, "Trainer._save_checkpoint", self._save_checkpoint),
         ):
@@ -132,7 +136,7 @@ class TrainerHooks:
     def on_step_end(self) -> None:
         self._optimizer_wrapper.is_open = False
         self._watcher.on_step_end()
-        self._watcher.on_batch_end()
+        self._logged_loss.note_step(was_dropped=self._watcher.on_batch_end() is StepStatus.DROPPED)
 
     # Between and after the steps.
 
