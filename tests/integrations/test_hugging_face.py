@@ -180,6 +180,20 @@ def test_the_set_up_is_checked_and_a_resume_without_its_optimizer_is_told_so(hf)
     assert "AdamW has lost its moments" in watch.findings[0].message
 
 
+@pytest.mark.parametrize("per_step", [1, 3])
+def test_a_bad_batch_keeps_its_number_across_a_resume_in_mid_epoch(hf, per_step):
+    def places(**resume):
+        settings = {"max_steps": -1, "gradient_accumulation_steps": per_step, "save_strategy": "steps", "save_steps": 1}
+        watch = watch_trainer(trainer := hf.trainer_for(data=hf.texts([hf.BAD]), **settings), on_nonfinite="skip")
+        trainer.train(**resume)
+        return [(each.step, each.epoch, each.batch_idx, each.samples) for each in watch.incidents]
+
+    whole = places()
+    assert [epoch for _, epoch, *_ in whole] == [0, 1, 2]
+    step = next(step for step, _, batch_idx, _ in whole if batch_idx >= per_step)
+    assert places(resume_from_checkpoint=f"out/checkpoint-{step}") == whole
+
+
 def test_a_training_step_of_the_users_own_is_guarded_without_an_origin(hf):
     class Own(hf.Weighted):
         def training_step(self, model, inputs, num_items_in_batch=None):

@@ -5,6 +5,8 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
+from transformers.trainer_utils import has_length
+
 from lightning_gradwatch.history.row import Position
 from lightning_gradwatch.integrations.hugging_face.logged import LoggedLists
 from lightning_gradwatch.integrations.loop.adapter import LoopAdapter
@@ -25,9 +27,12 @@ class HuggingFaceAdapter(LoopAdapter):
         self.step, self._epoch = trainer.state.global_step, int(trainer.state.epoch or 0)
         self._drawn: Any = ()
         self._batch_idx = -1
+        """Counted from the first batch of this epoch that ran in this process."""
+        self._passed_over = self._batches_before_resume()
 
     def begin_epoch(self) -> None:
-        self._epoch, self._batch_idx = int(self._trainer.state.epoch or 0), -1
+        if self._batch_idx >= 0:
+            self._epoch, self._batch_idx, self._passed_over = self._epoch + 1, -1, 0
 
     def begin_batch(self) -> None:
         self.step, self._batch_idx = self._trainer.state.global_step, self._batch_idx + 1
@@ -35,7 +40,7 @@ class HuggingFaceAdapter(LoopAdapter):
             self._drawn = self._listener.newest_over(getattr(self._loader, "dataset", None))
 
     def position(self) -> Position:
-        return Position(self.step, self._epoch, max(self._batch_idx, 0))
+        return Position(self.step, self._epoch, self._passed_over + max(self._batch_idx, 0))
 
     def plan(self) -> Plan:
         state, scheduler = self._trainer.state, self._trainer.lr_scheduler
@@ -61,6 +66,14 @@ class HuggingFaceAdapter(LoopAdapter):
 
     def stop(self) -> None:
         self._trainer.control.should_training_stop = True
+
+    def _batches_before_resume(self) -> int:
+        """How many batches of its first epoch the Trainer passes over."""
+        arguments, loader = self._trainer.args, self._trainer.callback_handler.train_dataloader
+        if not self.step or arguments.ignore_data_skip:
+            return 0
+        per_step = arguments.gradient_accumulation_steps
+        return per_step * (self.step % math.ceil(len(loader) / per_step) if has_length(loader) else self.step)
 
     @property
     def _loader(self) -> Any:
