@@ -123,6 +123,43 @@ def test_it_says_what_moved_across_formats_prefixes_and_memory_layouts(found, ca
     assert "2 of 10 tensors moved" in capsys.readouterr().out
 
 
+@pytest.mark.parametrize(("new", "old"), [("model.", "module."), ("student.net.", ""), ("", "module.model.")])
+def test_either_checkpoint_may_have_a_prefix_and_a_parameter_outside_it(found, new, old):
+    for file, prefix in (("new", new), ("old", old)):
+        torch.save({f"{file}_scale": torch.ones(())} | stack().state_dict(prefix=prefix), file)
+    result = found("new", "--against", "old")
+    assert (len(result["unmoved"]), result["added"], len(result["removed"])) == (10, ["new_scale"], 1)
+
+
+def test_a_single_value_beside_the_model_counts_and_a_best_score_of_infinity_does_not(found):
+    values = {"log_alpha": torch.nan, "temperature": torch.inf, "best_loss": torch.inf}
+    torch.save({"model": stack().state_dict()} | {name: torch.tensor(value) for name, value in values.items()}, "a")
+    assert [each["name"] for each in found("a")["nonfinite"]] == ["log_alpha", "temperature"]
+
+
+def spoiled_adam(parameters):
+    optimizer = torch.optim.Adam(parameters)
+    sum(parameter.sum() for parameter in parameters).backward()
+    optimizer.step()
+    optimizer.state[parameters[0]]["exp_avg"][0] = torch.nan
+    return optimizer.state_dict()
+
+
+def test_a_folder_of_accelerate_has_each_of_its_optimizers_checked(found):
+    os.mkdir("state")
+    save_safetensors((model := stack()).state_dict(), "state/model.safetensors")
+    for name in ("optimizer", "optimizer_1"):
+        torch.save(spoiled_adam(list(model.parameters())), f"state/{name}.bin")
+    assert [each["name"] for each in found("state")["nonfinite"]] == ["state.0.exp_avg", "optimizer_1.state.0.exp_avg"]
+
+
+def test_parameters_of_one_shape_are_not_named_for_sure(found):
+    model = stack()
+    torch.save({"model": model.state_dict(), "optimizer": spoiled_adam(list(model[::-1].parameters()))}, "a")
+    (spoiled,) = found("a")["nonfinite"]
+    assert spoiled["name"] == "optimizer.state.0.exp_avg (of 0.weight, if the optimizer has the model's order)"
+
+
 class Payload:
     def __reduce__(self):
         return os.mkdir, ("ran",)

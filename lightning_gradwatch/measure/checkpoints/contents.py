@@ -29,6 +29,9 @@ _FOREIGN = {
     b"GGUF": "is in the GGUF format, which is not supported",
 }
 _WEIGHTS_IN_A_FOLDER = ("*.index.json", "*.safetensors", "pytorch_model*.bin", "adapter_model.bin", "*.ckpt", "*.pt*")
+_OPTIMIZERS_IN_A_FOLDER = ("optimizer.pt", "optimizer*.bin")  # of a Hugging Face Trainer, and of accelerate
+# A callback's best score begins as infinity.
+_SCORE = re.compile("^callbacks|best|score|worst", re.IGNORECASE)
 
 
 class Entry(NamedTuple):
@@ -42,6 +45,10 @@ class Entry(NamedTuple):
     part: Part
     role: str
     tensor: StoredTensor
+
+    @property
+    def is_score(self) -> bool:
+        return self.part == "other" and self.tensor.size == 1 and _SCORE.search(self.name) is not None
 
 
 def entries_of(path: str | os.PathLike[str]) -> list[Entry]:
@@ -80,7 +87,8 @@ def _in_folder(folder: Path) -> list[Path]:
             if len(found) > 1 and not (are_shards or pattern.endswith("json")):
                 raise CheckpointError(f"{folder} holds several checkpoints. Name one, such as {found[-1]}.")
             weights = found if are_shards else _files(found[0])
-            return list(dict.fromkeys([*weights, *folder.glob("optimizer.pt")]))
+            optimizers = (file for pattern in _OPTIMIZERS_IN_A_FOLDER for file in sorted(folder.glob(pattern)))
+            return list(dict.fromkeys([*weights, *optimizers]))
     raise CheckpointError(f"{folder} holds no checkpoint.")
 
 
@@ -132,10 +140,11 @@ def _in_torch_file(file: Path, is_zip: bool) -> Iterator[Entry]:
     names = {key: _parameter_names(optimizer, model) for key, optimizer in optimizers.items()}
     for path, tensor, optimizer in floats:
         if optimizer is not None:
-            entry = _named(path, "optimizer", tensor)._replace(role=str(path[-1]))
+            later_file = [file.stem] if re.fullmatch(r"optimizer_\d+", file.stem) else []
+            entry = _named([*later_file, *path], "optimizer", tensor)._replace(role=str(path[-1]))
             owner = names[id(optimizer)].get(path[-2]) if len(path) > 1 else None
             yield entry._replace(name=f"{entry.name} (of {owner})") if owner else entry
-        elif list(path[: len(keys)]) != keys and tensor.size > 1:  # a callback's best score begins as infinity
+        elif list(path[: len(keys)]) != keys:
             yield _named(path, "other", tensor)
 
 
@@ -158,7 +167,7 @@ def _named(path: Any, part: Part, tensor: StoredTensor) -> Entry:
 
 
 def _parameter_names(optimizer: Mapping[str, Any], model: list[Entry]) -> dict[Any, str]:
-    """An optimizer numbers its parameters. They are named only where the shapes leave no doubt."""
+    """An optimizer only numbers its parameters, in any order. Several of one shape cannot be told apart for sure."""
     weights = [entry for entry in model if not entry.name.endswith(("running_mean", "running_var"))]
     shapes = {
         key: next((each.shape for each in state.values() if isinstance(each, Lazy) and each.shape), ())
@@ -166,7 +175,10 @@ def _parameter_names(optimizer: Mapping[str, Any], model: list[Entry]) -> dict[A
         if isinstance(state, dict)
     }
     is_one_group = isinstance(optimizer["param_groups"], list) and len(optimizer["param_groups"]) == 1
-    if is_one_group and shapes == {at: entry.tensor.shape for at, entry in enumerate(weights)}:
-        return {at: entry.name for at, entry in enumerate(weights)}
     alike = {key: [entry.name for entry in weights if entry.tensor.shape == shape] for key, shape in shapes.items()}
-    return {key: names[0] for key, names in alike.items() if len(names) == 1}
+    certain = {key: names[0] for key, names in alike.items() if len(names) == 1}
+    if is_one_group and shapes == {at: entry.tensor.shape for at, entry in enumerate(weights)}:
+        return {
+            at: f"{entry.name}, if the optimizer has the model's order" for at, entry in enumerate(weights)
+        } | certain
+    return certain

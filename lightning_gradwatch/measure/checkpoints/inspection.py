@@ -4,8 +4,8 @@ import json
 import math
 import statistics
 import textwrap
-from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import asdict, dataclass, field
 from typing import Any, NamedTuple
 
@@ -19,7 +19,7 @@ from lightning_gradwatch.runtime.nonfinite import are_infinities_meant
 # How many times its siblings' median RMS is far larger: for a matrix, for a vector, and for a moment or a statistic.
 _MATRIX, _VECTOR, _STATISTIC = 30, 100, 1000
 _STATISTICS, _SQUARES = ("running_mean", "running_var"), ("_sq", "running_var", "square_avg")
-_MOST_LISTED, _MOST_MOVED = 20, 5
+_MOST_LISTED, _MOST_MOVED, _MOST_PREFIXES = 20, 5, 8
 
 
 class _Sums(NamedTuple):
@@ -80,7 +80,7 @@ def _judge(found: Inspection, entries: Sequence[Entry]) -> None:
     for entry in entries:
         tensor = entry.tensor
         sums = known[tensor] = known.get(tensor) or _sums(tensor)  # tied weights are stored once
-        infinite = sums.above + sums.below
+        infinite = 0 if entry.is_score else sums.above + sums.below
         if sums.nan or (
             infinite and not are_infinities_meant(entry.name, sums.above > 0, sums.squares > 0, tensor.size - infinite)
         ):
@@ -107,8 +107,9 @@ def _bound(entry: Entry) -> float:
 
 def _compare(found: Inspection, entries: Sequence[Entry], earlier: Sequence[Entry]) -> None:
     now, then = ({e.name: e.tensor for e in each if e.part == "model"} for each in (entries, earlier))
-    prefixes = _prefixes(list(now), list(then))
-    then = {prefixes[0] + name.removeprefix(prefixes[1]): tensor for name, tensor in then.items()}
+    # A checkpoint often has its model under a name, such as `model.`, that the weights it began with lack.
+    renamings = (_renamed(then, old, new) for old in _prefixes(then) for new in _prefixes(now))
+    then = max(renamings, key=lambda renamed: len(renamed.keys() & now.keys()))
     shared = [name for name in now if name in then and now[name].shape == then[name].shape]
     if not shared:
         examples = " and ".join(repr(next(iter(each), "none")) for each in (now, then))
@@ -121,14 +122,15 @@ def _compare(found: Inspection, entries: Sequence[Entry], earlier: Sequence[Entr
     found.moved.sort(key=lambda each: -math.inf if each["change"] is None else -each["change"])
 
 
-def _prefixes(now: list[str], then: list[str]) -> tuple[str, str]:
-    """A checkpoint often has its model under a name, such as ``model.``, that the weights it began with lack."""
-    candidates = [("", "")]
-    for names, side in ((now, 0), (then, 1)):
-        parts = next(iter(names), "").split(".")
-        starts = [".".join(parts[:depth]) + "." for depth in range(1, len(parts))]
-        candidates += [("", start) if side else (start, "") for start in starts]
-    return max(candidates, key=lambda pair: len({pair[0] + name.removeprefix(pair[1]) for name in then} & set(now)))
+def _prefixes(names: Iterable[str]) -> list[str]:
+    """None at all, and then the commonest."""
+    split = (name.split(".") for name in names)
+    counts = Counter(".".join(words[:depth]) + "." for words in split for depth in range(1, len(words)))
+    return ["", *(prefix for prefix, _ in counts.most_common(_MOST_PREFIXES))]
+
+
+def _renamed(tensors: dict[str, StoredTensor], old: str, new: str) -> dict[str, StoredTensor]:
+    return {new + name[len(old) :] if name.startswith(old) else name: tensor for name, tensor in tensors.items()}
 
 
 def _change(now: StoredTensor, then: StoredTensor) -> float | None:
