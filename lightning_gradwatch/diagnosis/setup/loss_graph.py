@@ -82,6 +82,11 @@ class LossGraph:
         return users
 
     @cached_property
+    def hidden(self) -> set[Any]:
+        """The nodes that lead into a layer. One of the head may be among them, if a loss reads inner features."""
+        return upstream(*(parent for node in self.head for parent in parents_of(node) if parent not in self.head))
+
+    @cached_property
     def calls(self) -> list[tuple[LossCall, Any]]:
         """The calls of torch's loss functions that the loss depends on, each with a node that it made."""
         found = {id(call): (call, node) for node in self.head if (call := site_of(node).call) and call.operands}

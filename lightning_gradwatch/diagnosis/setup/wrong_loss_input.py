@@ -23,6 +23,7 @@ _POSITIVE = 0.01
 # The logsumexp of log-probabilities is within 0.02 of 0, also in bfloat16.
 _NORMALISED = 0.05
 _TAKING_LOGARITHMS = frozenset({"LogSoftmax", "LogSigmoid", "Log", "Log1P", "Logsumexp", "Logaddexp", "Softplus"})
+_ADDING_UP = REARRANGING | {"Mean", "Sum", "Add", "Mul", "Div", "Dot", "Where", "MaskedFill", "Stack", "Cat"}
 # Interpolating a mask overshoots by up to 0.2.
 _OVERSHOOT = 0.3
 _RANGES = {"Relu": (0, math.inf), "Sigmoid": (0, 1), "Softmax": (0, 1), "Tanh": (-1, 1)}
@@ -36,15 +37,24 @@ _TOO_SHORT = 0.5
 def find_wrong_input(graph: LossGraph) -> Facts:
     """The facts of the first place where it happens, or none."""
     for operand, taker, wanted in expectations(graph):
-        if wanted == losses.LOGITS and operator_of(source := behind(operand)) == "Relu":
+        source = behind(operand)
+        if wanted == losses.LOGITS and operator_of(source) == "Relu" and source not in graph.hidden:
             return {"how": "relu", "taker": taker} | site_of(source).facts_with_layer()
     for call, node in graph.calls:
         scores, targets = call.operands
         if type(scores) is torch.Tensor and type(targets) is torch.Tensor and scores.numel() and targets.numel():
             expects = losses.LOSSES[call.name]
-            for facts in (*_of_scores(graph, call, expects), *_OF_TARGETS[expects.targets](call)):
+            of_scores = () if _picks_scores(graph, call, node) else _of_scores(graph, call, expects)
+            for facts in (*of_scores, *_OF_TARGETS[expects.targets](call)):
                 return {"taker": call.name} | site_of(node).facts() | facts
     return {}
+
+
+def _picks_scores(graph: LossGraph, call: LossCall, node: Any) -> bool:
+    """Whether ``nll_loss`` only picks each sample's score, which is then compared with something else."""
+    if call.name != "nll_loss" or call.settings["reduction"] != "none":
+        return False
+    return any(operator_of(later) not in _ADDING_UP for later in graph.after(node) if site_of(later).call is not call)
 
 
 def _of_scores(graph: LossGraph, call: LossCall, expects: losses.Expects) -> Iterator[Facts]:
@@ -59,7 +69,7 @@ def _of_scores(graph: LossGraph, call: LossCall, expects: losses.Expects) -> Ite
 
 
 def _is_normalised_elsewhere(graph: LossGraph, source: Any) -> bool:
-    """Priors are added to log-probabilities on purpose, and ``nll_loss`` also serves to pick each sample's score."""
+    """Priors are added to log-probabilities on purpose, and a picked score may get its ``logsumexp`` later."""
     others = [node for node in graph.head if source in map(behind, parents_of(node))]
     later = [each for node in others for each in (node, *graph.after(node))]
     return any(operator_of(node) in _TAKING_LOGARITHMS for node in (*since_the_last_layers(source), *later))
