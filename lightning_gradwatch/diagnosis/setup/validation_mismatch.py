@@ -19,6 +19,8 @@ from lightning_gradwatch.diagnosis.setup.check import SetupCheck
 from lightning_gradwatch.history.row import Note
 from lightning_gradwatch.measure.probes.skill import ELEMENTWISE, pairs_of, spaced_labels
 from lightning_gradwatch.origin.sites import keeping_fused_kernels
+from lightning_gradwatch.runtime.modules import is_a, is_real
+from lightning_gradwatch.runtime.snapshots.training import bytes_of_averages
 from lightning_gradwatch.runtime.snapshots.values import is_plain
 
 _CLASSIFYING = (F.cross_entropy, F.nll_loss)
@@ -53,6 +55,8 @@ class _Score(NamedTuple):
     is_skilled: bool
     is_at_chance: bool
     facts: dict[str, Any]
+    may_be_untrained: bool = False
+    """Whether weights that have not learnt yet would do the same."""
 
 
 class _LossSpy(TorchFunctionMode):
@@ -100,8 +104,18 @@ class ValidationSkillCheck(SetupCheck):
         elif any(score.is_skilled for score in scores):
             self.is_done = True
             self.note(self.kinds[0], is_at_chance=False)
+        elif any(score.may_be_untrained for score in scores) and self._has_averages():
+            self.cannot_judge(self.kinds[0], "validation may run on an average of the weights that still lags")
         else:
             self.note(self.kinds[0], is_at_chance=all(score.is_at_chance for score in scores), **scores[0].facts)
+
+    def _has_averages(self) -> bool:
+        """Whether a second set of weights is kept, beside the model or as a part of it that does not train."""
+        shapes: dict[bool, Counter[torch.Size]] = {True: Counter(), False: Counter()}
+        for parameter in filter(is_real, self.layers.parameters):
+            shapes[parameter.requires_grad][parameter.shape] += 1
+        has_own = any(is_a(module, "AveragedModel") for module in self.layers.modules) or shapes[False] >= shapes[True]
+        return has_own or bytes_of_averages(self.adapter.module, self.adapter.callbacks()) > 0
 
     def _see(self, func: Any, output: Tensor, target: Tensor, ignored: int, loss: Tensor) -> None:
         self._place += 1
@@ -160,8 +174,9 @@ def _score(own: np.ndarray, other: np.ndarray, loss_of_guessing: float, facts: d
     gains = (other - own) / other.mean()
     is_certain = gains.mean() > _ERRORS * gains.std() / math.sqrt(len(gains))
     is_low = gains.mean() < SKILLED
-    is_at_chance = is_low and (not is_certain or own.mean() > _CONFIDENT * loss_of_guessing)
-    return _Score(bool(is_certain and not is_low), bool(is_at_chance), facts)
+    is_confident = own.mean() > _CONFIDENT * loss_of_guessing
+    is_at_chance = is_low and (not is_certain or is_confident)
+    return _Score(bool(is_certain and not is_low), bool(is_at_chance), facts, may_be_untrained=not is_confident)
 
 
 class ValidationMismatch(Rule):

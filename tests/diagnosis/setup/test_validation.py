@@ -95,6 +95,46 @@ def test_an_average_of_the_weights_that_lags_is_left_alone():
     assert validated((NEW_X, NEW_Y), cls=Lagging).findings == []
 
 
+class WithAverage(Validated):
+    def on_fit_start(self):
+        self.average = copy.deepcopy(self.net).requires_grad_(False)
+
+    def validation_step(self, batch, batch_idx):
+        self.log("val_loss", F.cross_entropy(self.average(batch[0]), batch[1]))
+
+
+class Averaging(L.Callback):
+    """It swaps its average in for each validation, as Lightning's own does."""
+
+    def on_fit_start(self, trainer, module):
+        self.average = copy.deepcopy(module.net)
+
+    def on_validation_start(self, trainer, module):
+        for ours, theirs in zip(self.average.parameters(), module.net.parameters(), strict=True):
+            ours.data, theirs.data = theirs.data, ours.data
+
+    on_validation_end = on_validation_start
+
+
+class WithCallback(Validated):
+    def configure_callbacks(self):
+        return Averaging()
+
+
+@pytest.mark.parametrize("cls", [WithAverage, WithCallback])
+def test_one_that_has_learnt_nothing_yet_is_said_to_be_unchecked(cls):
+    watch = validated((NEW_X[:64], NEW_Y[:64]), cls=cls)
+    assert watch.findings == []
+    assert "an average of the weights" in watch.history.unchecked["validation_mismatch"]
+
+
+def test_an_average_does_not_excuse_answers_that_are_sure_and_wrong():
+    class Unused(WithAverage):
+        validation_step = Validated.validation_step
+
+    assert kinds(validated(MISMATCHED["other ids"][0], cls=Unused).findings) == ["validation_mismatch"]
+
+
 def test_validation_without_one_of_torchs_losses_is_said_to_be_unchecked():
     class Accuracy(Validated):
         def validation_step(self, batch, batch_idx):
