@@ -131,6 +131,13 @@ def test_either_checkpoint_may_have_a_prefix_and_a_parameter_outside_it(found, n
     assert (len(result["unmoved"]), result["added"], len(result["removed"])) == (10, ["new_scale"], 1)
 
 
+def test_two_models_are_not_taken_for_one_because_a_layer_has_the_same_shape(capsys):
+    for file, names in (("new", "abc"), ("old", "xyz")):
+        torch.save(nn.ModuleDict({name: nn.LayerNorm(4) for name in names}).state_dict(), file)
+    assert main(["inspect", "new", "--against", "old"]) == 1
+    assert "no weights in common" in capsys.readouterr().err
+
+
 def test_a_single_value_beside_the_model_counts_and_a_best_score_of_infinity_does_not(found):
     values = {"log_alpha": torch.nan, "temperature": torch.inf, "best_loss": torch.inf}
     torch.save({"model": stack().state_dict()} | {name: torch.tensor(value) for name, value in values.items()}, "a")

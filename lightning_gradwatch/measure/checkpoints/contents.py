@@ -178,7 +178,6 @@ def _parameter_names(optimizer: Mapping[str, Any], model: list[Entry]) -> dict[A
     alike = {key: [entry.name for entry in weights if entry.tensor.shape == shape] for key, shape in shapes.items()}
     certain = {key: names[0] for key, names in alike.items() if len(names) == 1}
     if is_one_group and shapes == {at: entry.tensor.shape for at, entry in enumerate(weights)}:
-        return {
-            at: f"{entry.name}, if the optimizer has the model's order" for at, entry in enumerate(weights)
-        } | certain
+        likely = {at: f"{entry.name}, if the optimizer has the model's order" for at, entry in enumerate(weights)}
+        return likely | certain
     return certain

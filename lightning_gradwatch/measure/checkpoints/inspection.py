@@ -1,11 +1,12 @@
 """``gradwatch inspect``: the tensors of a checkpoint that are suspect, and those that moved since an earlier one."""
 
+import itertools
 import json
 import math
 import statistics
 import textwrap
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass, field
 from typing import Any, NamedTuple
 
@@ -19,7 +20,7 @@ from lightning_gradwatch.runtime.nonfinite import are_infinities_meant
 # How many times its siblings' median RMS is far larger: for a matrix, for a vector, and for a moment or a statistic.
 _MATRIX, _VECTOR, _STATISTIC = 30, 100, 1000
 _STATISTICS, _SQUARES = ("running_mean", "running_var"), ("_sq", "running_var", "square_avg")
-_MOST_LISTED, _MOST_MOVED, _MOST_PREFIXES = 20, 5, 8
+_MOST_LISTED, _MOST_MOVED, _MOST_PREFIXES = 20, 5, 16
 
 
 class _Sums(NamedTuple):
@@ -107,8 +108,7 @@ def _bound(entry: Entry) -> float:
 
 def _compare(found: Inspection, entries: Sequence[Entry], earlier: Sequence[Entry]) -> None:
     now, then = ({e.name: e.tensor for e in each if e.part == "model"} for each in (entries, earlier))
-    # A checkpoint often has its model under a name, such as `model.`, that the weights it began with lack.
-    renamings = (_renamed(then, old, new) for old in _prefixes(then) for new in _prefixes(now))
+    renamings = (_renamed(then, *prefixes) for prefixes in _prefix_changes(list(then), list(now)))
     then = max(renamings, key=lambda renamed: len(renamed.keys() & now.keys()))
     shared = [name for name in now if name in then and now[name].shape == then[name].shape]
     if not shared:
@@ -122,11 +122,21 @@ def _compare(found: Inspection, entries: Sequence[Entry], earlier: Sequence[Entr
     found.moved.sort(key=lambda each: -math.inf if each["change"] is None else -each["change"])
 
 
-def _prefixes(names: Iterable[str]) -> list[str]:
-    """None at all, and then the commonest."""
+def _prefix_changes(then: list[str], now: list[str]) -> Iterator[tuple[str, str]]:
+    """A checkpoint often has its model under a name, such as ``model.``, that the weights it began with lack.
+
+    One prefix stands for another only if each holds most of its checkpoint. Any two layers would match otherwise.
+    """
+    for (old, old_share), (new, new_share) in itertools.product(_prefixes(then), _prefixes(now)):
+        if not (old and new) or min(old_share, new_share) > 0.5:
+            yield old, new
+
+
+def _prefixes(names: list[str]) -> list[tuple[str, float]]:
+    """The empty one and then the commonest, each with its share of the names."""
     split = (name.split(".") for name in names)
     counts = Counter(".".join(words[:depth]) + "." for words in split for depth in range(1, len(words)))
-    return ["", *(prefix for prefix, _ in counts.most_common(_MOST_PREFIXES))]
+    return [("", 1), *((prefix, count / len(names)) for prefix, count in counts.most_common(_MOST_PREFIXES))]
 
 
 def _renamed(tensors: dict[str, StoredTensor], old: str, new: str) -> dict[str, StoredTensor]:
