@@ -4,8 +4,10 @@ import math
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from typing import Any
 
 import torch
+from torch import optim
 
 from lightning_gradwatch.guard.bad_step import BadStep
 from lightning_gradwatch.guard.guard import Decision, Guard
@@ -22,11 +24,13 @@ from lightning_gradwatch.origin.search import ReplayResult, words_of
 from lightning_gradwatch.runtime.adapter import Adapter
 from lightning_gradwatch.runtime.layers import Layers
 from lightning_gradwatch.runtime.modules import is_a, learning_rate
-from lightning_gradwatch.step import Step
+from lightning_gradwatch.step import NonFiniteTensor, Step
 
 # A healthy scaler settles within a few overflows of its first good step, and then pays for each one with a growth.
 _MOST_UNPAID = 4
 _MOST_CHECKS = 3
+# A smaller epsilon may round to 0.
+_LEAST_EPSILON = 1e-37
 
 # Most back ends raise a plain RuntimeError, so only its text tells.
 _DEVICE_ERROR = re.compile(r"out of memory|allocate memory|(CUDA|HIP|cuDNN|NCCL|device) error|device-side assert")
@@ -162,13 +166,24 @@ class Explainer:
             decision.action,
             self._policy.past(optimizer),
             rate=min(rates, default=math.nan),
-            nonfinite=list(decision.nonfinite),
+            nonfinite=_with_true_suspects(decision.nonfinite, self._adapter.optimizers()),
             bad_from_start=self._state.weights_from_start,
             arrived_spoiled=self._state.arrived_spoiled,
             warning_signs=self._warning_signs(),
             goes_back=self._rollbacks.plan() if decision.action == "rolled_back" else None,
             why_no_rollback=self._rollbacks.why_not() if decision.action == "raised" else None,
         )
+
+
+def _with_true_suspects(nonfinite: Sequence[NonFiniteTensor], optimizers: Sequence[Any]) -> list[NonFiniteTensor]:
+    """Clear SGD and Adam of NaN weights beside a finite state. Other code has then written them, through ``.data``."""
+    is_only_nan = all(each.part == "weight" and each.dtype != "float16" and not each.infinite for each in nonfinite)
+    is_safe = all(
+        type(optimizer) in (optim.SGD, optim.Adam, optim.AdamW)
+        and all(group.get("eps", 1) > _LEAST_EPSILON and learning_rate(group) >= 0 for group in optimizer.param_groups)
+        for optimizer in optimizers
+    )
+    return [each._replace(optimizer=None) if is_only_nan and is_safe else each for each in nonfinite]
 
 
 def _may_be_replayed(error: Exception) -> bool:

@@ -213,6 +213,18 @@ class TestSentences:
         assert (incident.origin.op, "an epsilon above 0" in incident.message) == ("adam", True)
         assert "learning rate" not in incident.message
 
+    @pytest.mark.parametrize("optimizer", [torch.optim.SGD, torch.optim.AdamW])
+    def test_one_that_cannot_do_so_is_not_blamed_for_a_write_through_data(self, optimizer):
+        class Constrained(Regressor):
+            def on_train_epoch_end(self):
+                weight = self.net[0].weight.data
+                weight[0] = 0
+                weight /= weight.norm(dim=1, keepdim=True)
+
+        incident = incident_of(Constrained(optimizer=optimizer), data())
+        assert incident.origin is None
+        assert "no optimizer step explains it" in incident.message
+
     def test_the_optimizer_is_not_blamed_above_a_list_of_bad_gradients(self):
         class Late(torch.optim.SGD):
             def step(self, closure):
