@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import Tensor
 
-from lightning_gradwatch.diagnosis.kinds import RULES
+from lightning_gradwatch.diagnosis.kinds import RULES, SETUP_KINDS
 from lightning_gradwatch.diagnosis.setup.check import FIRST_BATCHES, Batch, SetupCheck
 from lightning_gradwatch.diagnosis.setup.dependence import DependenceCheck
 from lightning_gradwatch.diagnosis.setup.gradient_origin import OriginCheck
@@ -38,6 +38,7 @@ _EVENTS = (
     *("around_validation_step", "on_validation_end", "on_run_end"),
 )
 _NO_BATCHES = "the loop shows neither its batch nor its loss, which `loss = watch.call(compute_loss, batch)` would"
+_NO_LOSS = "the trainer was shown no loss; call `self.manual_backward(loss)` in place of `loss.backward()`"
 
 
 def dev_run_verdict(judged: Mapping[str, bool], findings: Sequence[Finding]) -> str:
@@ -242,6 +243,7 @@ class SetupChecks:
         self.end_forward()
         self._miss_batches()
         self._each("on_run_end")
+        self._miss_losses()
         self._all("on_last_look")
         self._listen(())
         self._pass_on()
@@ -281,6 +283,15 @@ class SetupChecks:
         if not (self._batches or self._has_missed_batches or self._why_off or self._adapter.sees_batches):
             self._has_missed_batches = True
             self._notes.append(Note("checks", self._step, {UNCHECKED: _NO_BATCHES}))
+
+    def _miss_losses(self) -> None:
+        """Say why the checks that need a loss have waited in vain."""
+        if self._batches and not self._has_loss and self._adapter.sees_batches and not self._why_off:
+            for check in self._checks.values():
+                if type(check).on_loss is not SetupCheck.on_loss:
+                    check.step = self._step
+                    for kind in filter(SETUP_KINDS.__contains__, check.kinds):
+                        check.cannot_judge(kind, _NO_LOSS)
 
     def _pass_on(self) -> None:
         if self._notes:

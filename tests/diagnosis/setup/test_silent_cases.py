@@ -6,7 +6,18 @@ import os
 import pytest
 
 from lightning_gradwatch.runtime.modules import ancestors
-from tests.support.mistakes import found_at_once, found_in, kinds, line_of
+from tests.support.cases import batches
+from tests.support.mistakes import (
+    Stepper,
+    classifier,
+    classify,
+    found_at_once,
+    found_in,
+    kinds,
+    labelled,
+    line_of,
+    watch_of,
+)
 from tests.support.runs import assert_identical, assert_no_hooks, fit, random_state
 from tests.support.silent_cases import CASES
 
@@ -54,6 +65,25 @@ def test_one_step_gives_what_it_can_show_and_one_line(name, capsys):
     assert "squashed_twice" in checked
     assert rest.startswith(f"{case.finding if name in AT_ONCE else 'nothing'}. It could not judge ")
     assert "schedule_misfit" in rest
+
+
+@pytest.mark.parametrize("is_automatic", [False, True])
+@pytest.mark.filterwarnings("ignore:.*returned `None`")
+def test_a_backward_that_goes_past_the_trainer_is_given_as_the_reason_for_silence(is_automatic, capsys):
+    def step(module, x, y):
+        classify(module, x, y).backward()
+        module.optimizers().step()
+        module.optimizers().zero_grad()
+
+    def run(**settings):
+        module = Stepper(step, net=classifier(), automatic_optimization=is_automatic)
+        return watch_of(module, batches(*labelled(), size=8), **settings)
+
+    unchecked = run().history.unchecked
+    for kind in ("squashed_twice", "unregistered_parameters", "gradients_not_cleared", "batches_sorted"):
+        assert "in place of `loss.backward()`" in unchecked[kind]
+    run(fast_dev_run=True)
+    assert "squashed_twice" in capsys.readouterr().out.partition("could not judge")[2]
 
 
 @pytest.mark.parametrize("name", ["batchnorm_mixes_samples", "left_in_eval_mode", *LOOK_ALIKES[2:4], LOOK_ALIKES[-1]])
