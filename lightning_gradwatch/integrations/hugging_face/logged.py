@@ -9,6 +9,10 @@ from torch import Tensor
 class LoggedLoss:
     """The Trainer divides a sum of losses by all steps since its last log. A dropped one counts as the others' mean."""
 
+    _good_total: Tensor | float
+    _earlier_total: Tensor | float
+    """The Trainer's sum as the step before left it."""
+
     def __init__(self, trainer: Any) -> None:
         self._trainer = trainer
         self._was_dropped: bool | None = None
@@ -39,8 +43,7 @@ class LoggedLoss:
 
     def _start_window(self) -> None:
         self._steps = self._good_steps = 0
-        self._good_total: Tensor | float = 0.0
-        self._earlier_total: Tensor | float = 0.0
+        self._good_total = self._earlier_total = 0.0
 
 
 class LoggedLists:
