@@ -1,20 +1,21 @@
 """Labels whose mask leaves out the token that ends each text."""
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from itertools import product
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from lightning_gradwatch.diagnosis.rule import Detection, NoteRule, detected
 from lightning_gradwatch.diagnosis.setup.check import FIRST_BATCHES, Batch, SetupCheck
 from lightning_gradwatch.diagnosis.setup.loss_graph import LossGraph
 from lightning_gradwatch.runtime.graph import Unreadable, operator_of, saved
 from lightning_gradwatch.runtime.hooks import Hooks
+from lightning_gradwatch.runtime.nested import attributes_of
 
 _IGNORED = -100
 _ENOUGH_TEXTS, _FEWEST_TEXTS, _MOST_TENSORS = 32, 4, 6
@@ -69,7 +70,7 @@ class EndTokenCheck(SetupCheck):
         texts = [text for batch in batches for text in _texts_in(batch)]
         if 0 < len(texts) < _FEWEST_TEXTS:
             return self.cannot_judge(self.kinds[0], f"too few texts: it needs {_FEWEST_TEXTS}")
-        self.note(self.kinds[0], self._first_step, **_unlabelled_end(texts))
+        self.note(self.kinds[0], self._first_step, **_unlabelled_end(texts, _stop_tokens(self.layers.modules)))
 
 
 def _texts_in(batch: _Tokens) -> Iterator[_Text]:
@@ -106,7 +107,14 @@ def _text(ids: np.ndarray, is_label: np.ndarray, mask: np.ndarray) -> _Text:
     )
 
 
-def _unlabelled_end(texts: list[_Text]) -> dict[str, Any]:
+def _stop_tokens(modules: Sequence[nn.Module]) -> set[int]:
+    """Those at which a model of ``transformers`` is set to end its generation."""
+    configs = filter(None, (vars(module).get("generation_config") for module in modules))
+    tokens = [attributes_of(config).get("eos_token_id") for config in configs]
+    return {token for each in tokens for token in (each if type(each) is list else [each]) if type(token) is int}
+
+
+def _unlabelled_end(texts: list[_Text], stop_tokens: set[int]) -> dict[str, Any]:
     unfinished = [text for text in texts if text.following is not None]
     if len(unfinished) < max(_FEWEST_TEXTS, _UNFINISHED * len(texts)):
         return {}
@@ -114,10 +122,11 @@ def _unlabelled_end(texts: list[_Text]) -> dict[str, Any]:
     if count < _ALIKE * len(unfinished) or any(token in text.labels for text in texts):
         return {}
     is_padding = any(text.padding == token for text in texts)
-    has_own_end = max(Counter(text.last_label for text in unfinished).values()) >= _ALIKE * len(unfinished)
-    if has_own_end and not is_padding:
+    ((last_label, ending_so),) = Counter(text.last_label for text in unfinished).most_common(1)
+    end_alike = ending_so >= _ALIKE * len(unfinished)  # with an end token of their own, or only with a full stop
+    if end_alike and (last_label in stop_tokens or not is_padding):
         return {}
-    return {"token": token, "count": count, "texts": len(texts), "is_padding": is_padding}
+    return {"token": token, "count": count, "texts": len(texts), "is_padding": is_padding, "end_alike": end_alike}
 
 
 class LabelsMasked(NoteRule):
@@ -127,9 +136,11 @@ class LabelsMasked(NoteRule):
     remedy = "keep the end token among the labels, and mask only the positions where the attention mask is 0."
 
     def judge(self, step: int, facts: dict[str, Any]) -> Detection | None:
+        unless = ", unless generation ends at the last label, which is nearly always the same"
+        proviso = unless if facts.get("end_alike") else ""
         evidence = (
             f"The end token, id {facts['token']}, follows the last label in {facts['count']} of {facts['texts']} "
-            "texts, and is never a target. So the model does not learn to stop."
+            f"texts, and is never a target. So the model does not learn to stop{proviso}."
         )
         if not facts["is_padding"]:
             return detected(step, facts, evidence)

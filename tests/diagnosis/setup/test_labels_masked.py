@@ -1,5 +1,7 @@
 """An end token that is never a target, beside masks that are meant."""
 
+from types import SimpleNamespace
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -44,8 +46,9 @@ def by_the_mask(ids, mask):
     return ids.masked_fill(mask == 0, -100)
 
 
-def found(data, labels, step=as_transformers_does, ignored=-100, size=8, **settings):
+def found(data, labels, step=as_transformers_does, ignored=-100, size=8, stops_at=None, **settings):
     net = nn.Sequential(nn.Embedding(20, 8), nn.Linear(8, 20))
+    net.generation_config = SimpleNamespace(eos_token_id=stops_at)
     return found_in(Stepper(step, net=net, labels=labels, ignored=ignored), batches(*data, size=size), **settings)
 
 
@@ -83,3 +86,10 @@ def test_a_mask_that_is_meant(name):
 def test_one_batch_shows_it():
     (finding,) = found(texts(END), without(END), fast_dev_run=True)
     assert "It also serves as the pad token." in finding.message
+
+
+def test_a_turn_that_ends_before_the_pad_token_is_left_alone_where_generation_is_set_to_end_there():
+    turns = texts(tail=(END, PAD)), without(PAD)
+    assert found(*turns, stops_at=END) == found(*turns, stops_at=[PAD, END]) == []
+    (finding,) = found(*turns, stops_at=PAD)
+    assert "does not learn to stop, unless generation ends at the last label" in finding.message
