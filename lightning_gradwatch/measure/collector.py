@@ -34,12 +34,12 @@ def why_unseen(layers: Layers, in_functions: Sequence[str], why_no_extra_pass: s
     reasons = [
         f"activations inside {kind} code ({listing(parts)}) cannot be seen"
         + (f", and {why_no_extra_pass}" if kind == "compiled" else "")
-        for kind, parts in _unseen_parts(layers, in_functions, why_no_extra_pass).items()
+        for kind, parts in unseen_parts(layers, in_functions, why_no_extra_pass).items()
     ]
     return "; ".join(reasons) or None
 
 
-def _unseen_parts(layers: Layers, in_functions: Sequence[str], why_no_extra_pass: str | None) -> dict[str, list[str]]:
+def unseen_parts(layers: Layers, in_functions: Sequence[str], why_no_extra_pass: str | None) -> dict[str, list[str]]:
     parts: dict[str, list[str]] = {}
     for name, kind in (dict.fromkeys(in_functions, "compiled") | layers.opaque).items():
         if kind != "compiled" or why_no_extra_pass:
