@@ -1,7 +1,7 @@
 """Remedies, chosen by what is known of a failure. They never decide an origin; they only follow one."""
 
 from lightning_gradwatch.guard.bad_step import BadStep
-from lightning_gradwatch.origin.lineage import Ancestry, Operand
+from lightning_gradwatch.origin.lineage import Operand
 from lightning_gradwatch.origin.reasons import Cause
 from lightning_gradwatch.origin.search import ReplayResult
 
@@ -116,17 +116,13 @@ def origin_hint(result: ReplayResult) -> str | None:
     return _BY_CAUSE.get(source.reason.cause)
 
 
-def spell_parts(ancestry: Ancestry) -> str:
-    return " and ".join(sorted(ancestry.batch))
-
-
 def _operand_hint(op: str, operand: Operand | None) -> str | None:
     """Data is to be mended, and anything else to be kept in range."""
     guard = _GUARDS.get(op)
     if operand is None:
         return guard
     if operand.ancestry.is_data:
-        mend = f"look at {spell_parts(operand.ancestry)} of such samples, and mend or drop them in the data set."
+        mend = f"look at {operand.ancestry.spell_batch()} of such samples, and mend or drop them in the data set."
         return f"{mend} If they are legitimate, {guard}" if guard else mend
     if op == "log" and (fused := _FUSED_LOGARITHMS.get(operand.ancestry.maker)):
         return f"use {fused} in place of {operand.ancestry.maker} and log, which does not underflow."

@@ -7,7 +7,7 @@ from itertools import groupby
 
 from lightning_gradwatch.diagnosis.divergence import Divergence
 from lightning_gradwatch.guard.bad_step import BadStep, RollbackTarget
-from lightning_gradwatch.guard.hints import blames_the_rate, hint_for, origin_hint, spell_parts
+from lightning_gradwatch.guard.hints import blames_the_rate, hint_for, origin_hint
 from lightning_gradwatch.guard.policy import Spike, Trend
 from lightning_gradwatch.guard.squares import TooLarge
 from lightning_gradwatch.history.events import Origin
@@ -229,7 +229,7 @@ def _operand(result: ReplayResult) -> Iterator[str]:
     if operand.ancestry.has_weights:
         yield f"That {operand.name} depends on the model's weights."
     elif operand.ancestry.is_data:
-        yield f"{subject} from {spell_parts(operand.ancestry)}, through no weight."
+        yield f"{subject} from {operand.ancestry.spell_batch()}, through no weight."
     elif operand.ancestry.is_random:
         yield f"{subject} from a random draw{' and the batch' * bool(operand.ancestry.batch)}."
 

@@ -1,5 +1,7 @@
 """Remembers what each tensor of a replay was computed from: parts of the batch, the weights, or a random draw."""
 
+import re
+from collections import defaultdict
 from typing import Any, NamedTuple
 
 import torch
@@ -9,6 +11,9 @@ from torch.utils.weak import WeakIdKeyDictionary
 from lightning_gradwatch.origin.calls import Call
 from lightning_gradwatch.runtime import private
 from lightning_gradwatch.runtime.nested import tensors_in
+
+_LAST_INDEX = re.compile(r"\[\d+\](?!.*\[\d)")
+_MOST_PARTS = 4
 
 
 class Ancestry(NamedTuple):
@@ -28,6 +33,14 @@ class Ancestry(NamedTuple):
     def is_data(self) -> bool:
         """Whether the batch alone decides them."""
         return bool(self.batch) and not (self.has_weights or self.is_random)
+
+    def spell_batch(self) -> str:
+        """Parts that differ only in their sample are one, as ``batch[1][i]['boxes']``."""
+        alike = defaultdict(list)
+        for part in sorted(self.batch):
+            alike[_LAST_INDEX.sub("[i]", part)].append(part)
+        parts = [name for joint, own in alike.items() for name in (own if len(own) <= _MOST_PARTS else [joint])]
+        return " and ".join(parts[:_MOST_PARTS] + [f"{len(parts) - _MOST_PARTS} more"] * (len(parts) > _MOST_PARTS))
 
 
 class Operand(NamedTuple):

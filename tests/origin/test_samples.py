@@ -99,6 +99,19 @@ def test_ids_and_paths_are_quoted_as_text():
     assert r"13 of the data set: batch['path'][5] is '\x1b[2J13.png'; batch['image_id'][5] is 513." in incident.message
 
 
+def test_a_dict_for_each_sample_is_named_once():
+    class Detector(Regressor):
+        def training_step(self, batch, batch_idx):
+            sizes = torch.cat([target["boxes"] for target in batch[1]]).log()
+            return (self.net(torch.stack(batch[0])).mean() - sizes).square().mean()
+
+    targets = [{"boxes": torch.full((1 + n % 3, 2), 2.0 * (n != 13))} for n in range(32)]
+    items = [(torch.randn(6), target) for target in targets]
+    (incident,) = incidents(Detector(), DataLoader(items, 32, collate_fn=lambda rows: tuple(zip(*rows, strict=True))))
+    assert "from batch[1][i]['boxes'], through no weight" in incident.message
+    assert incident.samples == (13,)
+
+
 class Packed:
     """A library's own batch class."""
 
