@@ -22,10 +22,12 @@ from lightning_gradwatch.origin.recollate import (
 )
 from lightning_gradwatch.origin.replay_mode import NeedsOtherRanks
 from lightning_gradwatch.origin.tracer import Trace
-from lightning_gradwatch.runtime.nested import Path, children_of, find_tensors, spell_path
+from lightning_gradwatch.runtime.nested import Path, children_of, find_tensors, spell_in_batch
 from lightning_gradwatch.runtime.readable import can_be_read, local_part
 
 _ID_KEY = re.compile(r"(?i:(^|_)(ids?|idx|index|indices|u?uids?))$|[a-z]Ids?$")
+# Under these, an id is what the sample says, and not which sample it is.
+_CONTENT_KEY = re.compile("(^|_)(label|class|target|categor|token|input|answer|word|action)", re.IGNORECASE)
 _PATH_KEY = re.compile(r"(^|_)(file)?(path|file|filename|file_name|fname)s?$", re.IGNORECASE)
 _FILE_OF_DATA = re.compile(
     r"[^\s@]+\.(jpe?g|png|bmp|gif|tiff?|webp|exr|dcm|nii|wav|flac|mp3|ogg|opus|mp4|avi|mov|mkv|webm|np[yz]|pth?|pkl"
@@ -52,7 +54,7 @@ def quotes_of(batch: Any, size: int, rows: Sequence[int]) -> list[str]:
     """Such as ``batch['path'][5] is 'a.png'``."""
     fields = list(labels_in(batch, size))[:_MOST_FIELDS] if rows else []
     return [
-        f"{spell_path('batch', (*path, row))} is {_shortened(values[row])}"
+        f"{spell_in_batch((*path, row))} is {_shortened(values[row])}"
         for row in rows[:_MOST_ROWS]
         for path, values in fields
     ]
@@ -62,7 +64,7 @@ def labels_in(value: Any, size: int, path: Path = ()) -> Iterator[tuple[Path, Se
     """The fields that have a path for each row, or a number or a word under a name such as ``image_id``."""
     key = str(path[-1]) if path else ""
     if isinstance(value, Tensor):
-        if _ID_KEY.search(key) and value.shape == (size,) and not value.is_floating_point():
+        if _is_id_key(key) and value.shape == (size,) and not value.is_floating_point():
             yield path, value.tolist()
     elif isinstance(value, list | tuple) and len(value) == size and all(_is_label(key, item) for item in value):
         yield path, value
@@ -71,12 +73,16 @@ def labels_in(value: Any, size: int, path: Path = ()) -> Iterator[tuple[Path, Se
             yield from labels_in(child, size, (*path, name))
 
 
+def _is_id_key(key: str) -> bool:
+    return _ID_KEY.search(key) is not None and _CONTENT_KEY.search(key) is None
+
+
 def _is_label(key: str, item: Any) -> bool:
     if not isinstance(item, str):
-        return isinstance(item, PathLike) or (isinstance(item, int) and _ID_KEY.search(key) is not None)
+        return isinstance(item, PathLike) or (isinstance(item, int) and _is_id_key(key))
     if _PATH_KEY.search(key):
         return bool(_WORD.fullmatch(item) or _FILE_NAME.fullmatch(item))
-    return bool((_WORD if _ID_KEY.search(key) else _FILE_OF_DATA).fullmatch(item))
+    return bool((_WORD if _is_id_key(key) else _FILE_OF_DATA).fullmatch(item))
 
 
 def _shortened(label: Any) -> str:

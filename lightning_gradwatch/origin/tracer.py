@@ -22,7 +22,7 @@ from lightning_gradwatch.origin.reasons import Cause, Reason
 from lightning_gradwatch.origin.replay_mode import SIXTEEN_BITS, Lockstep, ReplayMode
 from lightning_gradwatch.origin.sites import Line, Site, spelling
 from lightning_gradwatch.runtime import private
-from lightning_gradwatch.runtime.nested import find_tensors, map_tensors, spell_path
+from lightning_gradwatch.runtime.nested import find_tensors, map_tensors, spell_in_batch
 from lightning_gradwatch.runtime.readable import local_part
 
 # Forward inputs are kept so that a failing derivative can quote them. Beyond this, it takes a second replay.
@@ -158,9 +158,9 @@ class Tracer(ReplayMode):
     def note_batch(self, batch: Any) -> None:
         with private.outside_modes(), private.outside_function_modes():
             for path, tensor in find_tensors(batch, objects=True):
-                self._lineage.note_batch(spell_path("batch", path), tensor)
+                self._lineage.note_batch(spell_in_batch(path), tensor)
                 if (values := dense(tensor)) is not None and (bad := bad_places(values)) is not None:
-                    text = f"{spell_path('batch', path)} held {reasons.kind_of(values, bad)}{reasons.place_of(bad)}"
+                    text = f"{spell_in_batch(path)} held {reasons.kind_of(values, bad)}{reasons.place_of(bad)}"
                     source = NonFiniteSource.of(values, bad, "input", None, Reason(Cause.INPUT, text))
                     self._latest = replace(source, path=path).spread_over(bad)
                     self._provenance.adopt(values, self._latest)

@@ -4,6 +4,7 @@ An object of the user's class is read through its ``__dict__``, its slots and th
 from. None of its own methods runs, except in ``find_tensors``, which is for a step that has failed.
 """
 
+import re
 import weakref
 from collections import OrderedDict, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -25,6 +26,7 @@ _LONG_SEQUENCE, _LONG_MAPPING = 16, 64
 _CONTAINERS = (list, tuple, dict, OrderedDict, defaultdict, MappingProxyType)
 _BASES = frozenset({*_CONTAINERS, SimpleNamespace, object})
 _ATOMS = frozenset({str, bytes, int, float, bool, type(None)})
+_NAME = re.compile(r"[^\s@]{1,64}")
 
 
 class Sealed:
@@ -184,6 +186,15 @@ def children_of(value: Any, objects: bool) -> Iterable[tuple[Any, Any]]:
 
 def spell_path(root: str, path: Path) -> str:
     return root + "".join(f".{key}" if isinstance(key, Attribute) else f"[{key!r}]" for key in path)
+
+
+def spell_in_batch(path: Path) -> str:
+    """Without the keys that may be the data itself, such as a sentence or an e-mail address."""
+    return "batch" + "".join(spell_path("", (key,)) if _is_a_name(key) else "[...]" for key in path)
+
+
+def _is_a_name(key: object) -> bool:
+    return isinstance(key, int | Enum) or (isinstance(key, str) and _NAME.fullmatch(key) is not None)
 
 
 def attributes_of(value: object) -> dict[str, Any]:

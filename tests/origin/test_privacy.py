@@ -100,6 +100,26 @@ def test_a_message_quotes_ids_and_paths_and_no_free_text(key, value, is_quoted):
     assert (incident.samples, value in incident.message) == ((13,), is_quoted)
 
 
+@pytest.mark.parametrize("key", ["label_id", "label_ids", "class_idx", "tokenId"])
+def test_a_label_is_no_id(key):
+    items = [{"x": x, "y": y, key: 717171} for x, y in rows([13])][:16]
+    (incident,) = watched(OnDicts(), DataLoader(items, 8), on_nonfinite="skip").incidents
+    assert (incident.samples, "717171" in incident.message) == ((13,), False)
+
+
+@pytest.mark.parametrize("key", ["MARK has flu", "MARK@example.org", ("MARK", 1), "MARK" * 20])
+@pytest.mark.parametrize("value", [torch.nan, -1.0])
+def test_a_key_that_may_be_data_is_not_shown(key, value):
+    class OnValues(Regressor):
+        def training_step(self, batch, batch_idx):
+            return self.net(torch.stack([x for item in batch for x in item.values()]).log()).mean()
+
+    items = [{key: torch.full((6,), value if at == 13 else 2.0)} for at in range(16)]
+    (incident,) = watched(OnValues(), DataLoader(items, 8, collate_fn=list), on_nonfinite="skip").incidents
+    assert "][...]" in incident.message
+    assert "MARK" not in repr(incident)
+
+
 @pytest.mark.parametrize("fails", ["at first", "in the replay"])
 def test_the_words_of_an_exception_reach_the_user_and_no_logger(fails):
     class Checking(OnDicts):
