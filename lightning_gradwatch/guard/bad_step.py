@@ -30,6 +30,8 @@ class BadStep:
     past: Past
     rate: float = math.nan
     """The lowest learning rate."""
+    has_nan_rate: bool = False
+    """Whether one is known to be NaN. ``rate`` is NaN also if it is not known."""
     loss: float | None = None
     error: str | None = None
     """The class of the exception that the training step raised."""

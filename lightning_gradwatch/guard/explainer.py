@@ -160,12 +160,13 @@ class Explainer:
 
     def _bad_step(self, step: Step, decision: Decision, optimizer: int) -> BadStep:
         assert decision.action is not None
-        rates: Sequence[float] = [learning_rate(g) for each in self._adapter.optimizers() for g in each.param_groups]
+        groups = [group for optimizer in self._adapter.optimizers() for group in optimizer.param_groups]
         return BadStep(
             step.position,
             decision.action,
             self._policy.past(optimizer),
-            rate=min(rates, default=math.nan),
+            rate=min(map(learning_rate, groups), default=math.nan),
+            has_nan_rate=any(math.isnan(group.get("lr") or 0) for group in groups),
             nonfinite=_with_true_suspects(decision.nonfinite, self._adapter.optimizers()),
             bad_from_start=self._state.weights_from_start,
             arrived_spoiled=self._state.arrived_spoiled,

@@ -29,6 +29,8 @@ _GUARDS = {
     "asin": _INSIDE_UNIT,
     "atanh": _INSIDE_UNIT,
     "logit": "pass `eps`, which keeps its input away from 0 and 1.",
+    "logdet": "take the second result of torch.linalg.slogdet, which allows a negative determinant, though not 0.",
+    "kl_divergence": "give the second distribution a little probability wherever the first has any.",
     "ctc_loss": "drop samples whose input is shorter than their target, or pass zero_infinity=True.",
     "norm": "add a small epsilon under the root, as (x.square().sum() + epsilon).sqrt().",
     "_transformer_encoder_layer_fwd": _FAST_PATH,
@@ -50,6 +52,7 @@ _BY_CAUSE = {
     Cause.INPUT: "clean or drop that sample in the data set. Select a missing label away before any arithmetic.",
     Cause.NUMPY: "run the NumPy code that made the array under np.errstate(all='raise'), which stops at its line.",
     Cause.CARRIED: "look at the code that updates it, and at the batch before this one. Skipping does not repair it.",
+    Cause.SMOOTHING: "set label_smoothing=0. Any smoothing of your own must leave out the masked classes.",
     Cause.EMPTY: "check that the selection is not empty before you average it.",
     Cause.ALL_IGNORED: "skip batches in which every label is ignored, or use reduction='sum' and divide by at least 1.",
     Cause.SINGLE_VALUE: "pass correction=0, or give it two values or more. drop_last=True drops a last batch of one.",
@@ -58,6 +61,8 @@ _BY_CAUSE = {
 
 def hint_for(step_facts: BadStep, result: ReplayResult) -> str | None:
     phase = result.origin and result.origin.phase
+    if step_facts.has_nan_rate and step_facts.nonfinite:
+        return "mend the schedule, which has set the learning rate to NaN. It may be shorter than the run."
     if step_facts.rate < 0 and phase not in ("input", "transfer", "setup"):
         return "keep the learning rate above 0. A schedule that is shorter than the run can take it below."
     if any(nonfinite.part == "checkpoint" for nonfinite in step_facts.nonfinite):

@@ -301,6 +301,8 @@ def _only(tensor: Tensor, taint: Taint | None, number: int) -> Tensor:
 
 def _still_a_mask(call: Call, output: Tensor, mask: float) -> Tensor:
     """A mask that turned into NaN, changed its sign or became the whole result is this operator's doing."""
+    if call.name == "logsumexp":  # it is infinite only where the mask has left nothing open
+        return torch.zeros_like(output, dtype=torch.bool)
     if output.numel() == 1 and any(tensor.numel() > 1 for tensor in call.tensors()):
         return torch.zeros_like(output, dtype=torch.bool)
     kept = output == mask

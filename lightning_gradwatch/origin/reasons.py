@@ -1,6 +1,7 @@
 """Says why an operator gave a non-finite value, from what its inputs really were."""
 
 import math
+from collections.abc import Iterable
 from enum import Enum, auto
 from typing import Any, NamedTuple
 
@@ -29,6 +30,8 @@ class Cause(Enum):
     """Every target of a loss was its ``ignore_index``."""
     OVERFLOW = auto()
     MASK = auto()
+    SMOOTHING = auto()
+    """Label smoothing met the infinities of a mask."""
     CONSTANT = auto()
     NUMPY = auto()
     """It was in an array that the step turned into a tensor."""
@@ -75,7 +78,8 @@ def why_forward(
     ``written`` are the arguments of the user's own call, if the operator is only a part of that.
     """
     constants = call.constants().values()
-    if call.fills_with_constant() or any(map(math.isnan, constants)) or (constants and not call.is_pointwise):
+    is_given = call.fills_with_constant() or any(map(math.isnan, constants)) or (constants and not call.is_pointwise)
+    if is_given and not _is_the_functions_own_nan(constants, written):
         return Reason(Cause.CONSTANT, f"it was given the constant {kind_of(output, bad)}{place_of(bad)}")
     if too_few := _too_few_values(call, output):
         return too_few
@@ -84,6 +88,8 @@ def why_forward(
     if call.is_pointwise and written is None and (values := _operand_values(call, bad)):
         mask = ", and the infinity is a mask's" if from_mask else ""
         return Reason(cause, f"{values}{mask}{overflow and ', and ' + overflow}{place_of(bad)}")
+    if from_mask and written and written.get("label_smoothing"):
+        return Reason(Cause.SMOOTHING, f"label smoothing gives a share to classes that a mask shuts out{place_of(bad)}")
     if from_mask:
         return Reason(Cause.MASK, f"the infinities of a mask in its input left it no finite answer{place_of(bad)}")
     facts = _facts(call, written)
@@ -115,6 +121,13 @@ def is_just_outside(call: Call, bad: Tensor) -> bool:
         return False
     low, high = inside.aminmax()
     return bool(((outside >= 2 * low - high) & (outside <= 2 * high - low)).all())
+
+
+def _is_the_functions_own_nan(constants: Iterable[float], written: dict[str, Any] | None) -> bool:
+    """A function such as ``logdet`` writes NaN itself where it is undefined."""
+    if written is None or not any(map(math.isnan, constants)):
+        return False
+    return not any(isinstance(value, float) and math.isnan(value) for value in written.values())
 
 
 def _too_few_values(call: Call, output: Tensor) -> Reason | None:

@@ -7,7 +7,7 @@ import sysconfig
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from functools import cache
-from traceback import walk_tb
+from traceback import walk_stack, walk_tb
 from types import FrameType, FunctionType
 from typing import Any, NamedTuple
 
@@ -134,6 +134,11 @@ class Sites(TorchFunctionMode):
         """Whether the running function converts a NumPy array. ``from_numpy`` alone is not seen as a function."""
         _, args, kwargs = self._call
         return not self._function or any(isinstance(value, np.ndarray) for value in (*args, *kwargs.values()))
+
+    def is_in_kl_divergence(self) -> bool:
+        """Whether the caller is that of ``torch.distributions``, which writes an infinity where it is undefined."""
+        frames = (frame for frame, _ in walk_stack(sys._getframe()))
+        return any(frame.f_code is torch.distributions.kl_divergence.__code__ for frame in frames)
 
     def _is_part_of_a_function(self, operator: Any) -> bool:
         is_the_operator = spelling(operator_name(operator)) == spelling(self._function) or self._function[:2] == "__"

@@ -250,6 +250,9 @@ class Tracer(ReplayMode):
         if call.is_literal and self.sites.is_given_an_array() and not (values.eq(0) | values.isinf()).all():
             text = f"the NumPy array that it was given held {reasons.kind_of(values, bad)}{reasons.place_of(bad)}"
             return NonFiniteSource.of(values, bad, "forward", site, Reason(Cause.NUMPY, text))
+        if call.fills_with_constant() and self.sites.is_in_kl_divergence():
+            reason = Reason(Cause.UNDEFINED, "its second distribution rules out a value that the first can take")
+            return NonFiniteSource.of(values, bad, "forward", site._replace(op="kl_divergence"), reason)
         written = self.sites.written_arguments(call.operator)
         # A lone infinity among single numbers masks nothing. It is a sentinel, such as the best loss so far.
         from_mask = new_values.from_mask and any(t.numel() > 1 for t in call.tensors())

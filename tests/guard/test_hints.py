@@ -12,6 +12,7 @@ import torch
 import torch.nn.functional as F
 from lightning.pytorch.callbacks import ModelCheckpoint
 from torch import nn
+from torch.distributions import Categorical, kl_divergence
 from torch.utils.data import DataLoader, TensorDataset
 
 from lightning_gradwatch import GradWatch, NonFiniteError
@@ -112,6 +113,26 @@ TERMS = {
         partial(masked_scores, is_open=NONE_OPEN),
         partial(masked_scores, is_open=ONE_OPEN),
     ),
+    "no legal action": (
+        "one position open",
+        lambda h: Categorical(logits=h.masked_fill(FIRST, -math.inf), validate_args=False).log_prob(LABELS * 0),
+        lambda h: Categorical(logits=h.masked_fill(FIRST & ~ONE_OPEN, -math.inf)).log_prob(LABELS * 0),
+    ),
+    "smoothed mask": (
+        "set label_smoothing=0",
+        lambda h: F.cross_entropy(h + SHUT, LABELS % 2, label_smoothing=0.1),
+        lambda h: F.cross_entropy(h + SHUT, LABELS % 2),
+    ),
+    "a prior with a zero": (
+        "a little probability",
+        lambda h: kl_divergence(Categorical(logits=h), Categorical(ONE_OPEN.float())),
+        lambda h: kl_divergence(Categorical(logits=h), Categorical(ONE_OPEN + 1e-3)),
+    ),
+    "logdet": (
+        "slogdet",
+        lambda h: (h[:3] / 99 - torch.eye(3)).logdet(),
+        lambda h: torch.linalg.slogdet(h[:3] / 99 - torch.eye(3))[1],
+    ),
     "masked label": (
         "no label points at a class",
         lambda h: F.cross_entropy(h + SHUT, LABELS),
@@ -180,6 +201,17 @@ def a_negative_rate(fixed):
     def configure():
         optimizer = torch.optim.SGD(module.parameters(), 0.1)
         schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: 1 - step / (200 if fixed else 5))
+        return [optimizer], [{"scheduler": schedule, "interval": "step"}]
+
+    (module := linear()).configure_optimizers = configure
+    return module, data(200), {}
+
+
+@pair("set the learning rate to NaN")
+def a_rate_of_nan(fixed):
+    def configure():
+        optimizer, total = torch.optim.Adam(module.parameters()), 200 if fixed else 5
+        schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: float(np.power(1 - step / total, 0.9)))
         return [optimizer], [{"scheduler": schedule, "interval": "step"}]
 
     (module := linear()).configure_optimizers = configure
