@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from lightning.pytorch.callbacks import ModelCheckpoint
+from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint
 from lightning.pytorch.cli import LightningArgumentParser
 from torch import nn
 
@@ -103,6 +103,20 @@ def test_a_rollback_is_warned_about_however_many_incidents_came_before():
 def test_without_a_good_state_or_after_max_times_it_raises(steps, why):
     with pytest.raises(NonFiniteError, match=f"no rollback, because {why}"):
         fit(Regressor(), data(14), Spoils(*steps), rolling(max_times=1))
+
+
+def test_validation_never_scores_the_weights_that_a_rollback_replaces():
+    class Validated(Regressor):
+        def validation_step(self, batch, batch_idx):
+            self.log("score", self.net(batch[0]).mean())
+
+    watch = GradWatch(on_nonfinite="skip", rollback=Rollback(every_n_steps=4))
+    trainer = fit(Validated(), data(11), Spoils(10), watch, EarlyStopping("score"), validate_on=data(2), max_epochs=2)
+    assert [(incident.step, incident.action) for incident in watch.incidents] == [
+        (10, "rolled_back"),
+        (21, "rolled_back"),
+    ]
+    assert trainer.callback_metrics["score"].isfinite()
 
 
 def test_a_checkpoint_that_meets_spoiled_state_stores_the_good_one():
