@@ -48,11 +48,12 @@ def reproduce(
         raise ValueError("`path` is None. The incident's message says why nothing was saved.")
     folder = Path(path).expanduser()
     setting = repro.read_setting(folder)
+    from_fabric = module if is_a(module, "_FabricModule") else None  # it casts the inputs, or turns autocast on
     module = called_modules(require_module(module))[""][-1]
     with untouched(module, device_of(module)), ExitStack() as undo:
         adapter: LoopAdapter | TrainerAdapter
         if setting.get("loop"):
-            adapter, microbatches = _step_of_a_loop(folder, setting, module, compute_loss)
+            adapter, microbatches = _step_of_a_loop(folder, setting, module, from_fabric, compute_loss)
         elif compute_loss is not None:
             raise ValueError(f"{folder} holds a step of a Trainer, which runs `training_step`. Omit `compute_loss`.")
         else:
@@ -70,12 +71,16 @@ def reproduce(
 
 
 def _step_of_a_loop(
-    folder: Path, setting: dict[str, Any], module: nn.Module, compute_loss: Callable[..., Any] | None
+    folder: Path,
+    setting: dict[str, Any],
+    module: nn.Module,
+    from_fabric: nn.Module | None,
+    compute_loss: Callable[..., Any] | None,
 ) -> tuple[LoopAdapter, list[Microbatch]]:
     """If the step called several functions, only the calls of ``compute_loss`` are run."""
     microbatches = repro.load_into(folder, module, setting["weights"])
     with repro.reading(folder):
-        calls = [(microbatch, Invocation.restored(microbatch.arguments[1], module)) for microbatch in microbatches]
+        calls = [(each, Invocation.restored(each.arguments[1], module, from_fabric)) for each in microbatches]
         unsaved = {name for microbatch in microbatches for name in microbatch.arguments[1]["unsaved"].values()}
     if compute_loss is not None:
         calls = [(microbatch, call) for microbatch, call in calls if call.name == name_of(compute_loss)] or calls
@@ -88,7 +93,10 @@ def _step_of_a_loop(
         )
     if unsaved:
         warn(f"The arguments of the class {listing(sorted(unsaved))} were not saved, so `compute_loss` gets None.")
+    if from_fabric is None and (precision := setting.get("precision", "32-true")) != "32-true":
+        warn(f"The step ran under Fabric with the precision {precision!r}. Pass the module that `fabric.setup` gives.")
     adapter = LoopAdapter(module, [], None)
+    adapter.has_fabric = from_fabric is not None
     adapter.losses = setting["accumulate_grad_batches"]
     return adapter, [microbatch.with_arguments(microbatch.arguments[0], call) for microbatch, call in calls]
 

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from lightning_gradwatch.runtime.modules import called_modules
+from lightning_gradwatch.runtime.modules import called_modules, inner_modules
 from lightning_gradwatch.runtime.nested import Sealed, attributes_of, tensors_in
 
 Key = int | str
@@ -89,13 +89,14 @@ class Invocation(Sealed):
         }
 
     @classmethod
-    def restored(cls, stored: Mapping[str, Any], root: nn.Module) -> "Invocation":
-        """Its function is ``None`` unless that is a standard method of the module."""
+    def restored(cls, stored: Mapping[str, Any], root: nn.Module, wrapper: nn.Module | None = None) -> "Invocation":
+        """Its function is ``None`` unless that is a standard method of the module. It is given the root's wrapper."""
+        called = root if wrapper is None else wrapper
         function = None
         if stored["method"] in _STANDARD_METHODS:
-            function = root if stored["method"] == "forward" else getattr(root, stored["method"], None)
-        chains = called_modules(root)
-        modules = {key: chains[name][-1] if name in chains else None for key, name in stored["modules"].items()}
+            function = called if stored["method"] == "forward" else getattr(called, stored["method"], None)
+        known = inner_modules(root) | {"": called}
+        modules = {key: known.get(name) for key, name in stored["modules"].items()}
         others = dict.fromkeys(stored["unsaved"]) | stored["plain"] | modules
         return cls(function, stored["name"], others, tuple(stored["batch_keys"]), dict(stored["autocast"]))
 

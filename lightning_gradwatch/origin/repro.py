@@ -21,6 +21,7 @@ from lightning_gradwatch.origin.batch_cache import Microbatch
 from lightning_gradwatch.origin.invocation import Invocation
 from lightning_gradwatch.runtime.modules import device_of, inner_modules, is_real, named_state, tensor_name
 from lightning_gradwatch.runtime.nested import map_tensors, take_apart, tensors_in
+from lightning_gradwatch.runtime.private import own_buffers
 from lightning_gradwatch.runtime.readable import can_be_read, is_freed, local_part
 from lightning_gradwatch.runtime.snapshots.randomness import get_generator_state, is_generator
 from lightning_gradwatch.runtime.snapshots.reachable import is_helper
@@ -267,6 +268,10 @@ def _load_weights(state: dict[str, Tensor], module: nn.Module) -> None:
     lazy = [name for name, tensor in (*module.named_parameters(), *module.named_buffers()) if not is_real(tensor)]
     if lazy:
         raise ValueError(f"The module has lazy tensors ({listing(lazy)}). Run one batch through it first.")
+    for name in state.keys() - own.keys():  # a cache that the first forward fills
+        prefix, _, key = name.rpartition(".")
+        if (holder := inner_modules(module).get(prefix)) is not None and own_buffers(holder).get(key, ()) is None:
+            own[name] = own_buffers(holder)[key] = state[name].to(device)
     wrong = [n for n, t in own.items() if isinstance(t, nn.Parameter) and (n not in state or state[n].shape != t.shape)]
     if wrong := wrong + [name for name in state if name not in own]:
         raise ValueError(f"The module is not the one that was saved: they differ in {listing(wrong)}.")

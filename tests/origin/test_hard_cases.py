@@ -4,6 +4,7 @@ import json
 import linecache
 import math
 import shutil
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
@@ -14,7 +15,7 @@ import torch.nn.functional as F
 from lightning.pytorch.callbacks import EarlyStopping
 from torch import nn
 
-from lightning_gradwatch import GradWatch, NonFiniteError, diagnose, reproduce
+from lightning_gradwatch import GradWatch, NonFiniteError, diagnose, reproduce, watch_loop
 from tests.support.hard_cases import CASES
 from tests.support.runs import Manual, Regressor, data, fit, scaler
 
@@ -240,6 +241,37 @@ class TestSentences:
         sizes = iter([1, 100, 1e4, 1e6, math.nan])
         module = Regressor(nn.Linear(6, 1), loss=lambda *_: module.net.bias.sum() * next(sizes, math.nan))
         assert "climbing, from 1 to 1e+06" in incident_of(module, data()).message
+
+
+def test_a_buffer_that_the_first_forward_fills_is_reproduced_and_left_empty():
+    class Caching(Regressor):
+        def __init__(self):
+            super().__init__()
+            self.register_buffer("cache", None, persistent=False)
+
+        def training_step(self, batch, batch_idx):
+            self.cache = torch.arange(6.0).cos() if self.cache is None else self.cache
+            return super().training_step((batch[0] * self.cache, batch[1]), batch_idx)
+
+    incident = incident_of(Caching(), data(bad=[2]))
+    assert reproduce(incident.repro, fresh := Caching()) == incident.origin
+    assert fresh.cache is None
+
+
+@pytest.mark.parametrize("precision", ["bf16-true", "64-true", "bf16-mixed"])
+def test_a_step_under_fabric_is_reproduced_in_its_precision(precision):
+    def loss(module, batch):
+        return (module(batch[0]) - batch[1]).sqrt().mean()
+
+    fabric = L.Fabric(accelerator="cpu", precision=precision)
+    module, optimizer = fabric.setup(net := nn.Linear(6, 3), torch.optim.SGD(net.parameters()))
+    with watch_loop(module, optimizer, on_nonfinite="skip") as watch:
+        fabric.backward(watch.call(loss, module, next(iter(data()))))
+        optimizer.step()
+    (incident,) = watch.incidents
+    assert reproduce(incident.repro, fabric.setup(nn.Linear(6, 3)), loss) == incident.origin
+    with pytest.warns(UserWarning, match="that `fabric.setup` gives"), suppress(RuntimeError):
+        reproduce(incident.repro, nn.Linear(6, 3), loss)
 
 
 class TestReproduce:

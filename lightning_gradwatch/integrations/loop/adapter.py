@@ -50,7 +50,8 @@ class LoopAdapter:
         self.layout = layout_of(self.module, ranks)
         self.replay: Replay | NoReplay = self.replaying
         self.step, self.losses, self.is_cut_short = 0, 0, False
-        self._has_fabric = strategy is not None
+        self.has_fabric = strategy is not None
+        self._precision = {} if strategy is None else {"precision": strategy.precision.precision}
 
     def position(self) -> Position:
         return Position(self.step, epoch=0, batch_idx=-1)
@@ -77,7 +78,7 @@ class LoopAdapter:
         return []
 
     def setting(self) -> dict[str, Any]:
-        return {"loop": True, "accumulate_grad_batches": max(self.losses, 1)}
+        return {"loop": True, "accumulate_grad_batches": max(self.losses, 1)} | self._precision
 
     def limits(self) -> list[str]:
         return []
@@ -96,7 +97,7 @@ class LoopAdapter:
             undo.enter_context(wrapped(DistributedDataParallel, "DistributedDataParallel.forward", _past_ddp))
             for optimizer in self._optimizers:
                 undo.enter_context(silenced(optimizer, "Optimizer.step"))
-            if self._has_fabric:
+            if self.has_fabric:
                 undo.enter_context(internals.as_if_in_fabric_backward())
             yield self._rerun
 
