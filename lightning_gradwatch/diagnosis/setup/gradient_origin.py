@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from typing import Any
 
+import numpy as np
 from torch import Tensor
 
 from lightning_gradwatch.diagnosis.setup.check import FIRST_BATCHES, Baseline, Batch, SetupCheck
@@ -67,7 +68,7 @@ class OriginCheck(SetupCheck):
         self._streaks = Counter({at: n for at, n in (self._streaks + Counter(starved)).items() if at not in fed})
         if self._trace is not None:
             trace, self._trace = self._trace, None
-            if origins := trace.origins(starved):
+            if origins := trace.origins(starved, _without_gradients(readings)):
                 self._origins = origins
                 self.note(ORIGINS, origins=origins)
         if not self._was_fed:
@@ -113,6 +114,11 @@ class OriginCheck(SetupCheck):
         return bool(held) and not self._was_fed and not any(p.requires_grad for p in (*held, *self.layers.parameters))
 
 
+def _without_gradients(readings: Sequence[GradNormResult]) -> set[int]:
+    """The slots that had none at all, not even one of zeros."""
+    return set(np.flatnonzero(sum(reading.counts for reading in readings) == 0).tolist())
+
+
 class _Trace:
     """What is seen of one step."""
 
@@ -127,29 +133,31 @@ class _Trace:
         self._dead_ends.follow([node for node in graph.nodes if node not in self._nodes])
         self._nodes.update(graph.nodes)
 
-    def origins(self, starved: set[int]) -> list[dict[str, Any]]:
+    def origins(self, starved: set[int], absent: set[int]) -> list[dict[str, Any]]:
         """Each with the layers that it explains. The one that explains most comes first."""
         self._dead_ends.close()
         found, unexplained = list[dict[str, Any]](), set(starved)
-        candidates = list(self._candidates()) if starved else []
+        in_graph = self._slots_behind(self._nodes)
+        candidates = list(self._candidates(in_graph)) if starved else []
         while candidates and len(found) < _MOST_ORIGINS:
             slots, why, op, site = max(candidates, key=lambda candidate: len(candidate[0] & unexplained))
             if not slots & unexplained:
                 break
             unexplained -= slots
             found.append(self._facts(slots & starved, why, op, site))
-        in_graph = self._slots_behind(self._nodes)
+        if cleared := unexplained & in_graph & absent:
+            found.append(self._facts(cleared, "cleared", "", NodeSite()))
         uses = {self._layers.owners.get(key): site for key, site in reversed(self.cuts.first_uses.items())}
         if self._nodes and (unused := sorted((unexplained - in_graph) & uses.keys())):
             found.append(self._facts(unused, "unused", "", uses[unused[-1]]))
         return found
 
-    def _candidates(self) -> Iterator[tuple[set[int], str, str, NodeSite]]:
+    def _candidates(self, in_graph: set[int]) -> Iterator[tuple[set[int], str, str, NodeSite]]:
         for end in self._dead_ends:
             if end.sources:
                 yield self._slots_behind(end.sources), end.why, end.op, end.site
         for cut in self.cuts.feeding(self._nodes):
-            yield self._slots_behind(cut.sources), cut.why, cut.op, cut.site
+            yield self._slots_behind(cut.sources) - in_graph, cut.why, cut.op, cut.site
 
     def _slots_behind(self, sources: Collection[Any]) -> set[int]:
         """The layers whose parameters these nodes depend on, or that hold these leaves."""

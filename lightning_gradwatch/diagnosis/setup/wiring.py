@@ -42,6 +42,8 @@ class WiringCheck(SetupCheck):
         self._blocked: set[int] = set()
         self._stepped: set[int] = set()
         self._left_out: dict[str, Baseline] = {}
+        entries = [] if self.is_done else self._trainable()
+        self._first_weights = {entry.name: Baseline(list(filter(is_real, entry.parameters))) for entry in entries}
 
     def on_batch(self, batch: Batch, hooks: Hooks) -> None:
         hooks.before((m for m in map(self._target, self._trainable()) if m is not None), self._before_layer)
@@ -72,6 +74,7 @@ class WiringCheck(SetupCheck):
             if id(self._target(entry)) in self._ran
             and not any(id(p) in self._reached for p in entry.parameters)
             and any(id(p) in self._stepped for p in entry.parameters)
+            and not self._follows_by_other_means(entry)
             and not any(self._is_teacher(entry, student) for student in fed)
         ]
         kept = without_spare_layers([entry.name for entry in cut_off], [entry.name for entry in fed], self._libraries)
@@ -91,6 +94,11 @@ class WiringCheck(SetupCheck):
     def _before_layer(self, module: nn.Module, *_: Any) -> None:
         if (wanted := private.gradients_wanted()) or module.training:
             self._ran[id(module)] = self._ran.get(id(module), False) or wanted
+
+    def _follows_by_other_means(self, entry: Entry) -> bool:
+        """As a codebook follows an average. Weight decay moves only what has a gradient, if one of zeros."""
+        first = self._first_weights.get(entry.name)
+        return first is not None and self._blocked.isdisjoint(map(id, entry.parameters)) and first.has_moved()
 
     def _is_teacher(self, entry: Entry, student: Entry) -> bool:
         """Whether it is the same layer in a copy of a network, which follows that by other means."""

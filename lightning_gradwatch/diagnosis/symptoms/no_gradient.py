@@ -70,11 +70,17 @@ _WORDS = {
         "No path leads from their output to the loss.",
         "use their output in the loss. If it is meant, set requires_grad=False.",
     ),
+    "cleared": (
+        "The loss does depend on them, so their gradient is cleared or withheld before the update.",
+        "look for code that does so, such as zero_grad() after the backward. If it is meant, nothing needs to change.",
+    ),
     "wrapped": (
         "The graph is cut where a result is wrapped in a new tensor, as Variable(...) does.",
         "use that result itself. If it is meant, set requires_grad=False.",
     ),
 }
+# Where other layers learn, opening such a cut may train what must stay fixed.
+_MAY_BE_FIXED = "if they are to stay fixed, as a teacher or a target is, set requires_grad=False. Otherwise"
 CERTAIN_AT_ONCE = ("one_class",)
 """The reasons that no other batch can change."""
 CERTAIN_SOON = (*CERTAIN_AT_ONCE, "ignored", "unalignable", "flat", "operator", "wrapped", "no_grad", "checkpoint")
@@ -184,7 +190,10 @@ class NoGradient(Rule):
             return Detection(layers, step, evidence)
         words = {"op": printable(origin["op"]), "where": f" in {origin['layer']!r}" if origin["layer"] else ""}
         cause, remedy = (text.format_map(words) for text in _WORDS[origin["why"]])
-        if origin["why"] == "one_class" and (self._highest.values > 0).any():  # others learn, so it is not the loss's
+        others_learn = (self._highest.values > 0).any()
+        if origin["why"] in ("no_grad", "operator") and others_learn:
+            remedy = f"{_MAY_BE_FIXED} {remedy.partition('. ')[0]}."
+        if origin["why"] == "one_class" and others_learn:  # so it is not the loss's
             remedy = "give it more than one score to weigh. With only one, the layers that compute it can go."
         if (explained := len(set(layers).intersection(origin["layers"]))) < len(layers):
             cause = f"For {explained} of the {len(layers)} layers, {cause[0].lower()}{cause[1:]}"

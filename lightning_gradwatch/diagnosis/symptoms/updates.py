@@ -147,6 +147,10 @@ class UpdateTooSmall(Rule):
             return None
         most = highest[still].max()
         evidence = f"No step has changed the weights by more than {most:.2g} of their norm, where 1e-3 is usual."
+        rates = seen.latest(stats.LEARNING_RATE)
+        if most == 0 and (trained & (highest >= bound) & (rates <= rates[still].min())).any():
+            remedy = "look for code that clears their gradient before the update. Other layers move at this rate."
+            return self._sign(still, evidence, remedy)
         if has(seen.latest(stats.FLAGS), Flag.RATE_LOWERED)[still].all():
             remedy = "look at the schedule, which holds the rate below the configured one. A LambdaLR returns a factor."
             return self._sign(still, evidence, remedy)

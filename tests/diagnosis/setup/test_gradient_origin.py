@@ -94,6 +94,38 @@ def test_the_defaults_name_the_line_and_a_run_without_any_gradient_need_not_wait
     assert "in any of the first 10 steps" in finding.message
 
 
+@pytest.mark.parametrize("name", ["detach", "no_grad"])
+def test_where_others_learn_the_advice_first_allows_for_a_teacher(name):
+    (finding,) = found(model(LOST[name][0]))
+    assert "Try: if they are to stay fixed, as a teacher or a target is, set requires_grad=False." in finding.message
+
+
+@pytest.mark.parametrize(
+    ("hook", "kind"), [("on_after_backward", "no_gradient"), ("on_before_optimizer_step", "update_too_small")]
+)
+def test_a_gradient_that_the_user_clears_is_put_down_neither_to_a_cut_nor_to_the_rate(hook, kind):
+    def step(m, x, y):
+        with torch.no_grad():
+            target = m.head(m.body(x + 1))
+        return CE(m.head(m.body(x)), y) + 0.01 * F.mse_loss(m.head(m.body(x)), target)
+
+    clearing = type("Clearing", (Stepper,), {hook: lambda self, *_: self.head.zero_grad()})
+    (finding,) = found(clearing(step, body=nn.Linear(6, 8), head=nn.Linear(8, 4)), 80)
+    assert (finding.kind, finding.layers, finding.line) == (kind, ("head",), None)
+    assert "clear" in finding.message
+
+
+def test_one_step_shows_that_a_codebook_follows_by_other_means():
+    def step(m, x, y):
+        features = m.body(x)
+        nearest = torch.cdist(features, m.codes.weight).argmin(1)
+        codes = m.codes(nearest)
+        m.codes.weight.data.index_copy_(0, nearest, codes.lerp(features, 0.1).detach())
+        return CE(m.head(features + (codes - features).detach()), y)
+
+    assert found_in(model(step, codes=nn.Embedding(5, 8)), batches(*labelled()), fast_dev_run=True) == []
+
+
 @pytest.mark.parametrize("activation", [nn.ReLU, nn.Tanh])
 def test_weights_that_are_all_zero_are_the_cause_and_their_units_are_not_dead(activation):
     module = model(lambda m, x, y: CE(m.head(m.body(x)), y), body=nn.Sequential(nn.Linear(6, 8), activation()))
