@@ -91,4 +91,8 @@ class BatchesRepeat(NoteRule):
     )
 
     def judge(self, step: int, facts: dict[str, Any]) -> Detection | None:
-        return detected(step, facts, f"{facts['repeats']} of {facts['batches']} batches equalled the one before them.")
+        evidence = f"{facts['repeats']} of {facts['batches']} batches equalled the one before them."
+        if facts["repeats"] < facts["batches"]:
+            return detected(step, facts, evidence)
+        remedy = "unless one sample is fitted on purpose, let the data set use its index, and do not reseed in it."
+        return detected(step, facts, evidence, remedy)

@@ -5,7 +5,7 @@ import re
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
@@ -18,7 +18,7 @@ from lightning_gradwatch.diagnosis.setup.node_sites import NodeSite, NodeSites
 from lightning_gradwatch.history.wording import counted
 from lightning_gradwatch.origin.sites import keeping_fused_kernels
 from lightning_gradwatch.runtime import private
-from lightning_gradwatch.runtime.modules import ancestors, called_modules, inner_modules, is_real
+from lightning_gradwatch.runtime.modules import ancestors, inner_modules, is_real
 
 # The place and the name of the argument that gives the rate, and of the one that switches it on.
 _DROPOUTS = {
@@ -67,24 +67,31 @@ class DropoutCheck(SetupCheck):
     @contextmanager
     def around_validation_step(self, loader: int) -> Iterator[None]:
         self.is_done = True
-        with keeping_fused_kernels(), (spy := _DropoutSpy(NodeSites(self.adapter.module), self.attempt)):
+        with keeping_fused_kernels(), (spy := _DropoutSpy(self.adapter.module, self.attempt)):
             yield
         self.attempt(self._judge_dropout, spy)
 
     def _judge_dropout(self, spy: "_DropoutSpy") -> None:
-        if spy.active and not spy.is_sampling:
-            site, rate = spy.active[0]
-            layers = list(dict.fromkeys(each.layer for each, _ in spy.active if each.layer))
-            module = called_modules(self.adapter.module)[site.layer][-1]
-            self.note(self.kinds[0], layers=layers, rate=rate, is_training=module.training, **site.facts())
+        # A step that turns train mode on and off again wants the noise.
+        active = [each for each in spy.active if not each.was_training or spy.modules[each.site.layer].training]
+        if active and not spy.is_sampling:
+            site, rate, was_training = active[0]
+            layers = list(dict.fromkeys(each.site.layer for each in active if each.site.layer))
+            self.note(self.kinds[0], layers=layers, rate=rate, is_training=was_training, **site.facts())
+
+
+class _Dropout(NamedTuple):
+    site: NodeSite
+    rate: float
+    was_training: bool
 
 
 class _DropoutSpy(TorchFunctionMode):
-    def __init__(self, sites: NodeSites, attempt: Callable[..., None]) -> None:
+    def __init__(self, root: nn.Module, attempt: Callable[..., None]) -> None:
         super().__init__()
         self._attempt = torch.compiler.disable(attempt)
-        self.active: list[tuple[NodeSite, float]] = []
-        self._sites, self._uses, self._last_weight = sites, Counter[int](), 0
+        self.modules, self.active = inner_modules(root), list[_Dropout]()
+        self._sites, self._uses, self._last_weight = NodeSites(root), Counter[int](), 0
 
     @property
     def is_sampling(self) -> bool:
@@ -109,7 +116,8 @@ class _DropoutSpy(TorchFunctionMode):
             if all(values):
                 site = self._sites.here()
                 if not (site.line and _ON_PURPOSE.search(linecache.getline(site.line.file, site.line.number))):
-                    self.active.append((site, float(values[0])))  # type: ignore[arg-type]
+                    rate = float(values[0])  # type: ignore[arg-type]
+                    self.active.append(_Dropout(site, rate, self.modules[site.layer].training))
 
 
 def _is_trained(norm: nn.Module, parent: nn.Module, graph: LossGraph) -> bool:

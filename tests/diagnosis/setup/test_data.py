@@ -92,6 +92,12 @@ def test_batches_that_repeat(name):
     assert kinds(found_in(Stepper(classify, net=classifier()), given(items))) == ["batches_repeat"] * repeats
 
 
+def test_one_sample_over_and_over_gets_no_advice_about_workers():
+    x, y = labelled(16)
+    (finding,) = found_in(Stepper(classify, net=classifier()), given([(x.clone(), y.clone()) for _ in range(30)]))
+    assert "Try: unless one sample is fitted on purpose" in finding.message
+
+
 def test_a_closure_that_runs_often_repeats_no_batch():
     module = Stepper(classify, lambda m: torch.optim.LBFGS(m.parameters(), 0.1, 3), net=classifier())
     assert found_in(module, batches(*labelled())) == []

@@ -137,6 +137,19 @@ def test_dropout_in_validation(name):
     assert all(name in line_of(finding) and "Dropout of 0.3" in finding.message for finding in findings)
 
 
+@pytest.mark.parametrize("turns_it_off", [True, False])
+def test_dropout_that_a_validation_step_turns_on_and_off_again_is_meant(turns_it_off):
+    class Sampling(Stepper):
+        def validation_step(self, batch, batch_idx):
+            draws = self.net.train()(batch[0].repeat(5, 1))
+            self.net.train(not turns_it_off)
+            return draws.mean()
+
+    module = Sampling(classify, net=nn.Sequential(nn.Dropout(0.3), classifier()))
+    findings = found_at_once(module, batches(*labelled()), validate_on=batches(*labelled()))
+    assert ["in eval mode while it validates" in finding.message for finding in findings] == [True] * (not turns_it_off)
+
+
 def warm_up(steps):
     return lambda optimizer: schedulers.LambdaLR(optimizer, lambda at: min(at / steps, 1))
 
