@@ -78,6 +78,8 @@ class Diagnoser:
     def update(self, moment: Moment) -> list[Finding]:
         """Returns the findings that are new with this moment."""
         due = self._fold(moment)
+        if moment.row is not None and self._detections:
+            self._withdraw_disproved()
         return self._check(due) if due else []
 
     def finish(self) -> list[Finding]:
@@ -152,9 +154,17 @@ class Diagnoser:
             if rule.kind == kind and rule.recurs:
                 self._rules[at] = type(rule)(self._seen)
                 self._open.append(self._rules[at])
-                del self._detections[kind], self._seen.found[kind]
-                self._inherited.pop(kind, None)
-                self.findings = [finding for finding in self.findings if finding.kind != kind]
+                self._forget(kind)
+
+    def _withdraw_disproved(self) -> None:
+        for rule in self._rules:
+            if rule.kind in self._detections and rule.is_disproved():
+                self._forget(rule.kind)
+
+    def _forget(self, kind: str) -> None:
+        del self._detections[kind], self._seen.found[kind]
+        self._inherited.pop(kind, None)
+        self.findings = [finding for finding in self.findings if finding.kind != kind]
 
     def _causes(self, rule: Rule, kinds: tuple[str, ...]) -> list[Rule]:
         """Those of ``kinds`` that had begun when the rule's detection became clear."""

@@ -63,7 +63,7 @@ class Rule:
 
     The ``on_`` methods fold what happens into that state. ``check`` is called when a window of ``seen`` has moved
     on, after a note or a spike, when ``on_curves`` asks for it, after another rule has found something, and at the end.
-    The first detection that it returns is final.
+    The first detection that it returns is its last.
     """
 
     kind: ClassVar[str]
@@ -103,6 +103,10 @@ class Rule:
 
     def check(self) -> Detection | None:
         raise NotImplementedError
+
+    def is_disproved(self) -> bool:
+        """Asked at each row after its detection, which is then withdrawn for good."""
+        return False
 
     def why_unchecked(self) -> str | None:
         """Why its silence so far says nothing about the run, in words that follow "because"."""

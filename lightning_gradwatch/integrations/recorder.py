@@ -153,8 +153,8 @@ class Recorder:
         """Returns the findings that are new."""
         if self._diagnoser is not None:
             with self._failures.contained(_DIAGNOSING):
-                if news := advance(self._diagnoser):
-                    self._results.findings[:] = self._diagnoser.findings
+                news = advance(self._diagnoser)
+                self._results.findings[:] = self._diagnoser.findings
                 return news
         return []
 

@@ -1,5 +1,6 @@
 """Silent failures from public reports, and the remedy that each symptom's evidence supports."""
 
+import itertools
 import re
 from functools import partial
 
@@ -154,3 +155,14 @@ LOOK_ALIKES = {
 @pytest.mark.parametrize("seed", range(2))
 def test_a_fine_tune_whose_loss_rises_for_a_healthy_reason_is_left_alone(name, seed):
     assert train(partial(pretrained, LOOK_ALIKES[name]), seed, every_n_steps=None).findings == []
+
+
+def test_a_stall_is_withdrawn_once_the_run_has_left_its_plateau():
+    steps = itertools.count()
+
+    def loss(net, x, y):
+        return classify(net, x, y if next(steps) >= 300 else y[torch.randperm(len(y))])
+
+    with pytest.warns(UserWarning, match="A loss that stays at chance.*withdrawn"):
+        watch = train(run(partial(mlp, 64, 32, 10), loss=loss, steps=700), every_n_steps=None)
+    assert watch.findings == diagnose(watch.history) == []

@@ -67,10 +67,7 @@ class LossStalled(Rule):
         return math.isfinite(loss) and self._trend.note(loss)
 
     def on_row(self, row: Row) -> None:
-        latest = [skill for _, skill in self._skills][-3:]
-        if len(latest) == 3:
-            mean, error = mean_and_error(latest)
-            self._has_learnt |= min(latest) >= _LEARNT and mean > 2 * error
+        self._has_learnt |= self._is_skilled_now()
         if math.isnan(self._first_rate):
             self._first_rate = self.seen.rate
         self._rate_has_moved |= self.seen.rate != self._first_rate
@@ -81,7 +78,8 @@ class LossStalled(Rule):
         level = self._trend.stretches[-1].loss
         evidence = (
             f"Up to step {self.seen.step} the outputs fit their own targets no better than those of other samples, "
-            f"and the loss has settled at {level:.3g}{at_rate(self.seen.rate)}."
+            f"and the loss is flat at {level:.3g}{at_rate(self.seen.rate)}. A few runs still leave such a plateau, "
+            "and this finding is then withdrawn."
         )
         found, course = Detection((), self.seen.curve_spans["loss"][0], evidence), self.seen.course
         if (advice := course.advice()) and advice.remedy != self.remedy:
@@ -90,6 +88,10 @@ class LossStalled(Rule):
             slow = f"No step has changed the weights by more than {course.largest_update:.2g} of their norm."
             return found.advised(Advice(slow, "raise the learning rate tenfold."))
         return found
+
+    def is_disproved(self) -> bool:
+        self._skills.append((self.seen.step, self.seen.skill))
+        return self._is_skilled_now()
 
     def why_unchecked(self) -> str | None:
         if self.seen.has_several_optimizers:
@@ -112,6 +114,13 @@ class LossStalled(Rule):
             return "the outputs are at chance, but the learning rate may still be warming up"
         is_falling = self._trend.is_lower_than(stretches_ago=2, width=2)
         return "the outputs are at chance, but the loss is still falling" if is_falling else None
+
+    def _is_skilled_now(self) -> bool:
+        latest = [skill for _, skill in self._skills][-3:]
+        if len(latest) < 3:
+            return False
+        mean, error = mean_and_error(latest)
+        return min(latest) >= _LEARNT and mean > 2 * error
 
     def _beats_chance(self) -> bool:
         skill, error = mean_and_error(self._later_skills())
