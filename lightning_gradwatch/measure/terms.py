@@ -1,5 +1,6 @@
 """``loss_terms``, and the values and gradients of the terms in one measured step."""
 
+import json
 import math
 import re
 from collections import Counter, defaultdict
@@ -83,7 +84,7 @@ class LossTerms:
     def notes(self) -> Parts:
         """A part is named ``<what> <terms>``."""
         notes: dict[str, Any] = {f"value {name}": torch.stack(values) for name, values in self._values.items()}
-        notes |= {f"sum {'/'.join(names)}": np.array(count) for names, count in self._sums.items()}
+        notes |= {f"sum {json.dumps(names)}": np.array(count) for names, count in self._sums.items()}
         return notes | ({"lacks gradients": np.array(True)} if self._lacks_gradients else {})
 
     def pseudo_layers(self, notes: Sequence[Received], overflowed: bool) -> list[PseudoLayer]:
@@ -98,9 +99,10 @@ class LossTerms:
         }
         if "lacks gradients" not in keys and not overflowed:
             products = self._products(names)
+            members = {key: json.loads(key.removeprefix("sum ")) for key in keys if key.startswith("sum ")}
             for at, name in enumerate(names):
-                sums = [key for key in keys if key.startswith("sum ") and name in key[4:].split("/")]
-                together = [other in {each for key in sums for each in key[4:].split("/")} for other in names]
+                sums = [key for key in members if name in members[key]]
+                together = [any(other in members[key] for key in sums) for other in names]
                 calls = sum(int(rank.get(key, 0)) for rank in notes for key in sums)
                 norm, of_sum = math.sqrt(products[at, at]), math.sqrt(max(products[together][:, together].sum(), 0))
                 stats[name]["term_grad_l2"] = norm / calls

@@ -335,3 +335,16 @@ def test_so_does_a_hook_that_a_callback_or_a_helper_registers(way):
     with pytest.warns(GradWatchWarning, match="register_hook"):
         watched = fit(Terms(net=plain_net()), data(), GradWatch(every_n_steps=1), Halving(WAYS_TO_HOOK[way]))
     assert_identical(state_of(watched), state_of(fit(Terms(net=plain_net()), data(), Halving(WAYS_TO_HOOK[way]))))
+
+
+def test_a_term_may_have_any_name():
+    names = ["train/fit", "a: b", 'value "ä"']
+
+    class Renamed(Terms):
+        def training_step(self, batch, batch_idx):
+            return loss_terms(**dict(zip(names, self.terms(batch).values(), strict=True)))
+
+    usual, renamed = (watched(cls(net=plain_net()), data()).history for cls in (Terms, Renamed))
+    for stat in STATS:
+        assert renamed[stat].layers == names
+        np.testing.assert_array_equal(renamed[stat].values, usual[stat].values)
