@@ -13,6 +13,8 @@ from lightning_gradwatch.history.spikes import SpikeRecord
 Holds = Literal["nothing", "vectors", "matrix", "embedding"]
 UNCHECKED = "unchecked"
 """The fact of a note that says why its topic, which may be a source, cannot be judged. A later note lifts it."""
+CHECKPOINT = "checkpoint"
+"""The topic of a note that marks where a checkpoint was written."""
 
 
 class Layer(NamedTuple):

@@ -20,7 +20,7 @@ from lightning_gradwatch.history.errors import HistoryError, tolerated
 from lightning_gradwatch.history.events import Incident, incident_to_json
 from lightning_gradwatch.history.files import FolderInUseError, aside_name, is_locked, run_in
 from lightning_gradwatch.history.reader import Diagnosis, Moment
-from lightning_gradwatch.history.row import Column, Layer, Note, Row
+from lightning_gradwatch.history.row import CHECKPOINT, Column, Layer, Note, Row
 from lightning_gradwatch.history.spikes import MOST_SPIKES, SpikeRecord
 
 # Each write adds a chunk of curve points. Small chunks are joined into one once they hold this many.
@@ -175,8 +175,8 @@ class Store:
     Args:
         folder: Where to write. A history of another run in it is moved aside.
         earlier: A history to go on from, which may be the one in ``folder``.
-        first_step: Whatever ``earlier`` holds from this step on is dropped. If a failure that ended the run is among
-            that, the run goes on in a copy, and ``earlier`` is moved aside whole.
+        first_step: Whatever ``earlier`` holds from this step on is dropped. If that has a later checkpoint, or a
+            failure that ended the run, the run goes on in a copy, and ``earlier`` is moved aside whole.
 
     Raises:
         FolderInUseError: If another run holds the folder, or its history cannot be moved aside.
@@ -195,7 +195,7 @@ class Store:
             self._has_locks = self._lock is not None
             undo.callback(self._unlock)
             # A copy is a new run: from here on it differs from the history that it was taken from.
-            goes_on_in_place = earlier == self.file and not _ended_badly(self.file, since=first_step)
+            goes_on_in_place = earlier == self.file and not _is_worth_keeping(self.file, since=first_step)
             self.run = run_in(self.file) if goes_on_in_place else _new_run()
             if not goes_on_in_place:
                 self._start_file(earlier)
@@ -367,10 +367,15 @@ def _new_run() -> str:
     return uuid.uuid4().hex[:12]
 
 
-def _ended_badly(file: Path, since: int) -> bool:
+def _is_worth_keeping(file: Path, since: int) -> bool:
+    """Whether those steps hold a failure that ended the run, or lead to a checkpoint that may yet be resumed."""
     with files.reading(file) as db:
-        incidents = db.execute("SELECT data FROM incidents WHERE step >= ?", (since,)).fetchall()
-        return any(json.loads(data)["action"] in ("raised", "stopped") for (data,) in incidents)
+        incidents, notes = (
+            [json.loads(data) for (data,) in db.execute(f"SELECT data FROM {table} WHERE step >= ?", (since,))]
+            for table in ("incidents", "notes")
+        )
+        has_failed = any(incident["action"] in ("raised", "stopped") for incident in incidents)
+        return has_failed or any(note["topic"] == CHECKPOINT for note in notes)
 
 
 def _is_ruined(error: Exception) -> bool:

@@ -17,7 +17,7 @@ from lightning_gradwatch.history.events import Finding, Incident, failing_sample
 from lightning_gradwatch.history.files import find_run, reading_patience
 from lightning_gradwatch.history.options import Options, as_tuple
 from lightning_gradwatch.history.reader import Diagnosis, HistoryReader, Moment
-from lightning_gradwatch.history.row import Note, Position, Row, StepOutcome
+from lightning_gradwatch.history.row import CHECKPOINT, Note, Position, Row, StepOutcome
 from lightning_gradwatch.history.schema import FILE_NAME
 from lightning_gradwatch.history.store import Diagnosed, LoneNote, Record
 from lightning_gradwatch.history.writer import LOCK_PATIENCE_S, IOThread, Writer, open_store
@@ -111,9 +111,10 @@ class Recorder:
         self._write(LoneNote(self._step, note), *(self._diagnosed() if news else ()))
         self._on_findings(news)
 
-    def flush(self) -> None:
-        """Write the curve points that wait, so that a run that is resumed from here has no gap."""
+    def before_checkpoint(self) -> None:
+        """Mark its place, and write the curve points that wait, so that a run that is resumed from here has no gap."""
         if self._writer is not None:
+            self._writer.append(LoneNote(self._step, Note(CHECKPOINT, self._step, {})))
             self._writer.flush()
 
     def _notify(self, event: Incident | Finding) -> None:

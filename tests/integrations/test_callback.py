@@ -9,6 +9,7 @@ import weakref
 from pathlib import Path
 
 import lightning as L
+import numpy as np
 import pytest
 import pytorch_lightning as pl
 import torch
@@ -179,7 +180,26 @@ def test_a_resumed_run_goes_on_from_its_checkpoint(folder, checkpoint):
     assert [incident.step for incident in watch.incidents] == [1]
     assert watch.history.incidents == watch.incidents
     assert logger.series("gradwatch/skipped_steps")[5] == 1
-    assert len(first.history["act_l2"].steps) == (6 if folder == "first" else 8)
+    assert len(first.history["act_l2"].steps) == 8
+
+
+def test_a_later_checkpoint_keeps_its_own_past_after_a_resume_from_an_earlier_one():
+    saver = ModelCheckpoint("saved", "{step}", every_n_train_steps=4, save_top_k=-1)
+    first = GradWatch(every_n_steps=1, dirpath="run")
+    fit(Regressor(), data(4), first, saver, enable_checkpointing=True, max_epochs=2)
+    settings = {"ckpt_path": "saved/step=4.ckpt", "max_epochs": 2}
+    assert watched(Regressor(), data(2, bad=[1]), settings, dirpath="run", on_nonfinite="skip").incidents
+    resumed = watched(Regressor(), data(4), {"ckpt_path": "saved/step=8.ckpt", "max_epochs": 3}, dirpath="run")
+    assert resumed.incidents == History.load("run").incidents == []
+    assert resumed.history["grad_l2"].steps.tolist() == list(range(12))
+    np.testing.assert_array_equal(resumed.history["grad_l2"].values[:8], first.history["grad_l2"].values)
+
+
+def test_a_resume_from_the_last_checkpoint_goes_on_in_the_same_file():
+    saver = ModelCheckpoint("saved", "{step}", every_n_train_steps=4, save_top_k=-1)
+    fit(Regressor(), data(6), GradWatch(every_n_steps=1, dirpath="run"), saver, enable_checkpointing=True)
+    watched(Regressor(), data(6), {"ckpt_path": "saved/step=4.ckpt", "max_epochs": 2}, dirpath="run")
+    assert list(Path("run").glob("history.*.db")) == []
 
 
 def test_a_resume_in_the_same_folder_keeps_the_record_of_the_failure_that_it_goes_back_from():

@@ -156,7 +156,7 @@ class TrainerHooks:
         watcher = self._watcher
         watcher.protect_buffers()
         watcher.check_returned_model()
-        self._recorder.flush()
+        self._recorder.before_checkpoint()
         state = state_of(watcher, self._results, self._trainer.state.global_step)
         self._trainer.state.stateful_callbacks[STATE_KEY] = state | {"fingerprint": watcher.setup_checks.fingerprint()}
         save(*args, **kwargs)

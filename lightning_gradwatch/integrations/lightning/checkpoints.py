@@ -28,7 +28,7 @@ class CheckpointGuard:
         elif not self._watcher.is_clean():
             self._recorder.tell("The checkpoint was not written, because the model holds non-finite values.")
             return
-        self._recorder.flush()
+        self._recorder.before_checkpoint()
         save(*args, **kwargs)
 
     def _write(self, write: Callable[..., None], checkpoint: Any, *args: Any, **kwargs: Any) -> None:
