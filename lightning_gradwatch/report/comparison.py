@@ -88,6 +88,11 @@ def compare(a: HistoryReader, b: HistoryReader) -> Difference | None:
     whole_curves = a.curves, b.curves
     has_scaler = any(name.startswith("loss_scale") for own in whole_curves for name in own)
     found = [parting for pair in stats or curves if (parting := _parting(pair, equal_until, has_scaler))]
+    if stats:  # after the last step that was measured, only the total norm can show it
+        norms = [pair for pair in curves if pair.stat.partition("/")[0] == "grad_l2"]
+        measured_until = max(pair.steps[-1] for pair in stats)
+        late = filter(None, (_parting(pair, equal_until, has_scaler) for pair in norms))
+        found += [parting for parting in late if parting.step > measured_until]
     first = min(found, key=lambda parting: parting.step, default=None)
     if first is not None and equal_until is not None:
         first = _first_break(stats, equal_until, first)
@@ -204,22 +209,19 @@ def _breaks(pairs: list[Pair]) -> Iterator[_Parting]:
 
 
 def _lone_incident(a: HistoryReader, b: HistoryReader, last_step: int) -> Difference | None:
-    """The first incident that only one run had, up to the last step that both reached."""
-    runs = {"first": a.incidents, "second": b.incidents}
-    steps = [{incident.step for incident in incidents} for incidents in runs.values()]
-    lone = [
-        (incident, which)
-        for which, incidents in runs.items()
-        for incident in incidents
-        if (incident.step in steps[0]) != (incident.step in steps[1]) and incident.step <= last_step
-    ]
-    if not lone:
-        return None
-    incident, which = min(lone, key=lambda each: each[0].step)
-    layers = (incident.origin.layer,) if incident.origin and incident.origin.layer else incident.layers
-    what = incident.message.partition("\n")[0]
-    message = f"The runs part at step {incident.step}, where only the {which} had an incident: {what}"
-    return Difference(step=incident.step, stat="grad_l2", layers=layers, message=message)
+    """The first incident that only one run had, or was halted by, up to the last step that both reached."""
+    runs = {which: {each.step: each for each in run.incidents} for which, run in (("first", a), ("second", b))}
+    for step in sorted(step for step in runs["first"] | runs["second"] if step <= last_step):
+        had = {which: incidents[step] for which, incidents in runs.items() if step in incidents}
+        halted = {which: each for which, each in had.items() if each.action in ("raised", "stopped")}
+        lone, what = (had, "had an incident") if len(had) == 1 else (halted, "was halted")
+        if len(lone) == 1:
+            ((which, incident),) = lone.items()
+            layers = (incident.origin.layer,) if incident.origin and incident.origin.layer else incident.layers
+            opening = incident.message.partition("\n")[0]
+            message = f"The runs part at step {step}, where only the {which} {what}: {opening}"
+            return Difference(step=step, stat="grad_l2", layers=layers, message=message)
+    return None
 
 
 def _with_late_failure(

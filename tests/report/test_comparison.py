@@ -175,3 +175,21 @@ def test_seeds_do_not_part_and_noisy_labels_are_dated(model):
         dynamics.train(each, seed, 500, dirpath=str(seed), every_n_steps=10, diagnose=False)
     assert sum(compare(a, b) is not None for a, b in combinations("01234", 2)) <= 1
     assert compare("0", "5").step == pytest.approx(250, abs=15)
+
+
+def test_the_total_norm_shows_a_gap_after_the_last_measured_step():
+    def history(folder, factor):
+        points = [Moment(step, {"grad_l2": (1 + step % 3 / 9) * factor ** (step >= 55)}) for step in range(95)]
+        return history_of([*(row(step, ["a"], grad_l2=[1]) for step in (0, 49)), *points], folder)
+
+    difference = compare(history("a", 1), history("b", 1000))
+    assert (difference.step, difference.stat) == (55, "grad_l2")
+    assert compare("a", history("c", 1.05)) is None
+
+
+def test_an_incident_that_halts_only_one_run_parts_them():
+    def history(action):
+        return history_of([*(row(step, ["a"], grad_l2=[1]) for step in range(8)), incident(7, action=action)], action)
+
+    assert "at step 7, where only the second was halted" in str(compare(history("skipped"), history("raised")))
+    assert compare("raised", history("stopped")) is None
