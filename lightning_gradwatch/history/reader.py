@@ -145,7 +145,7 @@ class HistoryReader:
             values[at], present[at] = columns.values[:, ids], columns.present[:, ids]
         seen = present.any(axis=0)
         if not seen.any():
-            raise NotRecordedError(_why_missing(stat, len(times)))
+            raise NotRecordedError(_why_missing(stat, len(times), len(layers)))
         if not seen.all():
             values, present = values.compress(seen, axis=1), present.compress(seen, axis=1)
         names = [layers[at].name for at in np.flatnonzero(seen)]
@@ -261,11 +261,13 @@ def _row(
     )
 
 
-def _why_missing(stat: str, step_count: int) -> str:
+def _why_missing(stat: str, step_count: int, layer_count: int) -> str:
     if step_count == 0:
         return f"{stat!r} was not recorded, because no step was measured. `every_n_steps` above 0 measures steps."
     if stat in TERM_STATS:
         return f"{stat!r} was not recorded. It is recorded for a loss that is added up with `loss_terms`."
+    if layer_count == 0:
+        return f"{stat!r} was not recorded, because the run measured no layer. Look at its `include` and `exclude`."
     needed = f"It is recorded when `sources` includes {source_of(stat)!r}."
     return f"{stat!r} was not recorded. {needed}{_RECORDED_WHEN.get(stat, '')}"
 

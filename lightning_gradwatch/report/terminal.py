@@ -103,7 +103,7 @@ def _trouble(trouble: Trouble) -> Iterator[str]:
     if trouble.terms:
         yield from ("", "[loss terms, lately]")
         rows = [("term", "value", "gradient norm", "cosine with the sum's")]
-        rows += [(printable(term.name), *map(cell, term.values)) for term in trouble.terms]  # type: ignore[misc]
+        rows += [(shortened(printable(term.name), _LONGEST_NAME), *map(cell, term.values)) for term in trouble.terms]  # type: ignore[misc]
         widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
         for name, *numbers in rows:
             yield "  ".join(["", name.ljust(widths[0]), *map(str.rjust, numbers, widths[1:])])

@@ -7,7 +7,7 @@ from matplotlib.colors import to_rgb
 from matplotlib.figure import Figure
 
 from lightning_gradwatch import History, plot
-from lightning_gradwatch.history.reader import Moment
+from lightning_gradwatch.history.reader import Moment, NotRecordedError
 from lightning_gradwatch.history.row import Column
 from lightning_gradwatch.report.figures.style import ALARM, SPECIAL_CELLS
 from tests.support.histories import diagnosed, history_of, incident, row
@@ -159,6 +159,29 @@ def test_the_overview_opens_with_the_verdict_and_shows_attention_on_a_log_scale(
     panels = {axes.get_title(): axes for axes in figure.axes if axes.get_title()}
     assert {axes.get_xlim() for axes in panels.values()} == {(-0.5, 7.5)}
     assert panels["attn_logit_max"].collections[0].norm(10) == pytest.approx(1 / 3)
+
+
+def test_the_overview_shows_steps_that_were_not_measured_as_absent():
+    points = [Moment(step, {"loss": 1.0}) for step in range(95)]
+    figure = plot.overview(history_of([*(row(step, ["a"], grad_l2=[1]) for step in (0, 49)), *points], "run"))
+    (heatmap,) = (axes for axes in figure.axes if axes.get_title() == "grad_l2")
+    assert heatmap.get_facecolor()[:3] == to_rgb(SPECIAL_CELLS["absent"])
+
+
+@pytest.mark.filterwarnings("ignore:`include`")
+@pytest.mark.parametrize(("options", "why"), [({"every_n_steps": 0}, "no step was"), ({"include": "none"}, "no layer")])
+def test_the_overview_of_a_run_without_layers_has_its_curves(options, why):
+    history = watched(Regressor(), data(), **options).history
+    assert [len(axes.lines) > 0 for axes in plot.overview(history).axes] == [True, True]
+    with pytest.raises(NotRecordedError, match=why):
+        plot.flow(history)
+
+
+def test_a_curve_beyond_any_axis_is_marked_as_off_the_scale():
+    def key(size):
+        return texts(plot.curves(history_of([Moment(step, {"loss": size * step}) for step in range(9)], f"{size}")))
+
+    assert ["scale" in " ".join(key(size)) for size in (1.0, 1e150)] == [False, True]
 
 
 def test_blocks_fold_into_a_grid():

@@ -156,7 +156,9 @@ def overview(history: HistoryReader, *, include: Patterns = None, exclude: Patte
     """One page: the verdict, the loss, the total norm, and a heatmap each of gradients, activations and updates."""
     history = as_history(history)
     recorded = history.stats
-    chosen = [stat for stat in _OVERVIEW if stat in recorded][:4] or recorded[:1] or _OVERVIEW[:1]
+    chosen = [stat for stat in _OVERVIEW if stat in recorded][:4] or recorded[:1]
+    if not (chosen or history.curves):
+        raise NotRecordedError("Nothing was recorded, because the run has no step yet.")
     grids = []
     for stat in chosen:
         try:
@@ -179,8 +181,11 @@ def overview(history: HistoryReader, *, include: Patterns = None, exclude: Patte
         axes = figure.add_subplot(cells[1 + at // 2, at % 2])
         marks |= panels.heatmap(axes, grid, "step", (250, 250), 24, events)
         axes.set_title(grid.stat, pad=10)
+        axes.set_facecolor(style.SPECIAL_CELLS["absent"])  # the curves may go on after the last measured step
     curve_steps = [curve.steps for named in charts.values() for curve in named.values()]
     steps = np.concatenate([*curve_steps, *(grid.times for grid in grids), events.incidents, events.findings])
+    if any(grid.times[0] > steps.min() or grid.times[-1] < steps.max() for grid in grids):
+        marks.add("absent")
     for axes in figure.axes:
         if axes.get_xlabel() == "step":
             axes.set_xlim(steps.min() - 0.5, steps.max() + 0.5)

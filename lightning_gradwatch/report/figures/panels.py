@@ -115,6 +115,8 @@ def curves(axes: Any, title: str, named: Mapping[str, Curve], events: Events) ->
         if (low < high).any():
             axes.fill_between(steps, low, high, color=colour, alpha=0.3, lw=0.8)
         marks |= style.mark_edge(axes, "non-finite value", nonfinite, at_top=True)
+        marks |= style.mark_edge(axes, "off the scale", steps[values[2] > scale.high], at_top=True)
+        marks |= style.mark_edge(axes, "off the scale", steps[(values[1] < scale.low) & (values[1] != 0)], at_top=False)
         if title in SPIKING:
             is_spike = np.isin(curve.steps, events.spikes)
             marks |= style.mark_spikes(axes, curve.steps[is_spike], curve.values[is_spike].clip(scale.low, scale.high))
