@@ -48,10 +48,11 @@ def notices(
 
 def _optimizers_of_callbacks(adapter: Adapter, layers: Layers) -> Iterator[str]:
     """A callback may train a part of the model by itself, as the online probe of a self-supervised run is."""
-    known = {id(optimizer.param_groups) for optimizer in adapter.optimizers()}  # a wrapper shares them
+    known = {id(optimizer.param_groups) for optimizer in adapter.optimizers()}
     for callback in adapter.callbacks():
         held = (value for value in attributes_of(callback).values() if issubclass(type(value), torch.optim.Optimizer))
-        groups = (group for each in held if id(each.param_groups) not in known for group in each.param_groups)
+        lists = (attributes_of(each).get("param_groups", ()) for each in held)
+        groups = (group for own in lists if id(own) not in known for group in own)
         slots = {layers.owners.get(id(parameter)) for group in groups for parameter in group["params"]}
         if names := [entry.name for slot, entry in enumerate(layers.entries) if slot in slots and entry.selected]:
             yield (

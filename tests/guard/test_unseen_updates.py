@@ -62,3 +62,12 @@ def test_a_callback_that_trains_a_layer_by_itself_is_named_unless_that_is_exclud
     with warnings.catch_warnings():
         warnings.simplefilter("error", GradWatchWarning)
         fit(Regressor(), data(8), Probe(), GradWatch(exclude="probe"))
+
+
+def test_a_callbacks_wrapper_without_groups_ends_no_run():
+    class Wrapper(torch.optim.Optimizer):
+        def __init__(self):
+            pass
+
+    (callback := L.Callback()).optimizer = Wrapper()
+    assert fit(Regressor(), data(8), callback, GradWatch()).global_step == 8

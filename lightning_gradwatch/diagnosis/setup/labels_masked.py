@@ -109,7 +109,7 @@ def _text(ids: np.ndarray, is_label: np.ndarray, mask: np.ndarray) -> _Text:
 
 def _stop_tokens(modules: Sequence[nn.Module]) -> set[int]:
     """Those at which a model of ``transformers`` is set to end its generation."""
-    configs = filter(None, (vars(module).get("generation_config") for module in modules))
+    configs = [vars(module)["generation_config"] for module in modules if "generation_config" in vars(module)]
     tokens = [attributes_of(config).get("eos_token_id") for config in configs]
     return {token for each in tokens for token in (each if type(each) is list else [each]) if type(token) is int}
 
