@@ -162,7 +162,7 @@ class ReplayMode(private.TorchDispatchMode):
 
     def _undo_later(self, target: Tensor, old: Tensor) -> None:
         if target.layout is torch.strided and target.untyped_storage() not in self.made:
-            self._undo.callback(_write_back, target, old)
+            self._undo.callback(_write_back, target, target.data, old)
             whole = target if (base := private.view_base(target)) is None else base
             if not whole.requires_grad:
                 self._undo.callback(_leave_graph, whole)
@@ -246,9 +246,10 @@ def _is_view(operator: Any) -> bool:
     return operator.is_view or torch.Tag.inplace_view in operator.tags
 
 
-def _write_back(target: Tensor, old: Tensor) -> None:
+def _write_back(target: Tensor, memory: Tensor, old: Tensor) -> None:
+    """Into the memory that it had then. The step may have given it other ``.data`` since, as SAM does."""
     if target.shape == old.shape:
-        target.data.copy_(old)
+        memory.copy_(old)
 
 
 def _leave_graph(tensor: Tensor) -> None:

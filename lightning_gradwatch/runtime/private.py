@@ -79,6 +79,11 @@ def gradient_hooks_set_aside(leaves: Iterable[Tensor]) -> Iterator[None]:
             hooks.update(entries)
 
 
+def gradient_hook_tables(leaf: Tensor) -> list[dict[int, Any]]:
+    """Those of ``register_hook`` and of ``register_post_accumulate_grad_hook``, as far as they exist."""
+    return [table for table in (leaf._backward_hooks, leaf._post_accumulate_grad_hooks) if table is not None]
+
+
 def foreach_norm(tensors: Sequence[Tensor], order: float, dtype: torch.dtype) -> Sequence[Tensor]:
     return torch._foreach_norm(list(tensors), order, dtype=dtype)
 
@@ -139,6 +144,13 @@ def outside_modes() -> AbstractContextManager[Any]:
 
 def has_own_operators(cls: type[Tensor]) -> bool:
     return cls.__torch_dispatch__ is not Tensor.__torch_dispatch__
+
+
+def has_own_functions(value: object) -> bool:
+    """Whether torch would call its ``__torch_function__`` now. A parameter and a fake tensor have that switched off."""
+    off = torch._C._disabled_torch_function_impl
+    has_one = type(value) is not Tensor and getattr(type(value), "__torch_function__", off) is not off
+    return has_one and torch._C._is_torch_function_enabled()
 
 
 def local_tensor(distributed: Any) -> Tensor:

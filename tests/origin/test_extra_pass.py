@@ -3,6 +3,7 @@
 import pytest
 import torch
 from torch import nn
+from torch.nn.utils import parametrizations, parametrize
 from torch.utils.checkpoint import checkpoint
 
 from lightning_gradwatch import GradWatch, GradWatchWarning
@@ -18,7 +19,17 @@ from tests.integrations.test_compile import (
     whole_and_manual,
 )
 from tests.support.reference import Reference
-from tests.support.runs import Regressor, assert_identical, assert_no_hooks, data, fit, random_state, scaler, small_net
+from tests.support.runs import (
+    Regressor,
+    assert_identical,
+    assert_no_hooks,
+    data,
+    fit,
+    random_state,
+    scaler,
+    small_net,
+    state_of,
+)
 
 HOOKED = ["act", "act_grad"]
 
@@ -157,3 +168,88 @@ def test_a_detached_layer_is_found_inside_compiled_code():
         fit(module, data(42), watch := GradWatch(every_n_steps=10, extra_pass=True))
     assert [(finding.kind, finding.layers) for finding in watch.findings] == [("no_gradient", ("net.0",))]
     assert_no_hooks(module)
+
+
+class SharpnessAware(torch.optim.Optimizer):
+    """In its usual form, it steps an optimizer inside it, and never its own `step`."""
+
+    def __init__(self, parameters):
+        super().__init__(parameters, {"lr": 0.1})
+        self.base = torch.optim.SGD(self.param_groups, momentum=0.9)
+        self.param_groups = self.base.param_groups
+
+    @torch.no_grad()
+    def climb(self):
+        for parameter in self.param_groups[0]["params"]:
+            self.state[parameter]["before"] = parameter.data.clone()
+            parameter.add_(0.05 * parameter.grad)
+
+    def descend(self):
+        for parameter in self.param_groups[0]["params"]:
+            parameter.data = self.state[parameter]["before"]
+        self.base.step()
+
+
+class WithSharpness(Regressor):
+    def __init__(self):
+        super().__init__(optimizer=SharpnessAware)
+        self.automatic_optimization = False
+
+    def training_step(self, batch, batch_idx):
+        for move in (self.optimizers().climb, self.optimizers().descend):
+            self.manual_backward(super().training_step(batch, batch_idx))
+            move()
+            self.zero_grad()
+
+
+class Meddling(Regressor):
+    """Its first step does something to itself or to its optimizer, and each step draws quasi-random numbers."""
+
+    def __init__(self, meddle):
+        super().__init__()
+        self.meddle, self.engine = meddle, torch.quasirandom.SobolEngine(6, scramble=True, seed=0)
+        self.scale = nn.Parameter(torch.ones(()))
+        self.own = torch.optim.Adam([self.scale], 0.1)
+        self.schedule = torch.optim.lr_scheduler.ExponentialLR(self.own, 0.5)
+        parametrizations.weight_norm(self.net[-1])
+
+    def training_step(self, batch, batch_idx):
+        if batch_idx == 0:
+            self.meddle(self)
+        return super().training_step((batch[0] + self.engine.draw(len(batch[0])), batch[1]), batch_idx)
+
+
+def step_its_own(module):
+    module.scale.square().backward()
+    module.own.step()
+    module.schedule.step()
+    module.own.zero_grad()
+
+
+def halve_the_rate(module):
+    module.optimizers().param_groups[0]["lr"] /= 2
+
+
+MEDDLING = {
+    "its own optimizer": step_its_own,
+    "the rate": halve_the_rate,
+    "a group": lambda module: module.optimizers().add_param_group({"params": nn.Parameter(torch.ones(2))}),
+    "a hook": lambda module: module.net[0].weight.register_hook(lambda gradient: gradient / 2),
+    "adds a parametrization": lambda module: parametrizations.spectral_norm(module.net[0]),
+    "adds a second": lambda module: parametrize.register_parametrization(module.net[-1], "bias", nn.Tanh()),
+    "removes one": lambda module: parametrize.remove_parametrizations(module.net[-1], "weight"),
+}
+
+
+@pytest.mark.parametrize("name", ["SAM", *MEDDLING])
+@pytest.mark.filterwarnings(r"ignore:.*from step \d+")
+def test_no_trace_in_optimizers_schedulers_hooks_or_parametrizations(name):
+    def run(*callbacks):
+        torch.manual_seed(0)
+        module = WithSharpness() if name == "SAM" else Meddling(MEDDLING[name])
+        trainer = fit(module, data(3), *callbacks)
+        own = [] if name == "SAM" else module.schedule.get_last_lr()
+        return state_of(trainer), own, [group["lr"] for group in trainer.optimizers[0].param_groups]
+
+    assert_identical(run(watch := GradWatch(extra_pass=True)), run())
+    assert "samples_mixed" not in watch.history.unchecked

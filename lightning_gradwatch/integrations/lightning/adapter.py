@@ -20,6 +20,7 @@ from lightning_gradwatch.runtime.distributed import Ranks
 from lightning_gradwatch.runtime.layout import Layout, is_sharded, layout_of
 from lightning_gradwatch.runtime.modules import active_scaler, is_a, scale_of
 from lightning_gradwatch.runtime.patching import replaced, silenced
+from lightning_gradwatch.runtime.snapshots.attributes import optimizer_attributes
 from lightning_gradwatch.runtime.snapshots.values import Part
 
 _TOTALS = ("value", "cumulated_batch_size")
@@ -248,6 +249,7 @@ class TrainerAdapter:
     def replaying(self) -> Iterator[Rerun]:
         trainer = self.trainer
         with ExitStack() as undo:
+            undo.callback(optimizer_attributes(trainer.optimizers).restore)
             undo.enter_context(silenced(self.module, "LightningModule.log"))
             undo.enter_context(silenced(self.module, "LightningModule.log_dict"))
             undo.enter_context(silenced(trainer, "Trainer.save_checkpoint"))

@@ -17,6 +17,7 @@ from lightning_gradwatch.runtime.layout import compute_device, is_sharded, layou
 from lightning_gradwatch.runtime.modules import active_scaler, is_a, scale_of
 from lightning_gradwatch.runtime.nested import map_tensors
 from lightning_gradwatch.runtime.patching import silenced, wrapped
+from lightning_gradwatch.runtime.snapshots.attributes import optimizer_attributes
 from lightning_gradwatch.runtime.snapshots.values import Part
 
 
@@ -94,6 +95,7 @@ class LoopAdapter:
     @contextmanager
     def replaying(self) -> Iterator[Rerun]:
         with ExitStack() as undo:
+            undo.callback(optimizer_attributes(self._optimizers).restore)
             undo.enter_context(wrapped(DistributedDataParallel, "DistributedDataParallel.forward", _past_ddp))
             for optimizer in self._optimizers:
                 undo.enter_context(silenced(optimizer, "Optimizer.step"))

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 from torch import Tensor, nn
+from torch.optim import Optimizer
 
 from lightning_gradwatch.runtime.nested import attributes_of, set_attribute
 from lightning_gradwatch.runtime.nonfinite import count_nonfinite
@@ -53,6 +54,7 @@ class Attributes:
         self._array_bytes = 0
         roots = [item for module in modules for item in vars(module).items()]
         for module in modules:
+            self._restorers.append(partial(_reset_class, module, type(module), _parametrized(type(module))))
             for table in (vars(module), own_children(module), own_parameters(module)):
                 if isinstance(table, dict):  # a scripted module's are views into its compiled form
                     self._restorers.append(partial(refill_dict, table, dict(table)))
@@ -83,6 +85,27 @@ class Attributes:
                 self._restorers.append(partial(_refill_array, value, np.array(value)))
         if has_own_attributes(value):
             self._restorers.append(partial(_reset_attributes, value, attributes_of(value)))
+
+
+def optimizer_attributes(optimizers: Iterable[Any]) -> Attributes:
+    """Their groups and the entries of their state, also of one inside another, whose step is not held back."""
+    return Attributes([], [("optimizer", each) for each in optimizers if isinstance(each, Optimizer)])
+
+
+def _parametrized(cls: type) -> dict[str, property]:
+    """A parametrized module has a class of its own, with a property for each such tensor."""
+    if not cls.__name__.startswith("Parametrized"):
+        return {}
+    return {name: value for name, value in vars(cls).items() if isinstance(value, property)}
+
+
+def _reset_class(module: nn.Module, cls: type, properties: dict[str, property]) -> None:
+    if type(module) is not cls:
+        object.__setattr__(module, "__class__", cls)
+    for name in _parametrized(cls).keys() - properties.keys():
+        delattr(cls, name)
+    for name in properties.keys() - vars(cls).keys():
+        setattr(cls, name, properties[name])
 
 
 def refill_dict(mapping: dict[Any, Any], items: dict[Any, Any]) -> None:

@@ -14,6 +14,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 from torch import Tensor, nn
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
+from torch.quasirandom import SobolEngine
 from torch.utils.data import Dataset
 
 from lightning_gradwatch.history.errors import tolerated
@@ -35,6 +38,8 @@ _FOREIGN = frozenset(
 )
 # The compiled classes of these packages hold values, and no state that a step moves on.
 _STATELESS = frozenset({"numpy", "pandas", "scipy", "pyarrow", "tokenizers", "sentencepiece", "tiktoken", "regex"})
+# These are torch's, and yet a step may move their state on.
+_MOVED_BY_A_STEP = (Dataset, Optimizer, LRScheduler, SobolEngine)
 _QUEUES = (queue.Queue, queue.SimpleQueue, queues.Queue, queues.SimpleQueue, connection.Connection, socket.socket)
 _ENDS = (str, bytes, int, float, type(None), type, Enum, ModuleType, FunctionType, Tensor, nn.Module)
 _CONTAINERS = (dict, list, deque, set, tuple, frozenset)
@@ -96,7 +101,7 @@ def obstacles_among(roots: Named) -> list[Obstacle]:
 def has_own_attributes(value: Any) -> bool:
     """Whether its attributes are the user's business, and not a framework's."""
     cls = type(value)
-    return (_package(cls) not in _FOREIGN or issubclass(cls, Dataset)) and not is_generator(value)
+    return (_package(cls) not in _FOREIGN or issubclass(cls, _MOVED_BY_A_STEP)) and not is_generator(value)
 
 
 def is_helper(value: Any) -> bool:

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from lightning_gradwatch.runtime.modules import is_real
+from lightning_gradwatch.runtime.private import gradient_hook_tables
 from lightning_gradwatch.runtime.snapshots.attributes import Attributes
 from lightning_gradwatch.runtime.snapshots.metrics import Metrics, metrics_in
 from lightning_gradwatch.runtime.snapshots.randomness import (
@@ -75,7 +76,7 @@ def is_untouchable() -> bool:
 
 
 class _Hidden:
-    """Takes each parameter's gradient away, and remembers which memory each tensor has and whether it is trainable."""
+    """Takes each parameter's gradient away, and remembers each tensor's memory, its hooks and if it is trained."""
 
     def __init__(self, root: nn.Module) -> None:
         self._kept = [
@@ -83,6 +84,7 @@ class _Hidden:
             for p in chain(root.parameters(), root.buffers())
             if is_real(p) and p.is_leaf
         ]
+        self._hook_keys = {key for p, *_ in self._kept for table in gradient_hook_tables(p) for key in table}
         for parameter, *_ in self._kept:
             parameter.grad = None
 
@@ -94,3 +96,6 @@ class _Hidden:
             if parameter.requires_grad != requires_grad:
                 parameter.requires_grad_(requires_grad)
             parameter.grad = gradient
+            for table in gradient_hook_tables(parameter):
+                for key in table.keys() - self._hook_keys:
+                    del table[key]
