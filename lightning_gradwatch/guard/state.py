@@ -254,7 +254,8 @@ class StateCheck:
                 for path, tensor in find_tensors(state):
                     name = f"{names.get(id(parameter), 'a parameter')}: {'.'.join(map(str, path))}"
                     if self._is_readable(name, values := local_part(tensor)):
-                        yield _Held("optimizer", name, layer, values, _MUST_BE_FINITE, holder, parameter)
+                        rule = _MAY_BE_INFINITE if _is_a_score(values, parameter) else _MUST_BE_FINITE
+                        yield _Held("optimizer", name, layer, values, rule, holder, parameter)
 
     def _is_readable(self, name: str, values: Tensor) -> bool:
         if reason := why_unreadable(values):
@@ -264,6 +265,11 @@ class StateCheck:
 
 def _buffer_rule(module: nn.Module, name: str) -> int:
     return _MAY_BE_INFINITE if may_be_infinite(module, name) else _MUST_BE_FINITE
+
+
+def _is_a_score(state: Tensor, parameter: Any) -> bool:
+    """Whether it is one number for a whole parameter, such as a best loss so far."""
+    return state.ndim == 0 and isinstance(parameter, Tensor) and parameter.ndim > 0
 
 
 def _state_tensors(optimizer: Any) -> list[Tensor]:

@@ -73,6 +73,7 @@ class Activations:
     ) -> None:
         self._layers, self._nonlinearities, self._failures = run.layers, run.nonlinearities, failures
         self._adapter = run.adapter
+        self._is_on_meta = run.adapter.layout.ranks.device.type == "meta"
         self._sees_batches = self._step_is_a_call = False
         self._outputs, self._gradients, self._observations = outputs, gradients, observations
         self._for_calls, self._for_outputs, self._for_gradients, self._for_returns = (
@@ -211,6 +212,8 @@ class Activations:
             self._failures.report("measure an activation", error)
 
     def _take_output(self, index: int, module: nn.Module, inputs: Any, tensors: list[Tensor]) -> None:
+        if tensors and (tensors[0].is_meta or type(tensors[0]).__name__ == "FakeTensor") and not self._is_on_meta:
+            return  # the step only asks for a shape
         # Checkpointing runs a forward twice. Its values count once, but either run may be the one to get gradients.
         first_run = not private.in_backward()
         if first_run and (not tensors or Tensor.numel(tensors[0])):  # an expert that was given no tokens did not run

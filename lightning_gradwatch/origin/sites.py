@@ -196,7 +196,7 @@ def keeping_fused_kernels() -> AbstractContextManager[None]:
 
 def _has_subclass(values: Iterable[Any]) -> bool:
     """What torch's attention layers ask before they take their fused kernel, answered as if we were not there."""
-    return any(type(value) not in (Tensor, nn.Parameter) and hasattr(value, "__torch_function__") for value in values)
+    return any(map(private.has_own_functions, values))
 
 
 def is_users(frame: FrameType) -> bool:

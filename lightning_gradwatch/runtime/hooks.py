@@ -63,17 +63,27 @@ def _class_has_compiled_method(cls: type) -> bool:
 
 
 class _Hook:
-    """A hook that does nothing while its module is compiled, traced, captured or replayed."""
+    """A hook that does nothing while its module is compiled, traced, captured or replayed.
+
+    Quantization registers a module's hooks again on the module that replaces it, but without the keyword arguments.
+    Called with fewer than ``arguments``, it is such a copy, and takes itself off.
+    """
 
     muted = False
 
-    def __init__(self, function: Callable[..., None]) -> None:
-        self._function, self._call = function, _uncompiled_call()
+    def __init__(self, function: Callable[..., None], arguments: int = 0) -> None:
+        self._function, self._call, self._arguments = function, _uncompiled_call(), arguments
 
     def __call__(self, *args: Any) -> None:
-        if not (torch.compiler.is_compiling() or _Hook.muted or private.is_tracing() or is_capturing()):
-            with private.outside_subclasses():
-                self._call(self._function, *args)
+        if torch.compiler.is_compiling() or _Hook.muted or private.is_tracing() or is_capturing():
+            return
+        with private.outside_subclasses():
+            self._call(self._leave if len(args) < self._arguments else self._function, *args)
+
+    def _leave(self, module: nn.Module, *_: Any) -> None:
+        for table, _with_kwargs in (private.hook_tables(module, pre) for pre in (False, True)):
+            for key in [key for key, hook in table.items() if hook is self]:
+                del table[key]
 
 
 @cache
@@ -181,7 +191,8 @@ class Hooks:
                 self._undo.enter_context(private.around_compiles(self._before_compile, self._put_all_on))
                 self._undo.enter_context(private.around_traced_modules(lambda module: self.in_graphs.add(id(module))))
                 self._undo.enter_context(private.around_scripting(self._all_off))
-            self._attachments.append(_Attachment(next(_keys), _Hook(function), is_pre_hook, chosen))
+            hook = _Hook(function, arguments=3 if is_pre_hook else 4)
+            self._attachments.append(_Attachment(next(_keys), hook, is_pre_hook, chosen))
             self._attachments[-1].put_on(chosen.values())
 
     def _note_call(self, function: Callable[..., None], module: nn.Module, *args: Any) -> None:

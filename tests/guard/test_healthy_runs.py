@@ -3,6 +3,7 @@
 import copy
 import io
 import math
+from contextlib import nullcontext
 from functools import partial
 
 import lightning as L
@@ -13,7 +14,7 @@ from lightning.pytorch import callbacks
 from torch import nn
 from torch.ao import quantization
 
-from lightning_gradwatch import GradWatch, GradWatchWarning, NonFiniteError
+from lightning_gradwatch import GradWatch, GradWatchWarning, NonFiniteError, watch_loop
 from tests.support.runs import (
     Manual,
     Memory,
@@ -80,7 +81,39 @@ def fused():
     return Regressor(optimizer=partial(torch.optim.Adam, fused=True))
 
 
+class KeepsABestLoss(torch.optim.SGD):
+    def step(self, closure):
+        super().step(closure)
+        for parameter in self.param_groups[0]["params"]:
+            self.state[parameter].setdefault("best", torch.tensor(torch.inf))
+
+
+class AsksForAShape(Regressor):
+    def training_step(self, batch, batch_idx):
+        on_meta = {name: tensor.to("meta") for name, tensor in self.net.state_dict().items()}
+        torch.func.functional_call(self.net, on_meta, batch[0].to("meta"))
+        return super().training_step(batch, batch_idx)
+
+
+class Branching(Regressor):
+    def validation_step(self, batch, batch_idx):
+        output = self.net(batch[0])
+        return (torch.cond(output.sum() > 0, torch.sin, torch.cos, (output,)) - batch[1]).square().mean()
+
+    def val_dataloader(self):
+        return data(2)
+
+
+class Mapping(Regressor):
+    def training_step(self, batch, batch_idx):
+        return super().training_step(batch, batch_idx) + torch.vmap(self.net[0])(batch[0]).square().mean()
+
+
 RUNS = {
+    "an infinite score in the optimizer": lambda: (Regressor(optimizer=KeepsABestLoss), {}),
+    "a shape from meta tensors": lambda: (AsksForAShape(), {}),
+    "torch.cond in validation": lambda: (Branching(), {}),
+    "a first layer under vmap": lambda: (Mapping(), {}),
     "plain": lambda: (Regressor(), {}),
     "clipped and accumulated": lambda: (Regressor(), {"gradient_clip_val": 0.1, "accumulate_grad_batches": 4}),
     "bf16": lambda: (Regressor(), {"precision": "bf16-mixed"}),
@@ -283,3 +316,22 @@ def test_an_activation_can_be_saved_on_a_measured_step():
 
     fit(Saving(), data(1), GradWatch())
     assert torch.load("output.pt").shape == (8, 3)
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore:Please use quant_min")
+def test_quantizing_in_place_between_the_steps_of_a_loop_leaves_no_hook_of_ours():
+    def trained(watching):
+        torch.manual_seed(0)
+        net = nn.Sequential(nn.Linear(6, 8), nn.ReLU(), nn.Linear(8, 3))
+        optimizer = torch.optim.SGD(net.parameters(), 0.1)
+        with watching(net, optimizer):
+            for step, (x, y) in enumerate(data()):
+                if step == 2:
+                    net.qconfig = torch.ao.quantization.get_default_qat_qconfig("fbgemm")
+                    torch.ao.quantization.prepare_qat(net, inplace=True)
+                optimizer.zero_grad()
+                (net(x) - y).square().mean().backward()
+                optimizer.step()
+        return net.state_dict(), [len(part._forward_hooks) + len(part._forward_pre_hooks) for part in net.modules()]
+
+    assert_identical(trained(partial(watch_loop, every_n_steps=1)), trained(lambda *_: nullcontext()))

@@ -15,6 +15,7 @@ from lightning_gradwatch.diagnosis.context import RuleContext
 from lightning_gradwatch.diagnosis.rule import Detection, Needs, NoteRule, Rule, detected
 from lightning_gradwatch.diagnosis.setup.check import FIRST_BATCHES, Batch, SetupCheck, excerpt
 from lightning_gradwatch.history.row import Note
+from lightning_gradwatch.runtime import private
 from lightning_gradwatch.runtime.hooks import Hooks
 from lightning_gradwatch.runtime.nested import tensors_in
 from lightning_gradwatch.runtime.snapshots.values import is_plain, unexpanded
@@ -131,8 +132,9 @@ class InputCheck(SetupCheck):
             self.note("inputs_constant")
 
     def _on_call(self, *call: Any) -> None:
-        with self._lock:  # a forward may run on several threads
-            self.attempt(self._before_layer, *call)
+        if not private.in_function_transform():  # whose tensors must not leave it
+            with self._lock:  # a forward may run on several threads
+                self.attempt(self._before_layer, *call)
 
     def _before_layer(self, module: nn.Module, args: Any, kwargs: Any) -> None:
         name, is_norm = self._names[id(module)], "Norm" in type(module).__name__
@@ -143,7 +145,7 @@ class InputCheck(SetupCheck):
         found = tensors_in((args, kwargs))
         if self._batches == 1 and self._first_input is not None:
             self._follow(module, found, self._first_input.shape[:1])
-        if not found or found[0].requires_grad or not is_plain(values := found[0]):
+        if not found or found[0].requires_grad or not is_plain(values := found[0]) or values.is_meta:
             return
         if id(module) not in self._first_layers:
             parameters = list(module.parameters())
