@@ -127,7 +127,7 @@ class SetupChecks:
         self._around_step = ExitStack()
         self._sites: NodeSites | None = None
         self._position: Position | None = None
-        self._step = self._batches = self._steps = 0
+        self._step = self._batches = self._backwards = self._steps = 0
         self._is_first = self._has_loss = self._is_compiled = False
         self._has_missed_batches = self._has_woken = False
 
@@ -180,6 +180,7 @@ class SetupChecks:
         self._around_step.close()
 
     def before_backward(self, loss: Tensor) -> None:
+        self._backwards += 1
         if not self._listeners["on_loss"]:
             return
         with outside_subclasses():
@@ -286,7 +287,7 @@ class SetupChecks:
 
     def _miss_losses(self) -> None:
         """Say why the checks that need a loss have waited in vain."""
-        if self._batches and not self._has_loss and self._adapter.sees_batches and not self._why_off:
+        if self._batches and not self._backwards and self._adapter.sees_batches and not self._why_off:
             for check in self._checks.values():
                 if type(check).on_loss is not SetupCheck.on_loss:
                     check.step = self._step
