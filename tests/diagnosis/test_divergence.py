@@ -48,8 +48,10 @@ def test_a_healthy_rise_leaves_the_run_bit_identical_and_gets_no_finding(name):
 
 
 @pytest.mark.parametrize("name", heavy_unless_quick(DIVERGING))
+@pytest.mark.filterwarnings("ignore:Non-finite")
 def test_a_diverging_run_is_found_live_and_from_its_history(name):
-    watch = train(DIVERGING[name], every_n_steps=50, log_figures=False)
+    # Rounding decides whether the hottest of them overflows before its end.
+    watch = train(DIVERGING[name], every_n_steps=50, log_figures=False, on_nonfinite="stop")
     (finding,) = (finding for finding in watch.findings if finding.kind == "loss_diverged")
     assert CHANGE <= finding.step < CHANGE + 50
     assert " have grown by a factor of " in finding.message

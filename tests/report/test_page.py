@@ -107,6 +107,7 @@ def test_a_long_run_keeps_its_spike_and_names_its_row(page):
     assert labels(page) == names[first : first + len(labels(page))]
     page.fill("#find", "333")
     page.goto(f"{page.url}&from=7750&to=7800")
+    page.wait_for_function("document.querySelector('.timed').chart.view.steps[0] > 7700")  # the event comes later
     assert hover(page, HEATMAP, 7777).endswith(": 1e4")
 
 
