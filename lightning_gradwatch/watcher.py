@@ -469,10 +469,11 @@ class Watcher:
                 self._sink.tell(notice)
 
     def pause(self) -> None:
-        """Before code outside a batch, such as validation, which must not score weights that a rollback replaces."""
+        """Before code that belongs to no batch, such as validation. NaN that it puts in a buffer is a placeholder."""
         if not self._is_paused:
             self.on_batch_end()  # a module can end the epoch before the batch has run
             self.protect_buffers()
+            # Validation must not score weights that a rollback is about to replace.
             if self._options.rollback or self._state.has_placeholder_room():
                 self.check_state()
             self._is_paused = True

@@ -268,9 +268,10 @@ def _load_weights(state: dict[str, Tensor], module: nn.Module) -> None:
     lazy = [name for name, tensor in (*module.named_parameters(), *module.named_buffers()) if not is_real(tensor)]
     if lazy:
         raise ValueError(f"The module has lazy tensors ({listing(lazy)}). Run one batch through it first.")
+    holders = inner_modules(module)
     for name in state.keys() - own.keys():  # a cache that the first forward fills
         prefix, _, key = name.rpartition(".")
-        if (holder := inner_modules(module).get(prefix)) is not None and own_buffers(holder).get(key, ()) is None:
+        if (holder := holders.get(prefix)) is not None and own_buffers(holder).get(key, ()) is None:
             own[name] = own_buffers(holder)[key] = state[name].to(device)
     wrong = [n for n, t in own.items() if isinstance(t, nn.Parameter) and (n not in state or state[n].shape != t.shape)]
     if wrong := wrong + [name for name in state if name not in own]:

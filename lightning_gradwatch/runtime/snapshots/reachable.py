@@ -177,11 +177,15 @@ class StepCode:
         return [item for item in variables.items() if type(item[1]) is FunctionType]
 
 
+def roots_of_step(modules: Sequence[nn.Module], others: Sequence[Any] = ()) -> list[tuple[str, Any]]:
+    """The modules' attributes, and the objects outside the model that the step's code mentions."""
+    return [*(item for module in modules for item in vars(module).items()), *StepCode(modules, others).outside]
+
+
 def names_in_step(modules: Sequence[nn.Module], hooks: Sequence[Any]) -> set[str]:
     """What the step's code mentions, also in its hooks and in the methods of the objects that it can reach."""
     functions = [hook.func if type(hook) is partial else hook for hook in hooks]
-    roots = [*(item for module in modules for item in vars(module).items()), *StepCode(modules, hooks).outside]
-    helpers = [value for _, value in reachable(roots) if is_helper(value)]
+    helpers = [value for _, value in reachable(roots_of_step(modules, hooks)) if is_helper(value)]
     return StepCode([*modules, *helpers], functions, ("training_step", "forward", "__call__")).names
 
 

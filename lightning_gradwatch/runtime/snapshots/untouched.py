@@ -18,7 +18,13 @@ from lightning_gradwatch.runtime.snapshots.randomness import (
     drawn_by_other_threads,
     user_threads_are_running,
 )
-from lightning_gradwatch.runtime.snapshots.reachable import Obstacle, StepCode, obstacles_among, tensors_among
+from lightning_gradwatch.runtime.snapshots.reachable import (
+    Obstacle,
+    StepCode,
+    obstacles_among,
+    roots_of_step,
+    tensors_among,
+)
 from lightning_gradwatch.runtime.snapshots.tensors import ModelTensors, Writes, fitting
 from lightning_gradwatch.runtime.snapshots.values import Snapshot, Values, is_plain
 
@@ -56,8 +62,7 @@ def held_tensors(root: nn.Module) -> Values:
     """For code that runs without the tracer: the tensors that are no weights, and that the model's code can reach."""
     if user_threads_are_running():  # nothing tells their writes from ours
         return Values([])
-    modules = list(root.modules())
-    roots = [*(item for module in modules for item in vars(module).items()), *StepCode(modules).outside]
+    roots = roots_of_step(list(root.modules()))
     held = [tensor for tensor in tensors_among(roots) if type(tensor) is Tensor and not tensor.requires_grad]
     return Values(fitting(list(filter(is_plain, held)), _MOST_HELD_BYTES))
 
